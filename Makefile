@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+UV := $(shell command -v uv || echo .tools/uv/bin/uv)
+PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
+
+.PHONY: install serve test lint format proto constraints
+
+install: .venv/installed
+
+serve: install
+	$(BIN)/tailrace serve $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -I shared/proto --python_out=shared --pyi_out=shared $(PROTOS)
+
+constraints: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \
+		pyproject.toml -o constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt $(wildcard kernels/csrc/*) | $(UV)
+	test -x $(BIN)/python || $(UV) venv --python '>=3.11' .venv
+	$(UV) pip install --python $(BIN)/python --constraints constraints.txt \
+		--compile-bytecode --reinstall-package tailrace --editable '.[dev]'
+	touch $@
+
+# pip's --target needs no venv module, and a venv needs no system pip: one of the two is there.
+.tools/uv/bin/uv:
+	python3 -m pip install --quiet --target .tools/uv uv \
+		|| { python3 -m venv .tools/uv && .tools/uv/bin/pip install --quiet uv; }

@@ -1,0 +1,34 @@
+// RMSNorm and LayerNorm.
+#pragma once
+
+#include "vec.h"
+
+namespace tailrace::TAILRACE_ISA {
+
+inline void norm_row(const float* x, const float* weight, const float* bias, float* out, int width,
+                     float eps) {
+  Vec sum = {}, squares = {};
+  if (bias)
+    for (int i = 0; i < width; i += kLanes) sum += load_first(x + i, width - i);
+  const float mean = sum_lanes(sum) / width;
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec centred = load_first(x + i, width - i, mean) - mean;
+    squares = fma(centred, centred, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const int count = width - i;
+    const Vec v = (load_first(x + i, count) - mean) * scale * load_first(weight + i, count);
+    store_first(out + i, bias ? v + load_first(bias + i, count) : v, count);
+  }
+}
+
+inline void norm(Pool& pool, const Norm& op, int tokens) {
+  constexpr int kRowsPerPiece = 8;
+  pool.run(ceil_div(tokens, kRowsPerPiece), [&](int piece) {
+    for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t)
+      norm_row(op.x + t * op.width, op.weight, op.bias, op.out + t * op.width, op.width, op.eps);
+  });
+}
+
+}  // namespace tailrace::TAILRACE_ISA

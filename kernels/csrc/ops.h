@@ -1,0 +1,76 @@
+// The kernels' arguments as plain data, and the table that each instruction set fills in.
+#pragma once
+
+#include <cstdint>
+
+#include "pool.h"
+
+namespace tailrace {
+
+enum class Dtype { float32, float16, bfloat16 };
+enum class Activation { none, gelu, swiglu };
+
+// Panels of two vectors of output channels, as [panel][input][channel]. In bfloat16 the two vectors
+// are interleaved, so that a shift and a mask widen them. For swiglu they are gate and up.
+struct Weight {
+  const void* panels;
+  const float* bias;  // in panel order; may be null
+  Dtype dtype;
+  Activation activation;
+  int inputs, outputs;
+};
+
+struct Embed {
+  const int32_t* ids;
+  Weight table;
+  const float* residual;  // may be null
+  float* out;
+};
+
+struct Norm {
+  const float *x, *weight, *bias;  // a LayerNorm with a bias, an RMSNorm without
+  float* out;
+  int width;
+  float eps;
+};
+
+struct Linear {
+  const float* x;
+  Weight weight;
+  const float* residual;  // may be null
+  float* out;
+};
+
+// The cache is [block][kv head][K as [dim][slot], V as [slot][dim]], dims padded to `padded_dim`.
+struct Attention {
+  float* qkv;
+  float* out;
+  void* cache;
+  Dtype dtype;
+  const int32_t *positions, *rows, *block_tables;
+  const float *rope, *q_norm, *k_norm;  // each may be null
+  int max_blocks, block_size, heads, kv_heads, head_dim, padded_dim, window;
+  float scale, eps;
+};
+
+struct Sample {
+  const float* logits;
+  const int32_t *rows, *positions;
+  const float *temperature, *top_p, *min_p;  // these and the next two are indexed by `rows`
+  const int32_t* top_k;
+  const int64_t* seed;
+  int32_t* out;
+  int vocab;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  void (*embed)(Pool&, const Embed&, int tokens);
+  void (*norm)(Pool&, const Norm&, int tokens);
+  void (*linear)(Pool&, const Linear&, int tokens);
+  void (*attention)(Pool&, const Attention&, int tokens);
+  void (*sample)(Pool&, const Sample&, int tokens);
+};
+
+}  // namespace tailrace

@@ -1,0 +1,156 @@
+"""The native CPU back end. Activations are float32; results do not depend on the batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import _tailrace_cpu as native
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace_kernels.memory import Arena, Scratch
+from tailrace_kernels.ops import (
+    Activation,
+    Attention,
+    Batch,
+    Norm,
+    Ops,
+    SamplingTable,
+    dtype_name,
+)
+
+WIDEST_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A packed matrix; csrc/ops.h gives the layout."""
+
+    handle: Any
+    inputs: int
+    outputs: int
+    storage: tuple[Tensor, Tensor | None]
+
+
+@dataclass
+class Recording:
+    program: Any
+    scratch: Scratch = field(default_factory=Scratch)
+
+
+class CpuOps(Ops[Panels]):
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        instruction_set = instruction_set or native.instruction_sets()[0]
+        self.description = f"native CPU kernels ({instruction_set}, {threads} threads)"
+        self._device = native.Device(instruction_set, threads)
+        self._weights = Arena()
+        self._scratch = Scratch()
+        self._recording: Recording | None = None
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Panels:
+        panels = self._in_panels(weight, activation)  # [panel, vector, lane, input]
+        interleaved = weight.dtype == torch.bfloat16
+        panels = panels.permute(0, 3, 2, 1) if interleaved else panels.permute(0, 3, 1, 2)
+        memory = torch.from_numpy(self._weights.take(panels.nbytes))
+        packed = memory.view(weight.dtype).view(panels.shape).copy_(panels)
+        if bias is not None:
+            bias = self._in_panels(bias.float()[:, None], activation).contiguous()
+        inputs, outputs = weight.shape[1], len(weight) // (2 if activation == "swiglu" else 1)
+        kinds = native.Dtype[dtype_name(weight.dtype)], native.Activation[activation]
+        handle = native.Weight(address(packed), address(bias), *kinds, inputs, outputs)
+        return Panels(handle, inputs, outputs, (packed, bias))
+
+    def _in_panels(self, weight: Tensor, activation: Activation) -> Tensor:
+        lanes, inputs = self._device.lanes, weight.shape[1]
+        if activation == "swiglu":
+            halves = pad_rows(weight.reshape(2, -1, inputs), lanes)
+            return halves.reshape(2, -1, lanes, inputs).transpose(0, 1)
+        return pad_rows(weight, 2 * lanes).reshape(-1, 2, lanes, inputs)
+
+    def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
+        if block_size < WIDEST_VECTOR or block_size.bit_count() != 1:
+            raise ValueError(f"the CPU kernels need a power of two from 16 up, not {block_size}")
+        return layer.kv_heads, 2, block_size, layer.head_dim + -layer.head_dim % WIDEST_VECTOR
+
+    def embed(self, ids: Tensor, table: Panels, residual: Tensor | None = None) -> Tensor:
+        out = self._take(ids, table.inputs)
+        return self._run("embed", out, address(ids), table.handle, address(residual))
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        width = len(norm.weight)
+        tensors = map(address, (x, norm.weight, norm.bias))
+        return self._run("norm", self._take(x, width), *tensors, width, norm.eps)
+
+    def linear(self, x: Tensor, weight: Panels, residual: Tensor | None = None) -> Tensor:
+        if x.shape[1] != weight.inputs:
+            raise ValueError(f"{x.shape[1]} activations for a matrix of {weight.inputs} inputs")
+        out = self._take(x, weight.outputs)
+        return self._run("linear", out, address(x), weight.handle, address(residual))
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        norms = [norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm)]
+        tensors = batch.positions, batch.rows, batch.block_tables, layer.rope, *norms
+        block_size, padded_dim = cache.shape[-2:]
+        return self._run(
+            "attention",
+            self._take(qkv, layer.heads * layer.head_dim),
+            *(address(qkv), address(cache), native.Dtype[dtype_name(cache.dtype)]),
+            *map(address, tensors),
+            *(batch.block_tables.shape[1], block_size),
+            *(layer.heads, layer.kv_heads, layer.head_dim, padded_dim, layer.window or 0),
+            *(layer.scale, layer.q_norm.eps if layer.q_norm else 0.0),
+        )
+
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        count, vocab_size = logits.shape
+        options = table.temperature, table.top_p, table.min_p, table.top_k, table.seed
+        tensors = map(address, (logits, rows, positions, *options))
+        return self._run("sample", torch.empty(count, dtype=torch.int32), *tensors, vocab_size)
+
+    def capture(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Callable[[int], Tensor]:
+        recording = self._recording = Recording(native.Program(self._device))
+        try:
+            out = forward(batch)
+        finally:
+            self._recording = None
+        return Replay(recording, out, (forward, batch))
+
+    def _take(self, like: Tensor, width: int) -> Tensor:
+        scratch = self._recording.scratch if self._recording else self._scratch
+        return scratch.take(like.shape[0], width)
+
+    def _run(self, kernel: str, out: Tensor, *arguments: object) -> Tensor:
+        program = self._recording.program if self._recording else native.Program(self._device)
+        getattr(program, kernel)(*arguments, out.data_ptr())
+        if not self._recording:
+            program.run(out.shape[0])
+        return out
+
+
+@dataclass(frozen=True)
+class Replay:
+    recording: Recording
+    out: Tensor
+    owners: object  # of the tensors whose addresses the program holds
+
+    def __call__(self, count: int) -> Tensor:
+        self.recording.program.run(count)
+        return self.out[:count]
+
+
+def address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
+    if not tensor.is_contiguous():
+        raise ValueError("the CPU kernels need contiguous tensors")
+    return tensor.data_ptr()
+
+
+def pad_rows(x: Tensor, multiple: int) -> Tensor:
+    missing = -x.shape[-2] % multiple
+    return functional.pad(x, (0, 0, 0, missing)) if missing else x

@@ -1,0 +1,122 @@
+"""The plain torch back end: slow, obvious, and the oracle for the others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, SamplingTable
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation
+
+
+class ReferenceOps(Ops[Matrix]):
+    description = "torch reference"
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Matrix:
+        return Matrix(weight.float(), None if bias is None else bias.float(), activation)
+
+    def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
+        return block_size, 2, layer.kv_heads, layer.head_dim
+
+    def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
+        return table.weight[ids] if residual is None else table.weight[ids] + residual
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.bias is None:
+            return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+    def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
+        x = functional.linear(x, weight.weight, weight.bias)
+        if weight.activation == "gelu":
+            x = functional.gelu(x, approximate="tanh")
+        elif weight.activation == "swiglu":
+            gate, up = x.chunk(2, dim=-1)
+            x = functional.silu(gate) * up
+        return x if residual is None else x + residual
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        heads = qkv.view(len(qkv), -1, layer.head_dim)
+        q, k, v = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        if layer.q_norm and layer.k_norm:
+            q, k = self.norm(q, layer.q_norm), self.norm(k, layer.k_norm)
+        if layer.rope is not None:
+            q, k = rotate(q, layer.rope[batch.positions]), rotate(k, layer.rope[batch.positions])
+
+        block_size, limit = cache.shape[1], torch.finfo(cache.dtype).max
+        blocks = batch.block_tables[batch.rows, batch.positions // block_size]
+        entries = torch.stack([k, v], dim=1).clamp(-limit, limit).to(cache.dtype)
+        cache[blocks, batch.positions % block_size] = entries
+
+        rows, counts = batch.rows.unique_consecutive(return_counts=True)
+        sizes = counts.tolist()
+        requests = zip(rows, q.split(sizes), batch.positions.split(sizes), strict=True)
+        outputs = [attend(q, at, cache, batch.block_tables[row], layer) for row, q, at in requests]
+        return torch.cat(outputs).flatten(1)
+
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        each = zip(logits, rows.tolist(), positions.tolist(), strict=True)
+        return torch.stack([draw(scores, table, row, at) for scores, row, at in each]).int()
+
+
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def attend(q: Tensor, positions: Tensor, cache: Tensor, blocks: Tensor, layer: Attention) -> Tensor:
+    """One request's attention over its own blocks."""
+    block_size = cache.shape[1]
+    past = torch.arange(int(positions[-1]) + 1)
+    k, v = cache[blocks[past // block_size], past % block_size].float().permute(1, 2, 0, 3)
+    age = positions[:, None] - past
+    visible = (age >= 0) & (age < (layer.window or len(past)))
+    out = functional.scaled_dot_product_attention(
+        q.transpose(0, 1), k, v, visible, scale=layer.scale, enable_gqa=True
+    )
+    return out.transpose(0, 1)
+
+
+def draw(logits: Tensor, table: SamplingTable, row: int, position: int) -> Tensor:
+    if table.temperature[row] == 0:
+        return logits.argmax()
+    weights = ((logits - logits.max()) / table.temperature[row]).exp().double()
+    weights[weights < table.min_p[row]] = 0
+    if 0 < (top_k := int(table.top_k[row])) < len(weights):
+        weights[weights < weights.topk(top_k).values[-1]] = 0
+    if table.top_p[row] < 1:
+        ranked = weights.sort(descending=True).values
+        enough = ranked.cumsum(0) >= table.top_p[row] * ranked.sum()
+        weights[weights < ranked[enough][0]] = 0
+    return (weights / exponential_noise(int(table.seed[row]), position, len(weights))).argmax()
+
+
+def exponential_noise(seed: int, position: int, vocab_size: int) -> Tensor:
+    """One Exp(1) draw for each token id. Every back end computes these same numbers."""
+    step = GOLDEN * np.array([position + 1], np.uint64)
+    key = mix(mix(np.array([seed % 2**64], np.uint64)) + step)
+    bits = mix(key + GOLDEN * np.arange(1, vocab_size + 1, dtype=np.uint64))
+    return torch.from_numpy(-np.log1p(-((bits >> 12) + 0.5) * 2.0**-52))
+
+
+def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
