@@ -1,0 +1,1 @@
+"""What the gateway and the engine have in common."""

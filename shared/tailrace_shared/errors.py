@@ -1,0 +1,27 @@
+"""The two kinds of failure that a user is meant to read."""
+
+from http import HTTPStatus
+
+
+class StartupError(Exception):
+    """Ends start-up. The message is one line that says what to do."""
+
+
+class RequestError(Exception):
+    """Fails one request. Each door translates `status` into its own protocol."""
+
+    def __init__(
+        self, message: str, param: str | None = None, status: int = HTTPStatus.BAD_REQUEST
+    ) -> None:
+        super().__init__(message)
+        self.message, self.param, self.status = message, param, int(status)
+
+
+class UnavailableError(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Stubs generated from shared/proto by `make proto`."""

@@ -1,0 +1,79 @@
+"""The limits of a request. The gateway checks them, and the engine does again."""
+
+import math
+from collections.abc import Collection
+
+from tailrace_shared.errors import RequestError
+from tailrace_shared.v1.events_pb2 import ModelCard, Request, SamplingParams
+
+RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "top_k": (-1, math.inf),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (1e-6, 1e6),
+    "max_tokens": (1, math.inf),
+}
+MAX_LOGIT_BIAS = 100
+
+
+def check_request(request: Request, card: ModelCard) -> None:
+    """Raise a RequestError that names the first field out of its limits."""
+    check_prompt(request.prompt, card)
+    sampling = request.sampling
+    check_sampling(sampling, card)
+    if (total := len(request.prompt) + sampling.max_tokens) > card.max_model_len:
+        raise RequestError(
+            f"the model's maximum context length is {card.max_model_len} tokens, but the prompt's "
+            f"{len(request.prompt)} and max_tokens of {sampling.max_tokens} make {total}",
+            "max_tokens",
+        )
+
+
+def check_prompt(prompt: Collection[int], card: ModelCard, param: str = "prompt") -> None:
+    if not prompt:
+        raise RequestError(f"{param} must have at least 1 token", param)
+    if len(prompt) >= card.max_model_len:
+        raise RequestError(
+            f"the model's maximum context length is {card.max_model_len} tokens, output included, "
+            f"but {param} has {len(prompt)}",
+            param,
+        )
+    check_token_ids(prompt, card, param)
+
+
+def check_sampling(sampling: SamplingParams, card: ModelCard) -> None:
+    for name, (least, most) in RANGES.items():
+        if not least <= (value := getattr(sampling, name)) <= most:
+            limit = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise RequestError(f"{name} must be {limit}, not {value}", name)
+    if sampling.top_p == 0:
+        raise RequestError("top_p must be above 0 and at most 1, not 0", "top_p")
+    if sampling.min_tokens > sampling.max_tokens:
+        raise RequestError(
+            f"min_tokens must be at most max_tokens ({sampling.max_tokens}), "
+            f"not {sampling.min_tokens}",
+            "min_tokens",
+        )
+    for name in "logit_bias", "stop_token_ids", "allowed_token_ids":
+        check_token_ids(getattr(sampling, name), card, name)
+    if not all(abs(bias) <= MAX_LOGIT_BIAS for bias in sampling.logit_bias.values()):
+        raise RequestError(
+            f"logit_bias values must be from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}", "logit_bias"
+        )
+    allowed = set(sampling.allowed_token_ids)
+    if sampling.min_tokens and allowed and allowed <= set(sampling.stop_token_ids):
+        raise RequestError(
+            "allowed_token_ids holds only stop tokens, which min_tokens forbids",
+            "allowed_token_ids",
+        )
+
+
+def check_token_ids(ids: Collection[int], card: ModelCard, param: str) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < card.vocab_size:
+            raise RequestError(
+                f"{param} has the token id {token}; ids go from 0 to {card.vocab_size - 1}", param
+            )
