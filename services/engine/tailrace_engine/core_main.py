@@ -1,0 +1,68 @@
+"""The core's process. Its one argument is the descriptor of its socket to the worker."""
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+from tailrace_engine import channel
+from tailrace_shared.errors import StartupError
+
+
+class WorkerLink:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._decoder = channel.Decoder()
+        self._readable = select.poll()
+        self._readable.register(self._socket, select.POLLIN)
+        threading.Thread(target=self._die_with_worker, daemon=True).start()
+
+    def receive(self, *, wait: bool) -> list[Any]:
+        messages: list[Any] = []
+        while (wait and not messages) or self._readable.poll(0):
+            if not (data := self._socket.recv(1 << 16)):
+                raise ConnectionResetError
+            messages += self._decoder.feed(data)
+        return messages
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(channel.encode(message))
+
+    def _die_with_worker(self) -> None:
+        # A thread, because the main one may be loading or in a long step when the worker is killed.
+        hangup = select.poll()
+        hangup.register(self._socket, select.POLLHUP)
+        hangup.poll()
+        os._exit(0)
+
+
+def serve(link: WorkerLink) -> None:
+    [(build, previous)] = link.receive(wait=True)
+    try:
+        core, capacity = build(previous)
+    except StartupError as error:
+        link.send(error)
+        return
+    gc.freeze()  # a full collection would walk torch's and Transformers' objects mid-stream
+    link.send(capacity)
+    while True:
+        batches = link.receive(wait=not core.busy)
+        link.send(core.turn(command for batch in batches for command in batch))
+
+
+def main() -> None:
+    # Signals sent to the whole group are for the worker, which decides when the core ends.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        serve(WorkerLink(int(sys.argv[1])))
+    except ConnectionError:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
