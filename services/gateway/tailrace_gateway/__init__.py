@@ -1,0 +1,1 @@
+"""The gateway: one Frontend, and a door for each protocol."""

@@ -1,0 +1,1 @@
+"""Text in, token ids to the bus, text out."""

@@ -1,0 +1,155 @@
+"""What a caller may ask for. These models check types; `check_request` checks the ranges."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+
+from tailrace_shared.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_PROMPTS = 2048
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
+Prompt = StrictStr | TokenIds
+
+
+def one_of(forms: str) -> WrapValidator:
+    """Replaces a union's error for each of its members with one that lists them."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {forms}") from None
+
+    return WrapValidator(validate)
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, null means absent, and known ones that we lack are refused."""
+
+    # Each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {name: value for name, value in data.items() if value is not None}
+        for name in sorted(cls.unsupported.keys() & data.keys()):
+            value = data[name]
+            # With the type, since logprobs of 0 asks for something and False does not.
+            if not any(
+                value == idle and type(value) is type(idle) for idle in cls.unsupported[name]
+            ):
+                raise RequestError(f"{name} is not supported", name)
+        return data
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        if not isinstance(data, dict):
+            raise RequestError("the request must be a JSON object")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as errors:
+            error = errors.errors(include_input=False, include_url=False)[0]
+            place, message = error["loc"], error["msg"].removeprefix("Value error, ")
+            path = ".".join(map(str, place))
+            raise RequestError(f"{path}: {message}", str(place[0]) if place else None) from None
+
+
+class Options(Body):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "bad_words": ([],),
+        "best_of": (1,),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "logits_processors": ([],),
+        "logprobs": (False,),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "response_format": ({"type": "text"},),
+        "structured_outputs": ({},),
+        "suffix": ("",),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+        "top_logprobs": (0,),
+        "use_beam_search": (False,),
+    }
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+    min_tokens: Count = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    min_p: float | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float | None = None
+    logit_bias: dict[Int32, float] = {}
+    allowed_token_ids: TokenIds | None = Field(None, min_length=1)
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOP_STRINGS),
+        BeforeValidator(lambda stop: ([stop] if stop else []) if isinstance(stop, str) else stop),
+    ] = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[Int32, Field(ge=-1)] | None = None
+    priority: int = Field(0, ge=-(2**62), le=2**62)
+    cache_salt: str = ""
+
+
+def join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts: list[Any] = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else "text"
+        if kind != "text":
+            raise ValueError(f"only text parts are supported, not {kind!r}")
+        texts.append(part.get("text") if isinstance(part, dict) else part)
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("a text part must hold a string")
+    return "\n".join(texts)
+
+
+class Message(Body):
+    model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
+
+    role: str = Field(min_length=1)
+    content: Annotated[str, BeforeValidator(join_parts)] = ""
+
+
+class Chat(Body):
+    messages: list[Message] = Field(min_length=1)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}

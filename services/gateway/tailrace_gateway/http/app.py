@@ -1,0 +1,107 @@
+"""The HTTP routes."""
+
+import time
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tailrace_gateway.frontend.call import Model
+from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.stream import cancelled
+from tailrace_gateway.http.responses import GenerationResponse, error_response, json_response
+from tailrace_gateway.openai_api.requests import BODIES, parse_json
+from tailrace_gateway.openai_api.responses import Answer, Json
+from tailrace_shared.errors import RequestError, UnavailableError
+
+MAX_BODY_BYTES = 32 << 20
+
+
+def create_app(frontend: Frontend) -> FastAPI:
+    app = FastAPI(title="Tailrace", openapi_url=None)
+    started = int(time.time())
+
+    async def generate(request: Request) -> Response:
+        data = parse_json(await read_body(request))
+        if isinstance(data, dict) and (request_id := request.headers.get("x-request-id")):
+            data["request_id"] = request_id
+        body = BODIES[request.scope["route"].path].parse(data)
+        call = await frontend.prepare(body.source(), body)
+        return GenerationResponse(await frontend.start(call), Answer(call, body), sse=body.stream)
+
+    for path in BODIES:
+        app.post(path)(generate)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        entry = {"object": "model", "created": started, "owned_by": "tailrace"}
+        data = [
+            {"id": name, **entry, "max_model_len": max_model_len(frontend, model)}
+            for model in frontend.models
+            for name in model.names
+        ]
+        return json_response({"object": "list", "data": data})
+
+    @app.get("/health")
+    async def health() -> Response:
+        report = {model.names[0]: model_health(frontend, model) for model in frontend.models}
+        # One model without engines must not take the gateway, and the others, out of service.
+        ready = [bool(each["engines"]) for each in report.values()]
+        status = "ok" if all(ready) else "degraded" if any(ready) else "unavailable"
+        code = HTTPStatus.OK if any(ready) else HTTPStatus.SERVICE_UNAVAILABLE
+        return json_response({"status": status, "models": report}, code)
+
+    for kind in RequestError, HTTPException, Exception:
+        app.add_exception_handler(kind, handle_error)
+    return app
+
+
+async def handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = error_response(RequestError(error.detail, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+    if not isinstance(error, RequestError):
+        error = RequestError("internal error; see the server's log", status=500)
+    return error_response(error)
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise RequestError(
+                    f"the request must be at most {MAX_BODY_BYTES} bytes",
+                    status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+                )
+    except ClientDisconnect:
+        raise cancelled() from None
+    return bytes(body)
+
+
+def max_model_len(frontend: Frontend, model: Model) -> int | None:
+    try:
+        return frontend.card(model).max_model_len
+    except UnavailableError:
+        return None
+
+
+def model_health(frontend: Frontend, model: Model) -> Json:
+    try:
+        engines = frontend.engines(model)
+    except UnavailableError as error:
+        return {"engines": [], "error": error.message}
+    return {
+        "engines": [
+            {
+                "id": engine.engine_id,
+                "running": engine.load.running,
+                "waiting": engine.load.waiting,
+                "kv_cache_usage": engine.load.kv_cache_usage,
+            }
+            for engine in engines
+        ]
+    }

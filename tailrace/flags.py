@@ -1,0 +1,82 @@
+"""Makes Typer options out of settings classes, and reads command lines as vLLM does."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, get_origin
+
+import typer
+
+from tailrace_shared.settings import Settings, flag, parse_size
+
+TAKES_SEVERAL = ("--served-model-name",)
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace each parameter that is a Settings class by one option for each of its fields."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {
+        each.name: each.annotation
+        for each in parameters
+        if isinstance(each.annotation, type) and issubclass(each.annotation, Settings)
+    }
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        built = {name: build(group, values) for name, group in groups.items()}
+        command(**values, **built)
+
+    plain = [each for each in parameters if each.name not in groups]
+    options = [
+        option(group, field) for group in groups.values() for field in dataclasses.fields(group)
+    ]
+    run.__signature__ = inspect.Signature(plain + options)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in plain + options}
+    return run
+
+
+def option(group: type[Settings], field: dataclasses.Field[Any]) -> inspect.Parameter:
+    name, kind, default = flag(field.name), field.type, field.default
+    extra: dict[str, Any] = {}
+    if kind is bool:
+        name += f"/--no-{name[2:]}"
+    elif get_origin(kind) is tuple:
+        kind, default = list[str] | None, None
+    elif field.metadata.get("size"):
+        extra = {"parser": size, "metavar": "SIZE"}
+    panel = group.__name__.removesuffix("Settings")
+    info = typer.Option(name, help=field.metadata["help"], rich_help_panel=panel, **extra)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[kind, info],
+    )
+
+
+def size(text: object) -> int:
+    try:
+        return parse_size(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def build(group: type[Settings], values: dict[str, Any]) -> Settings:
+    given = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+    return group(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
+    )
+
+
+def normalise(arguments: list[str]) -> list[str]:
+    """Allow underscores in flags, and several values after one that takes them."""
+    result: list[str] = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            name, equals, value = argument.partition("=")
+            argument = name.replace("_", "-") + equals + value
+        elif len(result) > 1 and result[-2] in TAKES_SEVERAL and not argument.startswith("-"):
+            result.append(result[-2])
+        result.append(argument)
+    return result

@@ -1,0 +1,47 @@
+"""Runs a service until a signal or a failure ends it."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from tailrace_shared.errors import StartupError
+
+
+def run(service: Coroutine[Any, Any, None]) -> None:
+    # Start-up blocks the loop, so until a service is up only an exception can interrupt it.
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        uvloop.run(service)
+    except BaseExceptionGroup as group:
+        if error := first_startup_error(group):
+            raise error from None
+        raise
+
+
+def interrupt(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def first_startup_error(error: BaseException) -> StartupError | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(first_startup_error, error.exceptions)), None)
+    return error if isinstance(error, StartupError) else None
+
+
+async def until_signalled(drain: Callable[[], Awaitable[None]]) -> None:
+    """Return at once on Ctrl-C, and after `drain` on SIGTERM. A second signal cuts that short."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    if await signals.get() == signal.SIGINT:
+        return
+    tasks = [asyncio.ensure_future(drain()), asyncio.ensure_future(signals.get())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
