@@ -1,0 +1,130 @@
+"""Each instruction set that this CPU runs, against the reference."""
+
+import random
+import sys
+
+import _tailrace_cpu
+import pytest
+import torch
+
+from tailrace_kernels.backends import load_ops
+from tailrace_kernels.cpu import CpuOps
+from tailrace_kernels.ops import Attention, Batch, Norm, SamplingTable
+from tailrace_kernels.reference import ReferenceOps
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+reference = ReferenceOps()
+
+
+@pytest.fixture(params=_tailrace_cpu.instruction_sets())
+def ops(request):
+    torch.manual_seed(0)
+    return CpuOps(2, request.param)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ["none", "gelu", "swiglu"])
+def test_linear(ops, dtype, activation):
+    shapes = random.Random(0)
+    for rows in [*range(1, 15), 301]:
+        inputs, outputs = shapes.choice([1, 33, 700]), shapes.randint(1, 150)
+        weight = torch.randn(outputs * (1 + (activation == "swiglu")), inputs) / inputs**0.5
+        arguments = weight.to(dtype), torch.randn(len(weight)) if rows % 2 else None, activation
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) if rows % 3 else None
+        packed = ops.pack(*arguments)
+        got = ops.linear(x, packed, residual)
+        want = reference.linear(x, reference.pack(*arguments), residual)
+        torch.testing.assert_close(got, want, atol=3e-5, rtol=3e-5)
+        alone = ops.linear(x[-1:], packed, None if residual is None else residual[-1:])
+        assert torch.equal(alone, got[-1:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embedding_is_exact(ops, dtype):
+    table = (torch.randn(77, 19) * torch.logspace(-7, 3, 19)).to(dtype)
+    assert torch.equal(ops.embed(ints(list(range(77))), ops.pack(table)), table.float())
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 77])
+@pytest.mark.parametrize("biased", [False, True])
+def test_norm(ops, width, biased):
+    norm = Norm(torch.randn(width), 1e-5, torch.randn(width) if biased else None)
+    x = torch.randn(19, width) * 30 + 5
+    torch.testing.assert_close(ops.norm(x, norm), reference.norm(x, norm), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("seed", range(8))
+def test_ragged_attention(ops, dtype, seed):
+    shapes = random.Random(seed)
+    kv_heads, group = shapes.choice([1, 2]), shapes.choice([1, 3, 4, 7])
+    dim, block_size = shapes.choice([12, 64, 80, 128]), shapes.choice([16, 32])
+    layer = Attention(kv_heads * group, kv_heads, dim, dim**-0.5, shapes.choice([None, 1, 16, 37]))
+    lengths = [1, 15, 16, 17, 64, 65, 150]
+    tables = torch.randperm(len(lengths) * 10, dtype=torch.int32).view(len(lengths), 10)
+    caches = [
+        torch.full(
+            (tables.numel(), *each.kv_block_shape(layer, block_size)), torch.nan, dtype=dtype
+        )
+        for each in (ops, reference)
+    ]
+    cuts = [shapes.choice([n - 1, shapes.randrange(n)]) for n in lengths]
+    for starts, ends in ([0] * len(cuts), cuts), (cuts, lengths):
+        tokens = [(row, at) for row in range(len(cuts)) for at in range(starts[row], ends[row])]
+        rows, positions = map(ints, zip(*tokens, strict=True))
+        batch = Batch(rows, positions, rows, tables)
+        qkv = torch.randn(len(rows), (group + 2) * kv_heads * dim)
+        want = reference.attention(qkv, layer, caches[1], batch)
+        got = ops.attention(qkv, layer, caches[0], batch)
+        torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
+
+
+def test_a_value_past_float16_saturates(ops):
+    layer = Attention(1, 1, 16, 1.0)
+    cache = torch.zeros(1, *ops.kv_block_shape(layer, 16), dtype=torch.float16)
+    batch = Batch(ints([0]), ints([0]), ints([0]), ints([[0]]))
+    assert ops.attention(torch.full((1, 48), 1e6), layer, cache, batch).tolist() == [[65504] * 16]
+
+
+@pytest.mark.parametrize("vocab", [2, 301, 5000])
+def test_sampling_draws_the_reference_tokens(ops, vocab):
+    pick, count = random.Random(0), 200
+    table = SamplingTable(
+        temperature=torch.tensor(pick.choices([0, 0.01, 0.7, 1, 5], k=count)),
+        top_p=torch.tensor(pick.choices([1, 1, 0.9, 0.3, 1e-9], k=count)),
+        min_p=torch.tensor(pick.choices([0, 0, 0.05, 1.0], k=count)),
+        top_k=ints(pick.choices([0, 0, 1, 40, 10**6], k=count)),
+        seed=torch.randint(-(2**63), 2**63 - 1, (count,)),
+    )
+    logits = torch.randn(count, vocab) * 3
+    logits[:, 1::3] = -torch.inf
+    arguments = logits, table, torch.randperm(count).int(), torch.randint(9999, (count,)).int()
+    assert ops.sample(*arguments).tolist() == reference.sample(*arguments).tolist()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token_id(ops, value):
+    floats = torch.tensor([0.0, 1.0]), torch.full((2,), 0.5), torch.zeros(2)
+    table = SamplingTable(*floats, ints([3, 3]), torch.zeros(2, dtype=torch.int64))
+    tokens = ops.sample(torch.full((2, 50), value), table, ints([0, 1]), ints([0, 0]))
+    assert all(0 <= token < 50 for token in tokens.tolist())
+
+
+def test_the_native_kernels_are_the_default():
+    assert isinstance(load_ops("auto", 1), CpuOps)
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"), [("_tailrace_cpu", "not built"), ("tailrace_kernels.cpu", "did not load")]
+)
+def test_without_the_extension_the_reference_runs_and_says_why(monkeypatch, module, cause):
+    monkeypatch.setitem(sys.modules, module, None)
+    fallback = load_ops("auto", 1)
+    assert isinstance(fallback, ReferenceOps)
+    assert cause in fallback.description
+    with pytest.raises(ImportError, match=cause):
+        load_ops("cpu", 1)

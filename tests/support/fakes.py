@@ -1,0 +1,106 @@
+"""A runner with no tensors, whose tokens are right only if its paged cache was used rightly."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from tailrace_engine.core import Core
+from tailrace_engine.messages import Capacity
+from tailrace_engine.scheduler import Limits, Scheduler
+
+# A request with one of these seeds does this to the core when its third token is due.
+CRASH_SEED, HANG_SEED = 666, 777
+
+
+def digest(state, token):
+    return hash((state, token))
+
+
+def next_token(state, seed, vocab):
+    return hash((state, seed)) // 7 % vocab
+
+
+def expected_output(prompt, sampling, vocab):
+    """The oracle: no blocks, no batches."""
+    state, output = 0, []
+    for token in prompt:
+        state = digest(state, token)
+    while len(output) < sampling.max_tokens:
+        output.append(next_token(state, sampling.seed, vocab))
+        if output[-1] in sampling.stop_token_ids:
+            break
+        state = digest(state, output[-1])
+    return output
+
+
+class FakeRunner:
+    def __init__(self, limits, vocab, delay=0, audit=True):
+        self.limits, self.vocab, self.delay, self.audit = limits, vocab, delay, audit
+        self.slots, self.tokens, self.tables, self.admissions = {}, {}, {}, {}
+        self.plans = []
+
+    def slot(self, row, position):
+        block, offset = divmod(position, self.limits.block_size)
+        return self.tables[row][block], offset
+
+    def state_before(self, row, position):
+        return self.slots[self.slot(row, position - 1)] if position else 0
+
+    def forward(self, plan):
+        assert sum(chunk.size for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
+        assert len({chunk.row for chunk in plan.chunks}) == len(plan.chunks)
+        for admission in plan.admissions:
+            assert admission.row < self.limits.max_num_seqs
+            self.tokens[admission.row] = list(admission.token_ids)
+            self.admissions[admission.row], self.tables[admission.row] = admission, []
+        for row, first, ids in plan.blocks:
+            assert all(block < self.limits.num_blocks for block in ids)
+            self.tables[row][first:] = ids
+        for row, start, size, _ in plan.chunks:
+            assert size > 0
+            for at in range(start, start + size):
+                self.slots[self.slot(row, at)] = digest(
+                    self.state_before(row, at), self.tokens[row][at]
+                )
+        if self.audit:
+            self.plans.append(plan)
+            for row, start, size, _ in plan.chunks:
+                state = 0
+                for at in range(start + size):
+                    state = digest(state, self.tokens[row][at])
+                    assert self.slots[self.slot(row, at)] == state
+        if self.delay:
+            time.sleep(self.delay)
+
+    def sample(self, plan, logits):
+        results = [
+            [self.draw(row, start + size)] if num_logits else []
+            for row, start, size, num_logits in plan.chunks
+        ]
+        return lambda: results
+
+    def draw(self, row, length):
+        admission = self.admissions[row]
+        seed = admission.sampling.seed
+        if length - admission.num_prompt_tokens == 2:
+            if seed == CRASH_SEED:
+                os._exit(1)
+            if seed == HANG_SEED:
+                time.sleep(60)
+        self.tokens[row].append(next_token(self.state_before(row, length), seed, self.vocab))
+        return self.tokens[row][-1]
+
+
+@dataclass(frozen=True)
+class FakeCoreFactory:
+    """Builds a real core around a FakeRunner, in a process that starts in a blink."""
+
+    vocab: int = 301
+    delay: float = 0.001
+    max_num_seqs: int = 64
+
+    def __call__(self, previous):
+        limits = Limits(100_000, 16, self.max_num_seqs, 512)
+        runner = FakeRunner(limits, self.vocab, self.delay, audit=False)
+        capacity = Capacity("fake", self.vocab, 8192, 512, limits.num_blocks, 16, 1)
+        return Core(Scheduler(limits), runner), capacity
