@@ -1,14 +1,18 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+KAFKA_PORT ?= 9092
 BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
 
-.PHONY: install serve test lint format proto constraints
+.PHONY: install serve kafka test lint format proto constraints
 
 install: .venv/installed
 
 serve: install
 	$(BIN)/tailrace serve $(MODEL) $(ARGS)
+
+kafka: install
+	$(BIN)/python -m ops.kafka $(KAFKA_PORT)
 
 test: install
 	$(BIN)/pytest $(ARGS)
@@ -25,6 +29,8 @@ format: install
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -I shared/proto --python_out=shared --pyi_out=shared $(PROTOS)
+	$(BIN)/python -m grpc_tools.protoc -I shared/proto --grpc_python_out=shared \
+		$(filter %/inference.proto,$(PROTOS))
 
 constraints: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_origin
 
 import typer
@@ -16,11 +16,7 @@ TAKES_SEVERAL = ("--served-model-name",)
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each parameter that is a Settings class by one option for each of its fields."""
     parameters = inspect.signature(command).parameters.values()
-    groups = {
-        each.name: each.annotation
-        for each in parameters
-        if isinstance(each.annotation, type) and issubclass(each.annotation, Settings)
-    }
+    groups = {each.name: each.annotation for each in parameters if is_group(each.annotation)}
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
@@ -28,12 +24,19 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         command(**values, **built)
 
     plain = [each for each in parameters if each.name not in groups]
-    options = [
-        option(group, field) for group in groups.values() for field in dataclasses.fields(group)
-    ]
+    options = [each for group in groups.values() for each in options_of(group)]
     run.__signature__ = inspect.Signature(plain + options)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in plain + options}
     return run
+
+
+def is_group(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Settings)
+
+
+def options_of(group: Any) -> Iterator[inspect.Parameter]:
+    for field in dataclasses.fields(group):
+        yield from options_of(field.type) if is_group(field.type) else [option(group, field)]
 
 
 def option(group: type[Settings], field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -46,7 +49,14 @@ def option(group: type[Settings], field: dataclasses.Field[Any]) -> inspect.Para
     elif field.metadata.get("size"):
         extra = {"parser": size, "metavar": "SIZE"}
     panel = group.__name__.removesuffix("Settings")
-    info = typer.Option(name, help=field.metadata["help"], rich_help_panel=panel, **extra)
+    info = typer.Option(
+        name,
+        help=field.metadata["help"],
+        envvar=f"TAILRACE_{field.name.upper()}",
+        show_envvar=False,
+        rich_help_panel=panel,
+        **extra,
+    )
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
@@ -62,8 +72,11 @@ def size(text: object) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
-def build(group: type[Settings], values: dict[str, Any]) -> Settings:
-    given = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+def build(group: Any, values: dict[str, Any]) -> Any:
+    given = {
+        field.name: build(field.type, values) if is_group(field.type) else values.pop(field.name)
+        for field in dataclasses.fields(group)
+    }
     return group(
         **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
     )

@@ -1,8 +1,9 @@
 """Runs a service until a signal or a failure ends it."""
 
 import asyncio
+import contextlib
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import uvloop
@@ -32,12 +33,21 @@ def first_startup_error(error: BaseException) -> StartupError | None:
     return error if isinstance(error, StartupError) else None
 
 
-async def until_signalled(drain: Callable[[], Awaitable[None]]) -> None:
+@contextlib.asynccontextmanager
+async def running(work: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task[None]]:
+    """Runs `work` beside the body, and ends the body if it fails. Exit cancels and awaits it."""
+    async with asyncio.TaskGroup() as tasks:
+        yield (task := tasks.create_task(work))
+        if not task.cancelling():
+            task.cancel()
+
+
+async def until_signalled(drain: Callable[[], Awaitable[None]] | None = None) -> None:
     """Return at once on Ctrl-C, and after `drain` on SIGTERM. A second signal cuts that short."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    if await signals.get() == signal.SIGINT:
+    if await signals.get() == signal.SIGINT or not drain:
         return
     tasks = [asyncio.ensure_future(drain()), asyncio.ensure_future(signals.get())]
     try:

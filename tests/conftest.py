@@ -1,7 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints
+from tests.support import checkpoints, kafka
 
 settings.register_profile(
     "seeded",
@@ -17,3 +19,15 @@ settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama with a byte-level tokenizer and a chat template."""
     return checkpoints.save(tmp_path_factory.mktemp("tiny"), "served")
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    """The address of a real Kafka."""
+    with kafka.broker(tmp_path_factory.mktemp("kafka")) as address:
+        yield address
+
+
+@pytest.fixture
+def prefix():
+    return f"t{os.urandom(4).hex()}"

@@ -22,6 +22,20 @@ class UnavailableError(RequestError):
         super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
 
+class ExpiredStreamError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("the stream has expired", status=HTTPStatus.GONE)
+
+
+class UnknownStreamError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("no stream has this id", status=HTTPStatus.NOT_FOUND)
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def internal_error() -> RequestError:
+    return RequestError("internal error; see the server's log", status=500)

@@ -1,7 +1,8 @@
 """Making events, and the one rule by which every reader accepts them."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from tailrace_shared.errors import RequestError
@@ -10,6 +11,7 @@ from tailrace_shared.v1.events_pb2 import (
     FINISH_REASON_ERROR,
     Error,
     Event,
+    Fence,
 )
 
 FORMAT_VERSION = 1
@@ -52,3 +54,42 @@ class Fold:
             self.count += len(event.tokens.ids)
         self.ended = bool(event.finish)
         return True
+
+
+@dataclass(slots=True)
+class History:
+    """What a request has been through. Deaths are of engines or cores, since its last token."""
+
+    tokens: list[int] = field(default_factory=list)
+    deaths: int = 0
+    deaths_alone: int = 0
+
+    def fence(self, request_id: bytes, *, release: bool) -> Event:
+        """To let go of the request, or to count a death in advance before it runs alone."""
+        fence = Fence(release=release, deaths_alone=self.deaths_alone + (not release))
+        return Event(request_id=request_id, start=len(self.tokens), fence=fence)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self.deaths = self.deaths_alone = 0
+
+
+@dataclass(slots=True)
+class HistoryFold:
+    """Rebuilds a request's history from its events."""
+
+    history: History = field(default_factory=History)
+    fold: Fold = field(default_factory=Fold)
+    released: bool = False
+
+    def accept(self, event: Event) -> None:
+        if event.fence.takeover:
+            if event.epoch > self.fold.epoch:
+                self.history.deaths += not self.released
+                self.fold.epoch, self.released = event.epoch, False
+        elif self.fold.accept(event):
+            self.released = event.fence.release
+            if event.tokens.ids:
+                self.history.extend(event.tokens.ids)
+            elif event.HasField("fence"):
+                self.history.deaths_alone = event.fence.deaths_alone

@@ -51,3 +51,20 @@ class ModelSettings(Settings):
     revision: str | None = setting(None, "Branch, tag or commit on the hub.")
     tokenizer: str | None = setting(None, "Hub name or folder of the tokenizer. Default: MODEL.")
     trust_remote_code: bool = setting(False, "Let the repository's tokenizer code run.")
+
+
+@dataclass(frozen=True)
+class LifetimeSettings(Settings):
+    max_request_time: float = setting(
+        3600.0, "Seconds after which a request fails, waiting included.", least=0.1, most=604800
+    )
+    resume_window: float = setting(
+        600.0, "Seconds for which a resumable stream is kept after it ends.", least=0, most=604800
+    )
+
+    @property
+    def retention(self) -> float:
+        return self.max_request_time + self.resume_window
+
+
+PATIENT = LifetimeSettings(max_request_time=604800)  # for offline work, where nobody is waiting

@@ -43,7 +43,8 @@ def test_without_chunking_a_step_holds_the_whole_context(tiny):
     [
         (
             {"max_model_len": 65, "kv_cache_memory_bytes": 64 * BYTES_PER_TOKEN},
-            f"lower --max-model-len to 64 or raise --kv-cache-memory-bytes to {80 * BYTES_PER_TOKEN}",
+            "lower --max-model-len to 64 or "
+            f"raise --kv-cache-memory-bytes to {80 * BYTES_PER_TOKEN}",
         ),
         ({"kv_cache_memory_bytes": 5}, "holds 0 tokens"),
         ({"kv_cache_memory_bytes": 2**60}, "lower --kv-cache-memory-bytes"),

@@ -104,3 +104,17 @@ class FakeCoreFactory:
         runner = FakeRunner(limits, self.vocab, self.delay, audit=False)
         capacity = Capacity("fake", self.vocab, 8192, 512, limits.num_blocks, 16, 1)
         return Core(Scheduler(limits), runner), capacity
+
+
+@dataclass(frozen=True)
+class PacedCoreFactory:
+    """A real model that is slow enough for a fault to land in the middle of a stream."""
+
+    build: object
+    delay: float
+
+    def __call__(self, previous):
+        core, capacity = self.build(previous)
+        forward = core.runner.forward
+        core.runner.forward = lambda plan: time.sleep(self.delay) or forward(plan)
+        return core, capacity

@@ -30,10 +30,10 @@ def alive(process):
 class Service:
     """One `tailrace` process, which leads its own process group as it would in a shell."""
 
-    def __init__(self, *arguments, launcher=("-m", "tailrace"), **options):
+    def __init__(self, *arguments, python=sys.executable, launcher=("-m", "tailrace"), **options):
         self._log = tempfile.NamedTemporaryFile("ab", suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, *launcher, *map(str, arguments)],
+            [python, *launcher, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

@@ -33,6 +33,7 @@ class Add:
     generated: list[int] = field(default_factory=list)
     priority: int = 0
     namespace: str = ""  # requests share cached blocks only within one
+    resumed: bool = False  # it has waited its turn once, so it goes before new ones of its priority
 
 
 class Abort(NamedTuple):

@@ -12,6 +12,8 @@ from tailrace_engine.plan import Admission, Blocks, Chunk, StepPlan, Tokens
 from tailrace_engine.request import Request, Seat
 from tailrace_engine.waiting import WaitingQueue
 
+HEAD_START = 2**62
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -45,7 +47,7 @@ class Scheduler:
 
     def add(self, add: Add) -> list[Output]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
-        urgency = add.priority, next(self._arrivals)
+        urgency = add.priority, next(self._arrivals) - (HEAD_START if add.resumed else 0)
         request = Request(add.id, urgency, add, add.prompt + add.generated)
         if finish := request.finish():
             return [Output(add.id, [], finish, 0)]

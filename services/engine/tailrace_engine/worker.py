@@ -10,12 +10,13 @@ from tailrace_engine.card import complete_card
 from tailrace_engine.core_process import CoreFactory, CoreProcess
 from tailrace_engine.job import Job
 from tailrace_engine.messages import Abort, Capacity, Report
+from tailrace_engine.quarantine import Quarantine
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.bus.interface import EngineBus
 from tailrace_shared.errors import RequestError
-from tailrace_shared.events import cancelled_event, error_event, expired, now_ms
+from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
 from tailrace_shared.v1.events_pb2 import Event, Load, ModelCard, Request
-from tailrace_shared.validation import check_request
+from tailrace_shared.validation import check_request, check_token_ids
 
 log = structlog.get_logger()
 
@@ -29,6 +30,8 @@ class EngineWorker:
         self._bus, self._build, self._settings = bus, build, settings
         self._jobs: dict[bytes, Job] = {}
         self._in_core: dict[int, Job] = {}
+        self._outside: dict[Job, None] = {}
+        self._quarantine = Quarantine(settings.max_num_seqs)
         self._tickets = itertools.count()
         self._core_is_up = False
         self._last_progress = 0.0
@@ -53,10 +56,11 @@ class EngineWorker:
         for job in self._jobs.values():
             job.expiry.cancel()
 
-    def start(self, request: Request) -> None:
+    def start(self, request: Request, history: History) -> None:
         seconds_left = (request.deadline_ms - now_ms()) / 1000
         try:
             check_request(request, self.card)
+            check_token_ids(history.tokens, self.card, "the output so far")
             if seconds_left <= 0:
                 raise expired()
         except RequestError as error:
@@ -65,29 +69,71 @@ class EngineWorker:
         expiry = asyncio.get_running_loop().call_later(
             seconds_left, lambda: self._end(error_event(request.id, expired()))
         )
-        job = self._jobs[request.id] = Job(request, expiry)
-        self._enter_core(job)
+        job = self._jobs[request.id] = Job(request, expiry, history)
+        self._outside[job] = None
+        self._screen(job)
+        self._admit()
 
     def cancel(self, request_id: bytes) -> None:
         self._end(cancelled_event(request_id))
 
+    def drop(self, request_id: bytes) -> History | None:
+        if not (job := self._jobs.get(request_id)):
+            return None
+        self._withdraw(job)
+        self._forget(job)
+        self._admit()
+        return job.history
+
     def _end(self, final: Event) -> None:
-        if job := self._jobs.pop(final.request_id, None):
-            job.expiry.cancel()
-            if job.ticket is not None:
-                del self._in_core[job.ticket]
-                self.core.send(Abort(job.ticket))
+        if self.drop(final.request_id):
             self._bus.emit([final])
 
-    def _enter_core(self, job: Job) -> None:
-        if not self._core_is_up:
+    def _forget(self, job: Job) -> None:
+        job.expiry.cancel()
+        del self._jobs[job.request.id]
+        self._outside.pop(job, None)
+        self._quarantine.discharge(job)
+
+    def _screen(self, job: Job) -> None:
+        try:
+            self._quarantine.screen(job)
+        except RequestError as error:
+            log.error("failed a request that kills cores", request_id=job.request.id.hex())
+            self._end(error_event(job.request.id, error))
+
+    def _admit(self) -> None:
+        """Give the core every job, or else one suspect alone."""
+        if not self._core_is_up or self._quarantine.on_trial:
             return
+        if not (suspect := self._quarantine.next_trial()):
+            for job in list(self._outside):
+                self._enter_core(job)
+            return
+        for job in list(self._in_core.values()):
+            self._withdraw(job)
+
+        def run_alone() -> None:
+            if self._quarantine.on_trial is suspect and suspect in self._outside:
+                self._enter_core(suspect)
+
+        # On record first, in case it takes this whole process with it.
+        self._bus.when_stored(suspect.history.fence(suspect.request.id, release=False), run_alone)
+
+    def _enter_core(self, job: Job) -> None:
         if not self._in_core:
             self._last_progress = time.monotonic()
+        del self._outside[job]
         job.ticket = next(self._tickets)
         self._in_core[job.ticket] = job
-        priority = job.request.priority if self._settings.scheduling_policy == "priority" else 0
-        self.core.send(job.command(job.ticket, priority))
+        by_priority = self._settings.scheduling_policy == "priority"
+        self.core.send(job.command(job.ticket, by_priority=by_priority))
+
+    def _withdraw(self, job: Job) -> None:
+        if job.ticket is not None:
+            self.core.send(Abort(job.ticket))
+            del self._in_core[job.ticket]
+            job.ticket, self._outside[job] = None, None
 
     def _record(self, report: Report) -> None:
         self._last_progress = time.monotonic()
@@ -98,21 +144,26 @@ class EngineWorker:
         for output in report.outputs:
             if job := self._in_core.get(output.id):
                 events.append(job.record(output))
+                self._quarantine.discharge(job)
                 if output.finish:
-                    job.expiry.cancel()
-                    del self._in_core[output.id], self._jobs[job.request.id]
+                    del self._in_core[output.id]
+                    self._forget(job)
         self._bus.emit(events)
+        self._admit()
 
     async def _replace_core(self) -> None:
         log.error("the core died; restarting it", status=self.core.kill(), requests=len(self._jobs))
         self._core_is_up = False
-        while self._in_core:
-            self._in_core.popitem()[1].ticket = None
+        alone, self._quarantine.on_trial = self._quarantine.on_trial, None
+        for job in list(self._in_core.values()):
+            self._withdraw(job)
+            job.history.deaths += 1
+            job.history.deaths_alone += job is alone
+            self._screen(job)
         self.core = CoreProcess(self._build, self._capacity)
         await self.core.ready()
         self._core_is_up = True
-        for job in self._jobs.values():
-            self._enter_core(job)
+        self._admit()
 
     async def _watch_progress(self) -> None:
         timeout = self._settings.step_timeout

@@ -57,8 +57,18 @@ class SamplingParams(_message.Message):
     allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Position(_message.Message):
+    __slots__ = ("topic", "partition", "offset")
+    TOPIC_FIELD_NUMBER: _ClassVar[int]
+    PARTITION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    topic: str
+    partition: int
+    offset: int
+    def __init__(self, topic: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
 class Request(_message.Message):
-    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms")
+    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +76,9 @@ class Request(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    IS_JOB_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: bytes
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -73,7 +86,10 @@ class Request(_message.Message):
     priority: int
     cache_salt: str
     deadline_ms: int
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ...) -> None: ...
+    reply: Position
+    context: bytes
+    is_job: bool
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("status", "message", "param")
@@ -93,21 +109,41 @@ class Tokens(_message.Message):
     num_cached_tokens: int
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., num_cached_tokens: _Optional[int] = ...) -> None: ...
 
+class Fence(_message.Message):
+    __slots__ = ("takeover", "release", "deaths_alone")
+    TAKEOVER_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    DEATHS_ALONE_FIELD_NUMBER: _ClassVar[int]
+    takeover: bool
+    release: bool
+    deaths_alone: int
+    def __init__(self, takeover: _Optional[bool] = ..., release: _Optional[bool] = ..., deaths_alone: _Optional[int] = ...) -> None: ...
+
 class Event(_message.Message):
-    __slots__ = ("request_id", "epoch", "start", "finish", "tokens", "error")
+    __slots__ = ("request_id", "epoch", "start", "finish", "tokens", "error", "fence")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
     request_id: bytes
     epoch: int
     start: int
     finish: FinishReason
     tokens: Tokens
     error: Error
-    def __init__(self, request_id: _Optional[bytes] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    fence: Fence
+    def __init__(self, request_id: _Optional[bytes] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+
+class EventBatch(_message.Message):
+    __slots__ = ("version", "events")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, version: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class SamplingDefaults(_message.Message):
     __slots__ = ("temperature", "top_p", "min_p", "top_k", "repetition_penalty", "max_tokens")
@@ -152,11 +188,49 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
-    __slots__ = ("engine_id", "card", "load")
+    __slots__ = ("engine_id", "card", "load", "request_partitions", "job_partitions", "leaving")
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
+    JOB_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     engine_id: str
     card: ModelCard
     load: Load
-    def __init__(self, engine_id: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+    request_partitions: _containers.RepeatedScalarFieldContainer[int]
+    job_partitions: _containers.RepeatedScalarFieldContainer[int]
+    leaving: bool
+    def __init__(self, engine_id: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., request_partitions: _Optional[_Iterable[int]] = ..., job_partitions: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("request_id", "deadline_ms", "reason")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    request_id: bytes
+    deadline_ms: int
+    reason: str
+    def __init__(self, request_id: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Control(_message.Message):
+    __slots__ = ("version", "engine", "gateway_id", "cancels")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    GATEWAY_ID_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    engine: EngineStatus
+    gateway_id: str
+    cancels: _containers.RepeatedCompositeFieldContainer[Cancel]
+    def __init__(self, version: _Optional[int] = ..., engine: _Optional[_Union[EngineStatus, _Mapping]] = ..., gateway_id: _Optional[str] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
+
+class StreamId(_message.Message):
+    __slots__ = ("version", "position", "request_id")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    position: Position
+    request_id: bytes
+    def __init__(self, version: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., request_id: _Optional[bytes] = ...) -> None: ...

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from dataclasses import dataclass
 
 from tailrace_gateway.frontend.choice import Decoding
@@ -24,6 +25,19 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Presentation:
+    """What a door needs to write the answer, beside the deltas."""
+
+    request_id: str
+    created: int
+    model_name: str
+    is_chat: bool
+    with_token_ids: bool
+    final_usage: bool
+    running_usage: bool
+
+
+@dataclass(frozen=True)
 class Call:
     """One API call. Choice i is requests[i], a sample of prompts[i // n]."""
 
@@ -31,7 +45,12 @@ class Call:
     prompts: list[list[int]]
     requests: list[Request]
     decoding: Decoding
+    presentation: Presentation
     timeout: float
+
+    @property
+    def resumable(self) -> bool:
+        return bool(self.requests[0].context)
 
     @property
     def n(self) -> int:
@@ -45,6 +64,7 @@ def build_call(
     options: Options,
     *,
     is_chat: bool,
+    is_job: bool,
     seeds: random.Random,
     timeout: float,
 ) -> Call:
@@ -62,6 +82,7 @@ def build_call(
             sampling=sampling,
             priority=options.priority,
             cache_salt=options.cache_salt,
+            is_job=is_job,
             deadline_ms=now_ms() + round(timeout * 1000),
         )
         check_request(template, card)
@@ -79,7 +100,17 @@ def build_call(
         include_stop=options.include_stop_str_in_output,
         skip_special_tokens=options.skip_special_tokens,
     )
-    return Call(model, prompts, requests, decoding, timeout)
+    usage = options.stream_options
+    presentation = Presentation(
+        request_id=options.request_id or requests[0].id.hex(),
+        created=int(time.time()),
+        model_name=options.model or model.names[0],
+        is_chat=is_chat,
+        with_token_ids=options.return_token_ids,
+        final_usage=usage.include_usage,
+        running_usage=usage.include_usage and usage.continuous_usage_stats,
+    )
+    return Call(model, prompts, requests, decoding, presentation, timeout)
 
 
 def resolve_sampling(options: Options, card: ModelCard) -> SamplingParams:

@@ -74,6 +74,11 @@ class Body(BaseModel):
             raise RequestError(f"{path}: {message}", str(place[0]) if place else None) from None
 
 
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
 class Options(Body):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "bad_words": ([],),
@@ -125,6 +130,17 @@ class Options(Body):
     truncate_prompt_tokens: Annotated[Int32, Field(ge=-1)] | None = None
     priority: int = Field(0, ge=-(2**62), le=2**62)
     cache_salt: str = ""
+    return_token_ids: bool = False
+    request_id: str | None = Field(None, max_length=256)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    resumable: bool = False
+
+    @model_validator(mode="after")
+    def _only_streams_resume(self) -> Self:
+        if self.resumable and not self.stream:
+            raise RequestError("only a streamed request can be resumable", "resumable")
+        return self
 
 
 def join_parts(content: Any) -> Any:

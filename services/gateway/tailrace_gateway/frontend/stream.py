@@ -1,6 +1,7 @@
 """One call's answer as it arrives."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -8,12 +9,13 @@ from http import HTTPStatus
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.choice import ChoiceDecoder, Delta
 from tailrace_shared.bus.interface import GatewayBus
-from tailrace_shared.errors import RequestError
+from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.events import ABRUPT, Fold, expired
 from tailrace_shared.v1.events_pb2 import Event, Request
 
 CLIENT_CLOSED_REQUEST = 499
 MAX_UNREAD = 256
+MAX_UNREAD_RESUMABLE = 16384
 
 
 def cancelled() -> RequestError:
@@ -28,14 +30,17 @@ class OpenChoice:
 
 
 class Stream:
-    """Yields lists of deltas. The reader must `close` it; that cancels whatever still runs.
+    """Yields lists of deltas. The reader must `leave` it in the end.
 
     Events are decoded as they come, so a stop string ends its request however slow the reader is.
-    Past MAX_UNREAD deltas, new ones merge into their choice's last, and nothing is lost.
+    Past MAX_UNREAD deltas, new ones merge into their choice's last, and nothing is lost. A
+    resumable stream's deltas must be the same for every reader, so it cuts a slow one off instead.
     """
 
     def __init__(self, bus: GatewayBus, call: Call, on_end: Callable[["Stream"], None]) -> None:
         self.call, self._bus, self._on_end = call, bus, on_end
+        self.id: str | None = None  # if it is resumable
+        self.has_reader = True
         self._open = {
             request.id: OpenChoice(
                 request, Fold(), ChoiceDecoder(index, call.model.tokenizer, call.decoding)
@@ -46,13 +51,14 @@ class Stream:
         self._last_unread: dict[int, Delta] = {}
         self._error: RequestError | None = None
         self._news = asyncio.Event()
-        self._expiry = asyncio.get_running_loop().call_later(call.timeout, self.close, expired())
+        self._resumable = call.resumable
+        self._attach()
 
     def __aiter__(self) -> "Stream":
         return self
 
     async def __anext__(self) -> list[Delta]:
-        while self._open and not self._unread:
+        while self._open and self.has_reader and not self._unread:
             self._news.clear()
             await self._news.wait()
         if not self._unread:
@@ -68,11 +74,21 @@ class Stream:
                 wholes[delta.index].extend(delta)
         return wholes
 
+    def leave(self, error: RequestError | None = None) -> None:
+        """The reader gets no more. Only a resumable call runs on without it."""
+        if not self._resumable:
+            self.close(error)
+        elif self._open and self.has_reader:
+            self.has_reader, self._error = False, error or cancelled()
+            self._news.set()
+
     def close(self, error: RequestError | None = None) -> None:
+        """Cancel whatever still runs."""
         if self._open:
-            self._error = error or cancelled()
+            error = error or cancelled()
+            self._error = self._error or error
             while self._open:
-                self._bus.cancel(self._open.popitem()[1].request, self._error.message)
+                self._bus.cancel(self._open.popitem()[1].request, error.message)
             self._end()
 
     def receive(self, event: Event) -> None:
@@ -87,7 +103,8 @@ class Stream:
             return
         delta = choice.decoder.feed(tokens.ids, last=bool(finish))
         delta.num_cached_tokens = tokens.num_cached_tokens
-        self._queue(delta)
+        if self.has_reader:
+            self._queue(delta)
         if delta.finish_reason:
             del self._open[event.request_id]
             if not finish:
@@ -96,18 +113,65 @@ class Stream:
                 self._end()
 
     def _queue(self, delta: Delta) -> None:
-        if len(self._unread) >= MAX_UNREAD and (last := self._last_unread.get(delta.index)):
+        if self._resumable and len(self._unread) >= MAX_UNREAD_RESUMABLE:
+            self.leave(UnavailableError("the client fell too far behind; resume the stream"))
+        elif len(self._unread) >= MAX_UNREAD and (last := self._last_unread.get(delta.index)):
             last.extend(delta)
         else:
             self._unread.append(delta)
-            self._last_unread[delta.index] = delta
+            if not self._resumable:
+                self._last_unread[delta.index] = delta
         self._news.set()
 
     def _end(self) -> None:
-        self._expiry.cancel()
-        self._bus.release(self.call.requests)
+        self._detach()
         self._news.set()
         self._on_end(self)
+
+    def _attach(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._expiry = loop.call_later(self.call.timeout, self.close, expired())
+
+    def _detach(self) -> None:
+        self._expiry.cancel()
+        self._bus.release(self.call.requests)
+
+
+class ReplayedStream(Stream):
+    """A resumable call read back from the bus, from its start and at its reader's pace."""
+
+    async def __anext__(self) -> list[Delta]:
+        deltas = await super().__anext__()
+        self._room.set()
+        return deltas
+
+    def leave(self, error: RequestError | None = None) -> None:
+        super().leave(error)
+        self._end()
+
+    def _attach(self) -> None:
+        self._room = asyncio.Event()
+        self._pump = asyncio.create_task(self._read())
+
+    def _detach(self) -> None:
+        if not self._pump.cancelling():
+            self._pump.cancel()
+
+    async def _read(self) -> None:
+        error = RequestError("the stream could not be read", status=500)
+        try:
+            async with contextlib.aclosing(self._bus.replay(self.call.requests[0])) as batches:
+                async for events in batches:
+                    for event in events:
+                        self.receive(event)
+                        if len(self._unread) >= MAX_UNREAD:
+                            self._room.clear()
+                            await self._room.wait()
+            error = expired()
+        except RequestError as cause:
+            error = cause
+        finally:
+            self.leave(error)
 
 
 def failure(event: Event) -> RequestError:

@@ -11,11 +11,9 @@ from tailrace_gateway.frontend.call import Model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.stream import cancelled
 from tailrace_gateway.http.responses import GenerationResponse, error_response, json_response
-from tailrace_gateway.openai_api.requests import BODIES, parse_json
-from tailrace_gateway.openai_api.responses import Answer, Json
-from tailrace_shared.errors import RequestError, UnavailableError
-
-MAX_BODY_BYTES = 32 << 20
+from tailrace_gateway.openai_api.requests import BODIES, MAX_BODY_BYTES, parse_json
+from tailrace_gateway.openai_api.responses import Json
+from tailrace_shared.errors import RequestError, UnavailableError, internal_error
 
 
 def create_app(frontend: Frontend) -> FastAPI:
@@ -28,16 +26,26 @@ def create_app(frontend: Frontend) -> FastAPI:
             data["request_id"] = request_id
         body = BODIES[request.scope["route"].path].parse(data)
         call = await frontend.prepare(body.source(), body)
-        return GenerationResponse(await frontend.start(call), Answer(call, body), sse=body.stream)
+        return GenerationResponse(await frontend.start(call), sse=body.stream)
 
     for path in BODIES:
         app.post(path)(generate)
+
+    @app.get("/v1/streams/{stream_id}")
+    async def resume(stream_id: str, request: Request) -> Response:
+        seen = last_event_id(request)
+        return GenerationResponse(await frontend.resume(stream_id), sse=True, last_event_id=seen)
+
+    @app.delete("/v1/streams/{stream_id}")
+    async def cancel(stream_id: str) -> Response:
+        await frontend.cancel(stream_id)
+        return Response(status_code=HTTPStatus.NO_CONTENT)
 
     @app.get("/v1/models")
     async def models() -> Response:
         entry = {"object": "model", "created": started, "owned_by": "tailrace"}
         data = [
-            {"id": name, **entry, "max_model_len": max_model_len(frontend, model)}
+            {"id": name, **entry, "max_model_len": frontend.max_model_len(model)}
             for model in frontend.models
             for name in model.names
         ]
@@ -63,7 +71,7 @@ async def handle_error(request: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     if not isinstance(error, RequestError):
-        error = RequestError("internal error; see the server's log", status=500)
+        error = internal_error()
     return error_response(error)
 
 
@@ -82,11 +90,11 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def max_model_len(frontend: Frontend, model: Model) -> int | None:
-    try:
-        return frontend.card(model).max_model_len
-    except UnavailableError:
-        return None
+def last_event_id(request: Request) -> int:
+    text = request.headers.get("last-event-id") or "0"
+    if not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise RequestError("Last-Event-ID must be the id of one of the stream's events")
+    return int(text)
 
 
 def model_health(frontend: Frontend, model: Model) -> Json:
@@ -98,6 +106,7 @@ def model_health(frontend: Frontend, model: Model) -> Json:
         "engines": [
             {
                 "id": engine.engine_id,
+                "partitions": list(engine.request_partitions),
                 "running": engine.load.running,
                 "waiting": engine.load.waiting,
                 "kv_cache_usage": engine.load.kv_cache_usage,

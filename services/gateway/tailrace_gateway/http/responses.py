@@ -1,4 +1,4 @@
-"""Sends a stream to an HTTP client, and closes it if the client leaves."""
+"""Sends a stream to an HTTP client, and leaves it if the client does."""
 
 import asyncio
 from collections.abc import Iterable
@@ -36,23 +36,27 @@ def frames(chunks: Iterable[Json]) -> bytes:
 class GenerationResponse(Response):
     """Plain ASGI: StreamingResponse's task group and generator cost more than a token does."""
 
-    def __init__(self, stream: Stream, answer: Answer, *, sse: bool) -> None:
-        self._stream, self._answer, self._sse = stream, answer, sse
+    def __init__(self, stream: Stream, *, sse: bool, last_event_id: int = 0) -> None:
+        self._stream, self._answer, self._sse = stream, Answer(stream.call), sse
+        self._count, self._last_event_id = 0, last_event_id
         self.background = None
-        self.raw_headers = [(b"x-request-id", quote(answer.request_id, HEADER_SAFE).encode())]
+        request_id = stream.call.presentation.request_id
+        self.raw_headers = [(b"x-request-id", quote(request_id, HEADER_SAFE).encode())]
+        if stream.id:
+            self.raw_headers.append((b"x-stream-id", quote(stream.id).encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._close_on_disconnect(receive))
+        watcher = asyncio.create_task(self._leave_on_disconnect(receive))
         try:
             await (self._send_events(send) if self._sse else self._send_whole(scope, receive, send))
         finally:
             watcher.cancel()
-            self._stream.close()
+            self._stream.leave()
 
-    async def _close_on_disconnect(self, receive: Receive) -> None:
+    async def _leave_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._stream.close()
+        self._stream.leave()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -65,14 +69,25 @@ class GenerationResponse(Response):
     async def _send_events(self, send: Send) -> None:
         answer, headers = self._answer, SSE_HEADERS + self.raw_headers
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(send, frames(answer.opening()))
+        await write(send, self._numbered(answer.opening()))
         try:
             async for deltas in self._stream:
-                await write(send, frames(answer.chunks(deltas)))
-            closing = answer.closing()
+                await write(send, self._numbered(answer.chunks(deltas)))
+            closing = self._numbered(answer.closing())
         except RequestError as error:
-            closing = [error_body(error)]
-        await send({"type": "http.response.body", "body": frames(closing) + DONE})
+            closing = frames([error_body(error)])  # no id: it may be this connection's alone
+        await send({"type": "http.response.body", "body": closing + DONE})
+
+    def _numbered(self, chunks: list[Json]) -> bytes:
+        """A resumable stream's frames have their ordinals as ids; those seen are left out."""
+        if not self._stream.id:
+            return frames(chunks)
+        first, self._count = self._count + 1, self._count + len(chunks)
+        return b"".join(
+            b"id: %d\n%b" % (ordinal, frames([chunk]))
+            for ordinal, chunk in enumerate(chunks, first)
+            if ordinal > self._last_event_id
+        )
 
 
 async def write(send: Send, body: bytes) -> None:

@@ -7,21 +7,13 @@ from typing import Annotated, Any, Self
 import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
-from tailrace_gateway.frontend.options import MAX_PROMPTS, Body, Chat, Options, Prompt, one_of
+from tailrace_gateway.frontend.options import MAX_PROMPTS, Chat, Options, Prompt, one_of
 from tailrace_shared.errors import RequestError
 
-
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+MAX_BODY_BYTES = 32 << 20
 
 
 class GenerationBody(Options):
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-    request_id: str | None = Field(None, max_length=256)
-
     @abstractmethod
     def source(self) -> Chat | Sequence[Prompt]: ...
 

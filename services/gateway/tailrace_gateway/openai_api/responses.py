@@ -1,6 +1,5 @@
 """Deltas as OpenAI chunks, and joined deltas as OpenAI responses."""
 
-import time
 from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.choice import Delta
 from tailrace_gateway.frontend.usage import Usage
-from tailrace_gateway.openai_api.requests import ChatBody, GenerationBody
 from tailrace_shared.errors import RequestError
 
 Json = dict[str, Any]
 ERROR_TYPES: dict[int, str] = {
     HTTPStatus.BAD_REQUEST: "BadRequestError",
     HTTPStatus.NOT_FOUND: "NotFoundError",
+    HTTPStatus.GONE: "ExpiredError",
     HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",
     HTTPStatus.GATEWAY_TIMEOUT: "TimeoutError",
 }
@@ -36,19 +35,17 @@ def error_body(error: RequestError) -> Json:
 class Answer:
     """Writes one call's response, either as `opening`, `chunk`s and `closing`, or `whole`."""
 
-    def __init__(self, call: Call, body: GenerationBody) -> None:
-        self._call, self._is_chat = call, isinstance(body, ChatBody)
-        self._with_ids = body.return_token_ids
-        self._final_usage = body.stream_options.include_usage
-        self._running_usage = self._final_usage and body.stream_options.continuous_usage_stats
+    def __init__(self, call: Call) -> None:
+        shown = call.presentation
+        self._call, self._is_chat, self._with_ids = call, shown.is_chat, shown.with_token_ids
+        self._final_usage, self._running_usage = shown.final_usage, shown.running_usage
         self._usage = Usage(call)
         self._unopened = set(range(len(call.requests)))
-        self.request_id = body.request_id or call.requests[0].id.hex()
         self._head: Json = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{self.request_id}",
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{shown.request_id}",
             "object": "chat.completion.chunk" if self._is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": body.model or call.model.names[0],
+            "created": shown.created,
+            "model": shown.model_name,
         }
 
     def opening(self) -> list[Json]:

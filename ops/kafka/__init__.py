@@ -1,0 +1,1 @@
+"""A real Apache Kafka for development and tests, with no Docker."""

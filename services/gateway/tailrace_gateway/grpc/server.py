@@ -1,0 +1,66 @@
+"""Runs the gRPC service, with health and reflection."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.grpc.service import Inference
+from tailrace_gateway.openai_api.requests import MAX_BODY_BYTES
+from tailrace_gateway.ports import address_of
+from tailrace_shared.errors import StartupError
+from tailrace_shared.v1 import inference_pb2, inference_pb2_grpc
+
+SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+FLUSH_SECONDS = 2
+HEALTH_SECONDS = 0.2
+OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.keepalive_time_ms", 60_000),  # finds clients that vanished, to free their requests
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+
+
+@contextlib.asynccontextmanager
+async def serve_grpc(frontend: Frontend, placeholder: socket.socket) -> AsyncIterator[str]:
+    """Yields the address. gRPC cannot adopt a socket, so `placeholder` only held the port."""
+    server = grpc.aio.server(options=OPTIONS)
+    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(frontend), server)
+    statuses = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(statuses, server)
+    names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    address = address_of(placeholder)
+    placeholder.close()
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {address}: check --grpc-port") from error
+    reporter = asyncio.create_task(report_health(frontend, statuses))
+    await server.start()
+    try:
+        yield address
+    finally:
+        reporter.cancel()
+        await frontend.drain(0)
+        await statuses.enter_graceful_shutdown()
+        await server.stop(FLUSH_SECONDS)
+
+
+async def report_health(frontend: Frontend, statuses: Any) -> None:
+    answer, last = health_pb2.HealthCheckResponse, None
+    while True:
+        ready = any(frontend.max_model_len(model) for model in frontend.models)
+        if ready != last:
+            for name in "", SERVICE:
+                await statuses.set(name, answer.SERVING if ready else answer.NOT_SERVING)
+        last = ready
+        await asyncio.sleep(HEALTH_SECONDS)

@@ -1,0 +1,110 @@
+"""OpenAI batch lines and their results, for files and for Kafka pipelines."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+import structlog
+
+from tailrace_gateway.frontend.choice import Delta
+from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.stream import Stream
+from tailrace_gateway.openai_api.requests import BODIES, parse_json
+from tailrace_gateway.openai_api.responses import Answer, Json, error_body
+from tailrace_shared.errors import RequestError, internal_error
+
+log = structlog.get_logger()
+
+RESULT_VERSION = 1
+MAX_ID_LENGTH = 1024
+
+ChunkSink = Callable[[Json], Awaitable[None]]
+
+
+def read_line(raw: bytes | None) -> tuple[str, Json]:
+    """The line's custom_id, and all of it. Raises RequestError if it cannot be told apart."""
+    if not raw or not raw.strip():
+        raise RequestError("the job is empty")
+    if not isinstance(line := parse_json(raw), dict):
+        raise RequestError("the job must be a JSON object")
+    custom_id = line.get("custom_id")
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_ID_LENGTH:
+        raise RequestError(
+            f"custom_id must be a string of 1 to {MAX_ID_LENGTH} characters", "custom_id"
+        )
+    return custom_id, line
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Names a job. `digest` is the same each time that it runs, and gives it its id and seed."""
+
+    custom_id: str | None
+    digest: bytes
+
+    @property
+    def id(self) -> str:
+        return f"batch_req_{self.digest[:16].hex()}"
+
+    def result(self, body: Json, status: int = 200) -> bytes:
+        line = {
+            "id": self.id,
+            "custom_id": self.custom_id,
+            "response": {"status_code": status, "request_id": self.digest[:16].hex(), "body": body},
+            "error": body.get("error"),
+            "format_version": RESULT_VERSION,
+        }
+        return orjson.dumps(line)
+
+    def failure(self, error: RequestError, place: str = "") -> bytes:
+        located = RequestError(place + error.message, error.param, error.status)
+        return self.result(error_body(located), error.status)
+
+
+async def run_line(
+    frontend: Frontend, ticket: Ticket, line: Json, on_chunk: ChunkSink | None = None
+) -> Json:
+    """The whole response, or RequestError. `on_chunk` gets the chunks of a streamed job first."""
+    url, data = line.get("url"), line.get("body")
+    if line.get("method") not in (None, "POST"):
+        raise RequestError("method must be POST", "method")
+    if not isinstance(url, str) or url not in BODIES:
+        raise RequestError(f"url must be one of: {', '.join(BODIES)}", "url")
+    if not isinstance(data, dict):
+        raise RequestError("body must be a JSON object", "body")
+    if data.get("resumable"):
+        raise RequestError("a job cannot be resumable: it is run again by itself", "resumable")
+    own: dict[str, Any] = {
+        "seed": int.from_bytes(ticket.digest[-8:]),
+        "request_id": ticket.digest[:16].hex(),
+    }
+    body = BODIES[url].parse(data | {k: v for k, v in own.items() if data.get(k) is None})
+    try:
+        call = await frontend.prepare(body.source(), body, is_job=True)
+    except RequestError:
+        raise
+    except Exception as error:  # a job that ended its process would do so again on every run
+        log.exception("a job failed", id=ticket.id)
+        raise internal_error() from error
+    stream = await frontend.start(call)
+    try:
+        wholes = await (relay(stream, on_chunk) if body.stream and on_chunk else stream.collect())
+        return Answer(call).whole(wholes)
+    finally:
+        stream.leave()
+
+
+async def relay(stream: Stream, on_chunk: ChunkSink) -> list[Delta]:
+    answer = Answer(stream.call)
+    wholes = [Delta(index) for index in range(len(stream.call.requests))]
+    for chunk in answer.opening():
+        await on_chunk(chunk)
+    async for deltas in stream:
+        for delta in deltas:
+            wholes[delta.index].extend(delta)
+        for chunk in answer.chunks(deltas):
+            await on_chunk(chunk)
+    for chunk in answer.closing():
+        await on_chunk(chunk)
+    return wholes

@@ -1,0 +1,50 @@
+"""Records as the bus reads them, and what is refused."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from google.protobuf.message import DecodeError
+
+from tailrace_shared.events import FORMAT_VERSION
+from tailrace_shared.v1.events_pb2 import Control, EventBatch, Request
+
+Versioned = TypeVar("Versioned", Control, EventBatch, Request)
+Headers = Sequence[tuple[str, bytes | None]]
+VERSION_HEADER = ("tailrace-version", str(FORMAT_VERSION).encode())
+
+
+class Partition(NamedTuple):
+    topic: str
+    partition: int
+
+
+class Record(Protocol):
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+
+
+class MalformedError(Exception):
+    """A record cannot be read. The message says why."""
+
+
+class RefusedError(Exception):
+    """Kafka will never take a record, however often it is sent. The message says why."""
+
+
+def parse(kind: type[Versioned], value: bytes | None) -> Versioned:
+    if not value:
+        raise MalformedError("the record is empty")
+    try:
+        message = kind.FromString(value)
+    except DecodeError:
+        raise MalformedError(f"the record is not a tailrace.v1.{kind.__name__}") from None
+    if not 1 <= message.version <= FORMAT_VERSION:
+        raise MalformedError(
+            f"the record has format version {message.version}; this release reads {FORMAT_VERSION}"
+        )
+    return message

@@ -1,0 +1,63 @@
+"""Reads a resumable call back from its topics, on any gateway."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+
+from aiokafka.errors import OffsetOutOfRangeError
+
+from tailrace_shared.bus.kafka import reader
+from tailrace_shared.bus.kafka.connection import RETRY_SECONDS, TRANSIENT, Connection
+from tailrace_shared.bus.kafka.records import Partition, Record
+from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.errors import ExpiredStreamError, UnavailableError, UnknownStreamError
+from tailrace_shared.events import now_ms
+from tailrace_shared.v1.events_pb2 import Event, EventBatch, Position, Request
+
+
+async def lookup(connection: Connection, topics: Topics, position: Position) -> Request:
+    if connection.names.kind(position.topic) != "requests":
+        raise UnknownStreamError
+    known = await topics.describe()
+
+    async def held(place: Position) -> range:
+        """The offsets from `place` on, or ExpiredStreamError."""
+        partition = Partition(place.topic, place.partition)
+        if place.topic not in known or place.partition >= known[place.topic].partitions:
+            raise ExpiredStreamError
+        span = (await reader.bounds(connection, [partition]))[partition]
+        if place.offset < span.start:
+            raise ExpiredStreamError
+        return range(place.offset, span.stop)
+
+    records: list[Record] = []
+    spans = {Partition(position.topic, position.partition): (await held(position))[:1]}
+    await reader.read_spans(connection, spans, records.append)
+    for record in records:
+        for request in reader.messages(Request, record):
+            await held(request.reply)
+            return request
+    raise UnknownStreamError
+
+
+async def replay(connection: Connection, request: Request) -> AsyncGenerator[Sequence[Event], None]:
+    partition = Partition(request.reply.topic, request.reply.partition)
+    offsets = {partition: request.reply.offset}
+    while True:
+        try:
+            async with reader.reading(connection, offsets, auto_offset_reset="none") as consumer:
+                while True:
+                    for record in await reader.poll(consumer):
+                        offsets[partition] = record.offset + 1
+                        for batch in reader.messages(EventBatch, record):
+                            yield batch.events
+                    if now_ms() > request.deadline_ms:
+                        spans = await reader.bounds(connection, [partition])
+                        if offsets[partition] >= spans[partition].stop:
+                            return
+        except OffsetOutOfRangeError:
+            raise ExpiredStreamError from None
+        except TRANSIENT as error:
+            problem = await connection.report(error)
+            if now_ms() > request.deadline_ms:
+                raise UnavailableError(problem) from error
+            await asyncio.sleep(RETRY_SECONDS)

@@ -1,0 +1,90 @@
+"""Chooses an engine for a request: by its prefix first, by load when that engine is busy."""
+
+import itertools
+import random
+import time
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from tailrace_shared.v1.events_pb2 import EngineStatus, Request
+
+STALE_SECONDS = 5.0
+SHORTEST_PREFIX = 16
+REMEMBERED_PREFIXES = 100_000
+# An engine is busy once it has this many times the requests of the idlest one, and a few more.
+BUSY_RATIO, BUSY_MARGIN = 1.25, 4
+
+
+@dataclass(slots=True)
+class Engine:
+    status: EngineStatus
+    seen: float
+    load: int  # as reported, and what this gateway has sent since
+
+
+class Router:
+    def __init__(self) -> None:
+        self._engines: dict[str, Engine] = {}
+        self._engine_of: OrderedDict[bytes, str] = OrderedDict()
+        self._turns = itertools.count(random.randrange(1000))
+
+    def update(self, status: EngineStatus) -> None:
+        load = status.load.running + status.load.waiting
+        self._engines[status.engine_id] = Engine(status, time.monotonic(), load)
+        self._engines = {each.status.engine_id: each for each in self.live()}
+
+    def live(self, model_key: str | None = None) -> list[Engine]:
+        oldest = time.monotonic() - STALE_SECONDS
+        return [
+            engine
+            for engine in self._engines.values()
+            if engine.seen > oldest
+            and not engine.status.leaving
+            and model_key in (None, engine.status.card.key)
+        ]
+
+    def partition(self, model_key: str, request: Request, samples: int, partitions: int) -> int:
+        """Where `samples` requests with this one's prompt should go."""
+        engines = [each for each in self.live(model_key) if owned(each, request)]
+        if not engines:  # in a rebalance; someone will own it soon
+            return next(self._turns) % partitions
+        engine = engines[0] if len(engines) == 1 else self._choose(engines, request)
+        engine.load += samples
+        own = owned(engine, request)
+        return own[next(self._turns) % len(own)]
+
+    def _choose(self, engines: list[Engine], request: Request) -> Engine:
+        prefixes = prefix_hashes(request)
+        most = min(engine.load for engine in engines) * BUSY_RATIO + BUSY_MARGIN
+        calm = {engine.status.engine_id: engine for engine in engines if engine.load <= most}
+        remembered = (self._engine_of.get(prefix) for prefix in reversed(prefixes))
+        # For a new prefix, rendezvous hashing makes every gateway pick the same engine.
+        chosen = next((name for name in remembered if name in calm), None) or max(
+            calm, key=lambda name: blake2b(name.encode(), key=prefixes[0]).digest()
+        )
+        for prefix in prefixes:
+            self._engine_of[prefix] = chosen
+            self._engine_of.move_to_end(prefix)
+        while len(self._engine_of) > REMEMBERED_PREFIXES:
+            self._engine_of.popitem(last=False)
+        return calm[chosen]
+
+
+def owned(engine: Engine, request: Request) -> list[int]:
+    status = engine.status
+    return list(status.job_partitions if request.is_job else status.request_partitions)
+
+
+def prefix_hashes(request: Request) -> list[bytes]:
+    """Of the prompt's first 16, 32, 64... tokens, or of all if it has fewer."""
+    tokens = array("i", request.prompt)
+    digest = blake2b(request.cache_salt.encode(), digest_size=8)
+    hashes: list[bytes] = []
+    start, end = 0, SHORTEST_PREFIX
+    while not hashes or end <= len(tokens):
+        digest.update(tokens[start:end].tobytes())
+        hashes.append(digest.digest())
+        start, end = end, 2 * end
+    return hashes

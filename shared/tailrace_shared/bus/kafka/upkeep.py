@@ -1,0 +1,58 @@
+"""An operator's work on a deployment's topics. Each method returns the lines to print."""
+
+from collections.abc import Sequence
+
+from tailrace_shared.bus.kafka import control, reader
+from tailrace_shared.bus.kafka.connection import Connection
+from tailrace_shared.bus.kafka.names import SHARED
+from tailrace_shared.bus.kafka.records import Record
+from tailrace_shared.bus.kafka.routing import STALE_SECONDS
+from tailrace_shared.bus.kafka.settings import ReplySettings
+from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.events import now_ms
+from tailrace_shared.settings import LifetimeSettings
+from tailrace_shared.v1.events_pb2 import Control
+
+
+class Upkeep:
+    def __init__(self, connection: Connection, lifetime: LifetimeSettings) -> None:
+        self._connection, self._names, self._lifetime = connection, connection.names, lifetime
+        self._topics = Topics(connection, lifetime)
+
+    async def listing(self) -> list[str]:
+        found = await self._topics.describe()
+        return [
+            f"{name}\tpartitions={info.partitions}\treplicas={info.replicas}"
+            for name, info in sorted(found.items())
+            if self._names.kind(name)
+        ]
+
+    async def create(
+        self, model_keys: Sequence[str], replies: ReplySettings, jobs_topic: str | None
+    ) -> list[str]:
+        topics = self._topics
+        specs = [
+            *topics.for_models(model_keys),
+            *topics.for_pipelines(jobs_topic or self._names.jobs),
+            *topics.for_replies(str(replies.gateway_id), [SHARED, *range(replies.pool_size)]),
+        ]
+        existing = await topics.describe()
+        await topics.ensure(specs)
+        return [spec.name for spec in specs if spec.name not in existing]
+
+    async def prune(self, *, dry_run: bool) -> list[str]:
+        """Until a gateway's last request has expired, another may still resume it."""
+        existing, present = await self._topics.describe(), set[str | None]([None])
+        oldest = now_ms() - max(self._lifetime.retention, STALE_SECONDS) * 1000
+
+        def note(record: Record) -> None:
+            if record.timestamp >= oldest:
+                present.update(each.gateway_id for each in reader.messages(Control, record))
+
+        if self._names.control in existing:
+            spans = await reader.bounds(self._connection, [control.statuses(self._connection)])
+            await reader.read_spans(self._connection, spans, note)
+        gone = sorted(name for name in existing if self._names.gateway_of(name) not in present)
+        if gone and not dry_run:
+            await self._topics.delete(gone)
+        return gone

@@ -1,0 +1,90 @@
+"""A real broker, and plain clients that share no code with the bus."""
+
+import asyncio
+import contextlib
+import os
+import time
+
+import docker
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from testcontainers.core.container import DockerContainer
+from testcontainers.core.wait_strategies import LogMessageWaitStrategy
+
+from ops.kafka.cluster import HOST, PROPERTIES, Cluster, free_ports
+
+IMAGE = "apache/kafka:4.1.0"
+
+
+def docker_answers():
+    try:
+        with contextlib.closing(docker.from_env(timeout=3)) as client:
+            return client.ping()
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+def container(port):
+    properties = {
+        **PROPERTIES,
+        "node.id": 0,
+        "controller.quorum.voters": "0@localhost:9093",
+        "listeners": f"PLAINTEXT://:{port},CONTROLLER://:9093",
+        "advertised.listeners": f"PLAINTEXT://{HOST}:{port}",
+        "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT",
+        "offsets.topic.replication.factor": 1,
+        "transaction.state.log.replication.factor": 1,
+    }
+    box = DockerContainer(IMAGE).with_bind_ports(port, (HOST, port))
+    for name, value in properties.items():
+        box.with_env(f"KAFKA_{name.upper().replace('.', '_')}", str(value))
+    return box.waiting_for(LogMessageWaitStrategy("Kafka Server started"))
+
+
+@contextlib.contextmanager
+def broker(folder):
+    if address := os.environ.get("TEST_KAFKA"):  # saves its start-up while developing
+        yield address
+        return
+    [port] = free_ports(1)
+    with container(port) if docker_answers() else Cluster(folder, [port]):
+        yield f"{HOST}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def admin(address):
+    client = AIOKafkaAdminClient(bootstrap_servers=address)
+    await client.start()
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+async def create_topic(address, name, **config):
+    config = {key.replace("_", "."): str(value) for key, value in config.items()}
+    async with admin(address) as client:
+        await client.create_topics([NewTopic(name, 1, 1, topic_configs=config)])
+        while name not in await client.list_topics():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+def producer(address, **options):
+    return AIOKafkaProducer(bootstrap_servers=address, max_request_size=16 << 20, **options)
+
+
+async def read(address, topic, enough, seconds=60):
+    """A topic's records from its start, until `enough` of them: a count or a predicate."""
+    done = enough if callable(enough) else lambda records: len(records) >= enough
+    records, deadline = [], time.monotonic() + seconds
+    async with admin(address) as client:
+        [described] = await client.describe_topics([topic])
+    async with AIOKafkaConsumer(
+        bootstrap_servers=address, auto_offset_reset="earliest", fetch_max_wait_ms=50
+    ) as consumer:
+        consumer.assign([TopicPartition(topic, p["partition"]) for p in described["partitions"]])
+        while not done(records):
+            assert time.monotonic() < deadline, f"{topic} has only {len(records)} records"
+            for fetched in (await consumer.getmany(timeout_ms=200)).values():
+                records += fetched
+    return records
