@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
 
-.PHONY: install serve kafka test lint format proto constraints
+.PHONY: install serve kafka test chaos lint format proto constraints
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ kafka: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.load.chaos $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

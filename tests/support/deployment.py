@@ -42,5 +42,5 @@ def connect(gateway, engines):
         found = api.engines()
         return len(found) == engines and all(engine["partitions"] for engine in found)
 
-    wait_for(settled, 120, f"{engines} engines")
+    wait_for(settled, 60, f"{engines} engines")
     return api

@@ -7,12 +7,13 @@ from tailrace_engine import launch
 from tests.support.fakes import FakeCoreFactory, PacedCoreFactory
 
 if __name__ == "__main__":
-    kind, delay, real = sys.argv.pop(1), float(sys.argv.pop(1)), launch.ModelCoreFactory
+    kind, delay, worker = sys.argv.pop(1), float(sys.argv.pop(1)), launch.EngineWorker
 
-    def factory(checkpoint, settings):
-        if kind == "fake":
-            return FakeCoreFactory(delay=delay, max_num_seqs=settings.max_num_seqs)
-        return PacedCoreFactory(real(checkpoint, settings), delay)
+    def with_another_core(bus, build, card, settings):
+        fake = FakeCoreFactory(delay=delay, max_num_seqs=settings.max_num_seqs)
+        return worker(
+            bus, fake if kind == "fake" else PacedCoreFactory(build, delay), card, settings
+        )
 
-    launch.ModelCoreFactory = factory
+    launch.EngineWorker = with_another_core
     cli.main()

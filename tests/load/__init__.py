@@ -1,0 +1,1 @@
+"""Bounded runs on loopback that are too long for `make test`."""

@@ -1,0 +1,84 @@
+"""TLS and SASL, against a broker that demands them."""
+
+import asyncio
+import subprocess
+
+import pytest
+
+from ops.kafka import toolchain
+from ops.kafka.cluster import Cluster, free_ports
+from tailrace_shared.bus.kafka.connection import Connection
+from tailrace_shared.bus.kafka.settings import KafkaSettings
+from tests.support import certificates
+from tests.support.deployment import connect, launcher
+from tests.support.processes import Service
+from tests.support.streams import Reader, client
+
+USER, PASSWORD = "mill", "wheel-secret"
+LOGIN = "org.apache.kafka.common.security.{}LoginModule required{};"
+
+
+@pytest.fixture(scope="module")
+def secured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secured")
+    ca, identity = certificates.save(folder)
+    plain, *ports = free_ports(4)
+    listeners = dict(zip(["SSL", "SASL_SSL", "SASL_PLAINTEXT"], ports, strict=True))
+    properties = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": identity,
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": ca,
+        "listener.name.ssl.ssl.client.auth": "required",
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+    }
+    for name in "sasl_ssl", "sasl_plaintext":
+        config = f"listener.name.{name}.{{}}.sasl.jaas.config".format
+        properties[config("plain")] = LOGIN.format("plain.Plain", f' user_{USER}="{PASSWORD}"')
+        for bits in 256, 512:
+            properties[config(f"scram-sha-{bits}")] = LOGIN.format("scram.Scram", "")
+    with Cluster(folder, [plain], properties, listeners) as cluster:
+        for bits in 256, 512:
+            tool = toolchain.java(), "-cp", toolchain.jars() / "*", "kafka.admin.ConfigCommand"
+            change = "--alter", "--add-config", f"SCRAM-SHA-{bits}=[password={PASSWORD}]"
+            where = "--bootstrap-server", cluster.address, "--user", USER
+            subprocess.run([*tool, *change, *where], check=True, capture_output=True)
+        yield (
+            {name: f"127.0.0.1:{port}" for name, port in listeners.items()},
+            str(ca),
+            str(identity),
+        )
+
+
+def problem(address, **settings):
+    return asyncio.run(Connection(KafkaSettings(address, **settings)).diagnose())
+
+
+@pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])
+def test_only_the_right_password_gets_in(secured, mechanism):
+    address = secured[0]["SASL_PLAINTEXT"]
+    login = {"kafka_sasl_mechanism": mechanism, "kafka_username": USER}
+    assert problem(address, **login, kafka_password=PASSWORD) is None
+    assert "check the TLS and SASL flags" in problem(address, **login, kafka_password="wrong")
+
+
+def test_certificates_are_checked_both_ways(secured):
+    addresses, ca, identity = secured
+    assert problem(addresses["SSL"], kafka_ca_file=ca, kafka_cert_file=identity) is None
+    assert problem(addresses["SSL"], kafka_ca_file=ca)
+    assert "CERTIFICATE_VERIFY_FAILED" in problem(addresses["SSL"], kafka_cert_file=identity)
+    assert problem(addresses["SSL"])
+
+
+async def test_every_client_of_a_server_logs_in_over_tls(secured, tiny):
+    flags = (
+        f"--kafka={secured[0]['SASL_SSL']} --kafka-ca-file={secured[1]} --kafka-username={USER} "
+        f"--kafka-password={PASSWORD} --kafka-sasl-mechanism=SCRAM-SHA-512 --max-reply-topics=1"
+    ).split()
+    with Service("serve", tiny, "--port=0", *flags, launcher=launcher("fake", 0)) as server:
+        reader = Reader({"prompt": "a", "min_tokens": 16, "resumable": True})
+        async with client() as http:
+            await reader.start(http, connect(server, 1).url, limit=1)
+            await reader.resume(http, server.url)
+        assert reader.outcome[2] == 16
+        assert PASSWORD not in server.output

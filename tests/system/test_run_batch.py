@@ -1,0 +1,109 @@
+"""`tailrace run-batch`."""
+
+import json
+import signal
+
+import pytest
+
+from tailrace_gateway.batch_files import source
+from tailrace_gateway.batch_files.results import Results
+from tailrace_shared.errors import StartupError
+from tests.support.deployment import launcher
+from tests.support.jobs import job, text
+from tests.support.processes import Service, wait_for
+
+CLEAN = "".join(job(f"é{i}", prompt="a\u2028b \U0001f30a").decode() + "\n" for i in range(3))
+
+
+def run(tiny, lines, results, core="fake"):
+    flags = "-i", lines, "-o", results, "--model", tiny
+    return Service("run-batch", *flags, launcher=launcher(core, 0.002))
+
+
+def finish(*arguments, status=0, **options):
+    with run(*arguments, **options) as batch:
+        assert batch.process.wait(120) == status, batch.output
+        assert "Traceback" not in batch.output
+        return batch.output
+
+
+def load(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def read(tmp_path, content):
+    (path := tmp_path / "in.jsonl").write_bytes(content)
+    return list(source.Source(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\t\n\n", "\n\ufeff"])
+@pytest.mark.parametrize("trim", [False, True])
+def test_files_as_people_save_them(tmp_path, encoding, newline, trim):
+    saved = (CLEAN.rstrip() if trim else CLEAN).replace("\n", newline).encode(encoding)
+    assert [line.raw for line in read(tmp_path, saved)] == CLEAN.encode().splitlines()
+
+
+def test_a_giant_line_fails_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "MAX_BODY_BYTES", 200)
+    lines = read(tmp_path, b"x" * 1000 + b"\n" + job("a"))
+    assert [(line.number, bool(line.problem)) for line in lines] == [(1, True), (2, False)]
+
+
+def test_bad_lines_get_errors_with_their_numbers_and_the_rest_runs(tiny, tmp_path):
+    lines, results = tmp_path / "in", tmp_path / "out"
+    latin = job("café").decode().encode("latin-1")
+    content = (
+        job("a", seed=1),
+        b"{oops",
+        b"",
+        job("b", top_p=7),
+        latin,
+        job("c", seed=1, stream=True),
+    )
+    lines.write_bytes(b"\n".join(content))
+    assert "5 results (3 errors)" in finish(tiny, lines, results, core=None)
+    a, oops, b, cafe, c = load(results)
+    assert text(a) == text(c)
+    assert [each["custom_id"] for each in (a, oops, b, cafe, c)] == ["a", None, "b", None, "c"]
+    assert oops["error"]["message"].startswith("line 2: the request is not valid JSON")
+    assert b["error"]["message"].startswith("line 4: top_p")
+    assert cafe["error"]["message"].startswith("line 5: it is not valid utf-8")
+
+
+def test_a_repeated_custom_id_is_named_before_work_starts(tiny, tmp_path):
+    (tmp_path / "in").write_bytes(b"\n".join([job("a"), job("b"), job("a")]))
+    output = finish(tiny, tmp_path / "in", tmp_path / "out", status=1)
+    assert "lines 1 and 3 both have the custom_id 'a'" in output
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_interrupted_run_continues_and_gives_the_same_results(tiny, tmp_path):
+    lines, whole, pieces = tmp_path / "in", tmp_path / "whole", tmp_path / "pieces"
+    lines.write_bytes(b"\n".join(job(str(i), max_tokens=30) for i in range(3000)))
+    finish(tiny, lines, whole)
+    pieces.touch()
+    for number in signal.SIGINT, signal.SIGKILL:
+        enough = pieces.stat().st_size + 10_000
+        with run(tiny, lines, pieces) as batch:
+            wait_for(lambda enough=enough: pieces.stat().st_size > enough)
+            batch.process.send_signal(number)
+            assert batch.process.wait(20)
+            assert "Traceback" not in batch.output
+    pieces.write_bytes(pieces.read_bytes()[:-25])
+    assert "of an earlier run" in finish(tiny, lines, pieces)
+    assert [(r["custom_id"], text(r)) for r in load(pieces)] == [
+        (str(i), text(result)) for i, result in enumerate(load(whole))
+    ]
+    assert "0 results" in finish(tiny, lines, pieces)
+
+
+@pytest.mark.parametrize("content", [b"my notes", b"my notes\n", job("a") + b"\n"])
+def test_someone_elses_file_is_not_overwritten(tmp_path, content):
+    (path := tmp_path / "out").write_bytes(content)
+    results = Results(path)
+    with pytest.raises(StartupError, match="another run is writing"):
+        Results(path)
+    with pytest.raises(StartupError, match="not a result of this input"):
+        results.resume(iter(["batch_req_1"]))
+    assert path.read_bytes() == content
