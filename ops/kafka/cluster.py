@@ -47,6 +47,7 @@ class Node:
 
     def __init__(self, folder: Path, port: int, properties: Mapping[str, object]) -> None:
         self.port, self.log = port, folder / "kafka.log"
+        self.format_options: list[str] = []
         self.process: subprocess.Popen[bytes] | None = None
         self._config, self._data = folder / "server.properties", folder / "data"
         folder.mkdir(parents=True, exist_ok=True)
@@ -60,7 +61,7 @@ class Node:
             raise KafkaSetupError(f"port {self.port} is in use: set KAFKA_PORT") from error
         if not (self._data / "meta.properties").exists():
             tool = "kafka.tools.StorageTool", "format", "-t", CLUSTER_ID, "-c", self._config
-            if self._java(*tool).wait():
+            if self._java(*tool, *self.format_options).wait():
                 raise KafkaSetupError(f"Kafka could not format its storage: see {self.log}")
         self.process = self._java("kafka.Kafka", self._config)
 

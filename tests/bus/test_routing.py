@@ -18,8 +18,16 @@ def status(index, load, **more):
     return pb.EngineStatus(engine_id=str(index), **fields, **more)
 
 
-def route(router, system, question=0):
-    return router.partition("m", pb.Request(prompt=[system] * 64 + [question] * 30), 1, 3)
+def route(router, system, question=0, ends=False):
+    request = pb.Request(id=b"%d" % question, prompt=[system] * 64 + [question] * 30)
+    partition = router.partition("m", [request], 3)
+    router.release([request] if ends else [])
+    return partition
+
+
+def test_requests_that_have_ended_do_not_make_an_engine_busy():
+    one = router(0, 0, 0)
+    assert len({route(one, 1, question, ends=True) for question in range(50)}) == 1
 
 
 def test_a_prefix_stays_with_one_engine_whichever_gateway_sends_it():

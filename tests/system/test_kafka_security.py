@@ -1,11 +1,9 @@
 """TLS and SASL, against a broker that demands them."""
 
 import asyncio
-import subprocess
 
 import pytest
 
-from ops.kafka import toolchain
 from ops.kafka.cluster import Cluster, free_ports
 from tailrace_shared.bus.kafka.connection import Connection
 from tailrace_shared.bus.kafka.settings import KafkaSettings
@@ -37,12 +35,11 @@ def secured(tmp_path_factory):
         properties[config("plain")] = LOGIN.format("plain.Plain", f' user_{USER}="{PASSWORD}"')
         for bits in 256, 512:
             properties[config(f"scram-sha-{bits}")] = LOGIN.format("scram.Scram", "")
-    with Cluster(folder, [plain], properties, listeners) as cluster:
-        for bits in 256, 512:
-            tool = toolchain.java(), "-cp", toolchain.jars() / "*", "kafka.admin.ConfigCommand"
-            change = "--alter", "--add-config", f"SCRAM-SHA-{bits}=[password={PASSWORD}]"
-            where = "--bootstrap-server", cluster.address, "--user", USER
-            subprocess.run([*tool, *change, *where], check=True, capture_output=True)
+    cluster = Cluster(folder, [plain], properties, listeners)
+    cluster.nodes[0].format_options = [
+        f"--add-scram=SCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]" for bits in (256, 512)
+    ]
+    with cluster:
         yield (
             {name: f"127.0.0.1:{port}" for name, port in listeners.items()},
             str(ca),

@@ -121,6 +121,7 @@ class KafkaGatewayBus:
 
     def release(self, requests: Sequence[Request]) -> None:
         if [request for request in requests if self._sinks.pop(request.id, None)]:
+            self._router.release(requests)
             self._replies.release(requests[0].reply.topic)
 
     async def lookup(self, position: Position) -> Request:
@@ -152,7 +153,7 @@ class KafkaGatewayBus:
         # The samples of one prompt stay together, to compute it once.
         for _, group in groupby(requests, key=lambda request: request.prompt):
             samples = list(group)
-            partition = self._router.partition(model_key, samples[0], len(samples), count)
+            partition = self._router.partition(model_key, samples, count)
             for request in samples:
                 stored.append(await writer.enqueue(topic, partition, request.SerializeToString()))
         return stored

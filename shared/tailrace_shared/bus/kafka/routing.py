@@ -5,7 +5,8 @@ import random
 import time
 from array import array
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from tailrace_shared.v1.events_pb2 import EngineStatus, Request
@@ -21,7 +22,11 @@ BUSY_RATIO, BUSY_MARGIN = 1.25, 4
 class Engine:
     status: EngineStatus
     seen: float
-    load: int  # as reported, and what this gateway has sent since
+    recent: set[bytes] = field(default_factory=set)  # sent since its report, and still open
+
+    @property
+    def load(self) -> int:
+        return self.status.load.running + self.status.load.waiting + len(self.recent)
 
 
 class Router:
@@ -31,8 +36,7 @@ class Router:
         self._turns = itertools.count(random.randrange(1000))
 
     def update(self, status: EngineStatus) -> None:
-        load = status.load.running + status.load.waiting
-        self._engines[status.engine_id] = Engine(status, time.monotonic(), load)
+        self._engines[status.engine_id] = Engine(status, time.monotonic())
         self._engines = {each.status.engine_id: each for each in self.live()}
 
     def live(self, model_key: str | None = None) -> list[Engine]:
@@ -45,13 +49,18 @@ class Router:
             and model_key in (None, engine.status.card.key)
         ]
 
-    def partition(self, model_key: str, request: Request, samples: int, partitions: int) -> int:
-        """Where `samples` requests with this one's prompt should go."""
+    def release(self, requests: Sequence[Request]) -> None:
+        for engine in self._engines.values():
+            engine.recent.difference_update(request.id for request in requests)
+
+    def partition(self, model_key: str, samples: Sequence[Request], partitions: int) -> int:
+        """Where requests with one prompt should go."""
+        request = samples[0]
         engines = [each for each in self.live(model_key) if owned(each, request)]
         if not engines:  # in a rebalance; someone will own it soon
             return next(self._turns) % partitions
         engine = engines[0] if len(engines) == 1 else self._choose(engines, request)
-        engine.load += samples
+        engine.recent.update(each.id for each in samples)
         own = owned(engine, request)
         return own[next(self._turns) % len(own)]
 
