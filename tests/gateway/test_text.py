@@ -1,6 +1,7 @@
 """Tokens to text."""
 
 import itertools
+import json
 
 import pytest
 import transformers
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from tailrace_gateway.frontend.choice import ChoiceDecoder, Decoding, Delta
 from tailrace_gateway.frontend.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
+from tailrace_gateway.openai_api.responses import one_line
 from tests.support.checkpoints import EOS, SMOL, VOCAB, find
 
 
@@ -111,3 +113,9 @@ async def test_a_stop_token_is_counted_but_shown_only_on_request(tokenizer, incl
         "stop",
         ids[1],
     )
+
+
+def test_no_character_can_split_a_frame_or_a_result_line():
+    content = {"text": "".join(map(chr, range(0xD800)))}
+    [line] = one_line(content).decode().splitlines()
+    assert json.loads(line) == content

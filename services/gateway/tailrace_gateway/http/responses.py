@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tailrace_gateway.frontend.stream import Stream
-from tailrace_gateway.openai_api.responses import Answer, Json, error_body
+from tailrace_gateway.openai_api.responses import Answer, Json, error_body, one_line
 from tailrace_shared.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
@@ -30,7 +30,7 @@ def error_response(error: RequestError) -> Response:
 
 
 def frames(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+    return b"".join([b"data: %b\n\n" % one_line(chunk) for chunk in chunks])
 
 
 class GenerationResponse(Response):

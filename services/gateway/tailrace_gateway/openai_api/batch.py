@@ -4,14 +4,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
 import structlog
 
 from tailrace_gateway.frontend.choice import Delta
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.openai_api.requests import BODIES, parse_json
-from tailrace_gateway.openai_api.responses import Answer, Json, error_body
+from tailrace_gateway.openai_api.responses import Answer, Json, error_body, one_line
 from tailrace_shared.errors import RequestError, internal_error
 
 log = structlog.get_logger()
@@ -55,7 +54,7 @@ class Ticket:
             "error": body.get("error"),
             "format_version": RESULT_VERSION,
         }
-        return orjson.dumps(line)
+        return one_line(line)
 
     def failure(self, error: RequestError, place: str = "") -> bytes:
         located = RequestError(place + error.message, error.param, error.status)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
+import orjson
+
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.choice import Delta
 from tailrace_gateway.frontend.usage import Usage
@@ -17,6 +19,15 @@ ERROR_TYPES: dict[int, str] = {
     HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",
     HTTPStatus.GATEWAY_TIMEOUT: "TimeoutError",
 }
+
+
+def one_line(content: Json) -> bytes:
+    """JSON without the characters that some clients, httpx among them, take for line ends."""
+    line = orjson.dumps(content)
+    if not line.isascii():
+        for character in "\x85\u2028\u2029":
+            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return line
 
 
 def error_body(error: RequestError) -> Json:
