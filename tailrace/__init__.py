@@ -1,5 +1,35 @@
 """Tailrace: a fast, readable LLM server that never loses a request."""
 
+from importlib import import_module
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from tailrace.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+)
+from tailrace.sampling_params import SamplingParams, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from tailrace.llm import LLM
 
 __version__ = version("tailrace")
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # on demand, so that the command line starts without it
+        return import_module("tailrace.llm").LLM
+    raise AttributeError(f"module 'tailrace' has no attribute {name!r}")

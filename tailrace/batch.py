@@ -11,7 +11,8 @@ from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.runner import BatchRun
 from tailrace_gateway.batch_files.source import Source
-from tailrace_gateway.frontend.frontend import Frontend, load_model
+from tailrace_gateway.frontend.catalog import load_model
+from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ async def run(
     engine: EngineSettings,
 ) -> None:
     with ExitStack() as stack:
-        jobs = stack.enter_context(closing(Source(lines)))
+        jobs = stack.enter_context(closing(Source(lines, settings.limits.max_body_bytes)))
         checkpoint = Checkpoint.find(model, source)
         results = stack.enter_context(closing(Results(output)))
         batch = BatchRun(jobs, results, checkpoint.key(), settings.seed)
@@ -36,7 +37,9 @@ async def run(
         if earlier < jobs.count:
             bus = MemoryBus(PATIENT)
             worker = stack.enter_context(closing(launch(bus, checkpoint, engine)))
-            frontend = Frontend(bus, [load_model(checkpoint, settings)], settings, PATIENT)
+            frontend = Frontend(
+                bus, [load_model(checkpoint, settings)], settings.offline(), PATIENT
+            )
             describe(checkpoint, await worker.ready())
             async with running(worker.run()):
                 await bus.serving.wait()

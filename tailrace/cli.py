@@ -9,8 +9,9 @@ import typer
 
 from tailrace import __version__, topics
 from tailrace.arguments import ModelArgument, ModelOption, ModelsOption, one_model
-from tailrace.config import CommonConfig, GatewayConfig
-from tailrace.flags import normalise, with_settings
+from tailrace.bench.settings import BenchSettings
+from tailrace.config import GatewayConfig, PlanSettings, ServiceConfig
+from tailrace.flags import normalise, size, with_settings
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.kafka.settings import IntakeSettings
@@ -43,7 +44,7 @@ def serve(
     name: ModelArgument = None,
     model: ModelOption = None,
     *,
-    common: CommonConfig,
+    common: ServiceConfig,
     gateway: GatewayConfig,
     engine: EngineSettings,
     intake: IntakeSettings,
@@ -56,7 +57,7 @@ def serve(
 
 @app.command()
 @with_settings
-def gateway(models: ModelsOption, *, common: CommonConfig, config: GatewayConfig) -> None:
+def gateway(models: ModelsOption, *, common: ServiceConfig, config: GatewayConfig) -> None:
     """Take requests over HTTP, gRPC and Kafka, for engines that run elsewhere."""
     from tailrace import lifecycle, services
 
@@ -68,15 +69,19 @@ def gateway(models: ModelsOption, *, common: CommonConfig, config: GatewayConfig
 def engine(
     name: ModelArgument = None,
     model: ModelOption = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, envvar="TAILRACE_PORT", help="Serve /metrics and /health."),
+    ] = None,
     *,
-    common: CommonConfig,
+    common: ServiceConfig,
     settings: EngineSettings,
     intake: IntakeSettings,
 ) -> None:
     """Compute a model's requests from Kafka."""
     from tailrace import lifecycle, services
 
-    lifecycle.run(services.engine(one_model(name, model), common, settings, intake))
+    lifecycle.run(services.engine(one_model(name, model), port, common, settings, intake))
 
 
 @app.command()
@@ -97,12 +102,59 @@ def run_batch(
     lifecycle.run(batch.run(lines, results, one_model(name, model), source, frontend, engine))
 
 
-def main() -> None:
+@app.command()
+def chat(
+    url: Annotated[str, typer.Option(help="The server's API.")] = "http://127.0.0.1:8000/v1",
+    model: Annotated[str | None, typer.Option("--model", "--model-name")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
+    system_prompt: str | None = None,
+    quick: Annotated[str | None, typer.Option("-q", "--quick", help="Ask this, and end.")] = None,
+) -> None:
+    """Talk to a running server."""
+    from tailrace import terminal
+
+    terminal.converse(url, model, api_key, system_prompt, quick)
+
+
+@app.command()
+@with_settings
+def plan(
+    memory: Annotated[int, typer.Option(parser=size, metavar="SIZE", help="For weights and KV.")],
+    name: ModelArgument = None,
+    model: ModelOption = None,
+    *,
+    source: ModelSettings,
+    settings: PlanSettings,
+) -> None:
+    """Say, from a model's config alone, how many requests fit in so much memory."""
+    from tailrace import planning
+
+    planning.report(one_model(name, model), memory, source, settings)
+
+
+@app.command()
+@with_settings
+def bench(
+    urls: Annotated[list[str], typer.Argument(metavar="[LABEL=]URL...", help="They take turns.")],
+    *,
+    settings: BenchSettings,
+) -> None:
+    """Time OpenAI-compatible servers, side by side."""
+    from tailrace.bench import session
+
+    session.run(urls, settings)
+
+
+def main(*command: str) -> None:
     # Transformers' notices, such as that torch is absent, mean nothing to a server's user.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "true")
+    # grpc's fork handlers stall the start of a core, which only execs.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     configure_logging()
     try:
-        app(normalise(sys.argv[1:]), prog_name="tailrace")
+        app(normalise([*command, *sys.argv[1:]]), prog_name="tailrace")
     except StartupError as error:
         sys.exit(f"tailrace: {error}")

@@ -1,10 +1,23 @@
 """The settings that each service is made of."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from tailrace_gateway.settings import FrontendSettings, PipelineSettings, ServerSettings
+from tailrace_engine.settings import Dtype, KvDtype
+from tailrace_gateway.settings import (
+    AccessSettings,
+    FrontendSettings,
+    PipelineSettings,
+    ServerSettings,
+)
 from tailrace_shared.bus.kafka.settings import KafkaSettings, ReplySettings
-from tailrace_shared.settings import LifetimeSettings, ModelSettings, Settings
+from tailrace_shared.settings import (
+    LifetimeSettings,
+    ModelSettings,
+    Settings,
+    TelemetrySettings,
+    setting,
+)
 
 
 @dataclass(frozen=True)
@@ -15,8 +28,23 @@ class CommonConfig(Settings):
 
 
 @dataclass(frozen=True)
+class ServiceConfig(CommonConfig):
+    access: AccessSettings
+    telemetry: TelemetrySettings
+
+
+@dataclass(frozen=True)
 class GatewayConfig(Settings):
     server: ServerSettings
     frontend: FrontendSettings
     replies: ReplySettings
     pipelines: PipelineSettings
+
+
+@dataclass(frozen=True)
+class PlanSettings(Settings):
+    length: int = setting(2048, "Tokens of a request, prompt and output.", least=1, size=True)
+    dtype: Dtype = setting("auto", "Type of the weights; auto is the checkpoint's.")
+    kv_cache_dtype: KvDtype = setting("auto", "Type of the KV cache; auto has 16 bits.")
+    quantization: Literal["int8", "int4"] | None = setting(None, "As for serve.")
+    block_size: int = setting(16, "Tokens in a KV block.", least=1)

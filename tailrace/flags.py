@@ -10,7 +10,7 @@ import typer
 
 from tailrace_shared.settings import Settings, flag, parse_size
 
-TAKES_SEVERAL = ("--served-model-name",)
+TAKES_SEVERAL = ("--served-model-name", "--lora-modules", "--api-key")
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,10 +11,9 @@ def describe(checkpoint: Checkpoint, capacity: Capacity) -> None:
     size = tokens * capacity.kv_bytes_per_token / 2**30
     say("Model", f"{checkpoint.names[0]}, with a context of {capacity.max_model_len:,} tokens")
     say("Back end", capacity.backend)
-    say(
-        "KV cache",
-        f"{capacity.kv_bytes_per_token:,} bytes a token; {tokens:,} tokens fit in {size:.2f} GiB",
-    )
+    if tokens:
+        each = f"{capacity.kv_bytes_per_token:,} bytes a token"
+        say("KV cache", f"{each}; {tokens:,} tokens fit in {size:.2f} GiB")
     if capacity.note:
         say("Note", capacity.note)
 

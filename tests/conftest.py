@@ -1,5 +1,7 @@
 import os
 
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
+
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -93,7 +93,8 @@ ALWAYS_INLINE void prefetch_blocks(const HeadCache<T>& cache, int from, int to) 
 // Attends for `Rows` queries of one request and KV head. Query q is head q % group of token q / group.
 template <class T, int Rows>
 void attend_tile(const Attention& op, int kv_head, int query, bool cold) {
-  constexpr int kSpan = kTileVectors * kLanes;
+  // A decode has few rows, and needs a wider tile to keep enough sums in flight.
+  constexpr int kVectors = Rows <= 3 ? 4 : kTileVectors, kSpan = kVectors * kLanes;
   const int group = op.heads / op.kv_heads, dim = op.head_dim;
   const auto token = [&](int r) { return (query + r) / group; };
   const auto head = [&](int r) { return kv_head * group + (query + r) % group; };
@@ -109,7 +110,7 @@ void attend_tile(const Attention& op, int kv_head, int query, bool cold) {
 
   for (int j = 0; j < length; j += kSpan) {
     if (cold) prefetch_blocks(cache, begin + (j ? j + kSpan : 0), min(end, begin + j + 2 * kSpan));
-    with_size<kTileVectors>((length - j) / kLanes, [&]<int Vectors>() {
+    with_size<kVectors>((length - j) / kLanes, [&]<int Vectors>() {
       const T* keys[Vectors];
       UNROLL for (int c = 0; c < Vectors; ++c) keys[c] = cache.key(begin + j + c * kLanes);
       const auto load_keys = [&](long d, Vec* b) INLINE_LAMBDA {
@@ -129,9 +130,10 @@ void attend_tile(const Attention& op, int kv_head, int query, bool cold) {
     totals[r] = softmax(scores + long(r) * length, length, first(r) - begin, last(r) - begin);
 
   for (int d = 0; d < dim; d += kSpan) {
-    with_size<kTileVectors>(ceil_div(dim - d, kLanes), [&]<int Vectors>() {
+    with_size<kVectors>(ceil_div(dim - d, kLanes), [&]<int Vectors>() {
+      const T* value = nullptr;
       const auto load_values = [&](long j, Vec* b) INLINE_LAMBDA {
-        const T* value = cache.value(begin + j) + d;
+        value = j % kLanes ? value + cache.dim : cache.value(begin + j) + d;
         UNROLL for (int c = 0; c < Vectors; ++c) b[c] = load(value + c * kLanes);
       };
       Vec sums[Rows][Vectors];

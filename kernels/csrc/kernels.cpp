@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace that TAILRACE_ISA names.
 #include "attention.h"
+#include "gather.h"
 #include "linear.h"
 #include "norm.h"
 #include "sample.h"
@@ -10,6 +11,7 @@
 namespace tailrace::TAILRACE_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels = {NAME_OF(TAILRACE_ISA), kLanes, embed, norm, linear, attention, sample};
+const Kernels kernels = {
+    NAME_OF(TAILRACE_ISA), kLanes, embed, norm, linear, append_owned, attention, sample};
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -81,20 +81,27 @@ struct At {
 };
 
 void new_weight(Weight* self, Address panels, Address bias, Dtype dtype, Activation activation,
-                int inputs, int outputs) {
-  new (self) Weight{At{panels}, At{bias}, dtype, activation, inputs, outputs};
+                int bits, int inputs, int outputs) {
+  new (self) Weight{At{panels}, At{bias}, dtype, activation, bits, inputs, outputs};
 }
 
-void embed(Program& p, Address ids, const Weight& table, Address residual, Address out) {
-  p.add(p.device.kernels.embed, {At{ids}, table, At{residual}, At{out}});
+void embed(Program& p, Address ids, const Weight& table, Address out) {
+  p.add(p.device.kernels.embed, {At{ids}, table, At{out}});
 }
 
-void norm(Program& p, Address x, Address weight, Address bias, int width, float eps, Address out) {
-  p.add(p.device.kernels.norm, {At{x}, At{weight}, At{bias}, At{out}, width, eps});
+void norm(Program& p, Address x, Address add, Address weight, Address bias, int width, float eps,
+          Address out) {
+  p.add(p.device.kernels.norm, {At{x}, At{add}, At{weight}, At{bias}, At{out}, width, eps});
 }
 
-void linear(Program& p, Address x, const Weight& weight, Address residual, Address out) {
-  p.add(p.device.kernels.linear, {At{x}, weight, At{residual}, At{out}});
+void linear(Program& p, Address x, const Weight& weight, Address out) {
+  p.add(p.device.kernels.linear, {At{x}, weight, At{out}});
+}
+
+void append_owned(Program& p, Address x, Address low, Address owners, Address rows, Address adapters,
+                  int width, int rank, Address out) {
+  p.add(p.device.kernels.append_owned,
+        {At{x}, At{low}, At{owners}, At{rows}, At{adapters}, At{out}, width, rank});
 }
 
 void attention(Program& p, Address qkv, Address cache, Dtype dtype, Address positions, Address rows,
@@ -146,6 +153,7 @@ NB_MODULE(_tailrace_cpu, m) {
       .def("embed", embed)
       .def("norm", norm)
       .def("linear", linear)
+      .def("append_owned", append_owned)
       .def("attention", attention)
       .def("sample", sample)
       .def("run", run, nb::call_guard<nb::gil_scoped_release>());

@@ -26,8 +26,12 @@ inline void norm_row(const float* x, const float* weight, const float* bias, flo
 inline void norm(Pool& pool, const Norm& op, int tokens) {
   constexpr int kRowsPerPiece = 8;
   pool.run(ceil_div(tokens, kRowsPerPiece), [&](int piece) {
-    for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t)
-      norm_row(op.x + t * op.width, op.weight, op.bias, op.out + t * op.width, op.width, op.eps);
+    for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t) {
+      const long at = t * op.width;
+      if (op.add)
+        for (int i = 0; i < op.width; ++i) op.x[at + i] += op.add[at + i];
+      norm_row(op.x + at, op.weight, op.bias, op.out + at, op.width, op.eps);
+    }
   });
 }
 

@@ -12,23 +12,26 @@ enum class Activation { none, gelu, swiglu };
 
 // Panels of two vectors of output channels, as [panel][input][channel]. In bfloat16 the two vectors
 // are interleaved, so that a shift and a mask widen them. For swiglu they are gate and up.
+// quantized.h gives the layout of a panel of integers.
 struct Weight {
   const void* panels;
   const float* bias;  // in panel order; may be null
   Dtype dtype;
   Activation activation;
+  int bits;  // 8 or 4 if it is quantized, else 0
   int inputs, outputs;
 };
 
 struct Embed {
   const int32_t* ids;
   Weight table;
-  const float* residual;  // may be null
   float* out;
 };
 
 struct Norm {
-  const float *x, *weight, *bias;  // a LayerNorm with a bias, an RMSNorm without
+  float* x;
+  const float* add;  // may be null
+  const float *weight, *bias;  // a LayerNorm with a bias, an RMSNorm without
   float* out;
   int width;
   float eps;
@@ -37,8 +40,14 @@ struct Norm {
 struct Linear {
   const float* x;
   Weight weight;
-  const float* residual;  // may be null
   float* out;
+};
+
+struct AppendOwned {
+  const float *x, *low;
+  const int32_t *owners, *rows, *adapters;
+  float* out;
+  int width, rank;
 };
 
 // The cache is [block][kv head][K as [dim][slot], V as [slot][dim]], dims padded to `padded_dim`.
@@ -69,6 +78,7 @@ struct Kernels {
   void (*embed)(Pool&, const Embed&, int tokens);
   void (*norm)(Pool&, const Norm&, int tokens);
   void (*linear)(Pool&, const Linear&, int tokens);
+  void (*append_owned)(Pool&, const AppendOwned&, int tokens);
   void (*attention)(Pool&, const Attention&, int tokens);
   void (*sample)(Pool&, const Sample&, int tokens);
 };

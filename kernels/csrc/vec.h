@@ -18,7 +18,7 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(TAILRACE_WIDE)  // which lets any CPU check this geometry
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -30,6 +30,8 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = int16_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 struct Half {
@@ -70,6 +72,24 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
+ALWAYS_INLINE Ints dot_pairs(Words a, Words b, Ints sums) {
+#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#else
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#endif
+  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+  return sums;
+#elif defined(__aarch64__)
+  return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  const Ints x = Ints(a), y = Ints(b);
+  return sums + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
 #endif
 }
 

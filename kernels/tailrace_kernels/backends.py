@@ -1,17 +1,23 @@
 """Chooses the back end."""
 
 import importlib.util
+import os
 from typing import Any
+
+import torch
 
 from tailrace_kernels.ops import Ops
 from tailrace_kernels.reference import ReferenceOps
 
 
-def load_ops(backend: str, threads: int) -> Ops[Any]:
-    """Return "cpu", "reference", or for "auto" the best that loads, whose description says why.
+def resolve(backend: str) -> str:
+    return "triton" if backend == "auto" and torch.cuda.is_available() else backend
 
-    Raises ImportError if "cpu" was asked for and cannot be had.
-    """
+
+def load_ops(backend: str, threads: int, rank: int = 0, *, deterministic: bool = False) -> Ops[Any]:
+    """For "auto", the best that loads; its description says why. Else it may raise ImportError."""
+    if resolve(backend) == "triton":
+        return load_triton(rank, deterministic=deterministic)
     if backend == "reference":
         return ReferenceOps()
     try:
@@ -34,3 +40,14 @@ def load_native(threads: int) -> Ops[Any]:
     except ImportError as error:
         raise ImportError(f"the native kernels did not load: {error}") from error
     return CpuOps(threads)
+
+
+def load_triton(rank: int, *, deterministic: bool) -> Ops[Any]:
+    from tailrace_kernels.gpu.backend import TritonOps
+
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return TritonOps(torch.device("cpu"), deterministic=deterministic)
+    if not torch.cuda.is_available():
+        raise ImportError("torch sees no CUDA device: check the driver, or use --backend cpu")
+    torch.cuda.set_device(rank)
+    return TritonOps(torch.device("cuda", rank), deterministic=deterministic)

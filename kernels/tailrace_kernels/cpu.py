@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import _tailrace_cpu as native
@@ -19,6 +20,7 @@ from tailrace_kernels.ops import (
     SamplingTable,
     dtype_name,
 )
+from tailrace_kernels.quantize import quantize
 
 WIDEST_VECTOR = 16
 
@@ -35,7 +37,8 @@ class Panels:
 
 @dataclass
 class Recording:
-    program: Any
+    program: Any  # takes the next ops
+    steps: list[Callable[[int], object]] = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
 
 
@@ -49,19 +52,38 @@ class CpuOps(Ops[Panels]):
         self._recording: Recording | None = None
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        bits: int | None = None,
     ) -> Panels:
-        panels = self._in_panels(weight, activation)  # [panel, vector, lane, input]
-        interleaved = weight.dtype == torch.bfloat16
-        panels = panels.permute(0, 3, 2, 1) if interleaved else panels.permute(0, 3, 1, 2)
+        if bits:
+            panels = self._quantized_panels(weight, activation, bits)
+        else:
+            panels = self._in_panels(weight, activation)  # [panel, vector, lane, input]
+            interleaved = weight.dtype == torch.bfloat16
+            panels = panels.permute(0, 3, 2, 1) if interleaved else panels.permute(0, 3, 1, 2)
         memory = torch.from_numpy(self._weights.take(panels.nbytes))
-        packed = memory.view(weight.dtype).view(panels.shape).copy_(panels)
+        packed = memory.view(panels.dtype).view(panels.shape).copy_(panels)
         if bias is not None:
             bias = self._in_panels(bias.float()[:, None], activation).contiguous()
         inputs, outputs = weight.shape[1], len(weight) // (2 if activation == "swiglu" else 1)
         kinds = native.Dtype[dtype_name(weight.dtype)], native.Activation[activation]
-        handle = native.Weight(address(packed), address(bias), *kinds, inputs, outputs)
+        handle = native.Weight(address(packed), address(bias), *kinds, bits or 0, inputs, outputs)
         return Panels(handle, inputs, outputs, (packed, bias))
+
+    def _quantized_panels(self, weight: Tensor, activation: Activation, bits: int) -> Tensor:
+        values, scales = quantize(weight, bits)
+        scales = self._in_panels(scales, activation).permute(0, 3, 2, 1).flatten(2)
+        fields = self._in_panels(values.flatten(1), activation).view(torch.uint8)
+        # [panel, vector, lane, group, word, pair, 2] to [panel, group, word, lane, 2, pair, vector]
+        fields = fields.unflatten(3, (values.shape[1], -1, 8 // bits, 2)).permute(
+            0, 3, 4, 2, 6, 5, 1
+        )
+        if bits == 4:
+            fields = fields[..., 0] & 15 | fields[..., 1] << 4
+        return torch.cat([scales.contiguous().view(torch.uint8), fields.flatten(2)], dim=2)
 
     def _in_panels(self, weight: Tensor, activation: Activation) -> Tensor:
         lanes, inputs = self._device.lanes, weight.shape[1]
@@ -75,20 +97,30 @@ class CpuOps(Ops[Panels]):
             raise ValueError(f"the CPU kernels need a power of two from 16 up, not {block_size}")
         return layer.kv_heads, 2, block_size, layer.head_dim + -layer.head_dim % WIDEST_VECTOR
 
-    def embed(self, ids: Tensor, table: Panels, residual: Tensor | None = None) -> Tensor:
-        out = self._take(ids, table.inputs)
-        return self._run("embed", out, address(ids), table.handle, address(residual))
+    def embed(self, ids: Tensor, table: Panels) -> Tensor:
+        return self._run("embed", self._take(ids, table.inputs), address(ids), table.handle)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         width = len(norm.weight)
-        tensors = map(address, (x, norm.weight, norm.bias))
+        tensors = map(address, (x, add, norm.weight, norm.bias))
         return self._run("norm", self._take(x, width), *tensors, width, norm.eps)
 
-    def linear(self, x: Tensor, weight: Panels, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Panels) -> Tensor:
         if x.shape[1] != weight.inputs:
             raise ValueError(f"{x.shape[1]} activations for a matrix of {weight.inputs} inputs")
-        out = self._take(x, weight.outputs)
-        return self._run("linear", out, address(x), weight.handle, address(residual))
+        return self._run("linear", self._take(x, weight.outputs), address(x), weight.handle)
+
+    def append_owned(self, x: Tensor, low: Tensor, owners: Tensor, batch: Batch) -> Tensor:
+        tensors = map(address, (x, low, owners, batch.rows, batch.adapters))
+        out = self._take(x, x.shape[1] + len(owners))
+        return self._run("append_owned", out, *tensors, x.shape[1], len(owners))
+
+    def apply(self, change: Callable[..., object], *tensors: Tensor) -> None:
+        if not (recording := self._recording):
+            change(*tensors)
+            return
+        recording.steps += recording.program.run, partial(change_first, change, tensors)
+        recording.program = native.Program(self._device)
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         norms = [norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm)]
@@ -118,6 +150,7 @@ class CpuOps(Ops[Panels]):
             out = forward(batch)
         finally:
             self._recording = None
+        recording.steps.append(recording.program.run)
         return Replay(recording, out, (forward, batch))
 
     def _take(self, like: Tensor, width: int) -> Tensor:
@@ -139,8 +172,13 @@ class Replay:
     owners: object  # of the tensors whose addresses the program holds
 
     def __call__(self, count: int) -> Tensor:
-        self.recording.program.run(count)
+        for step in self.recording.steps:
+            step(count)
         return self.out[:count]
+
+
+def change_first(change: Callable[..., object], tensors: tuple[Tensor, ...], count: int) -> None:
+    change(*(tensor[:count] for tensor in tensors))
 
 
 def address(tensor: Tensor | None) -> int:

@@ -20,11 +20,11 @@ class Batch:
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: the row of `block_tables` that the token's request owns
     block_tables: Tensor  # [max_num_seqs, max blocks]
+    adapters: Tensor | None = None  # [max_num_seqs]: each row's LoRA adapter, or 0
 
     def first(self, count: int) -> "Batch":
-        return Batch(
-            self.token_ids[:count], self.positions[:count], self.rows[:count], self.block_tables
-        )
+        tokens = self.token_ids[:count], self.positions[:count], self.rows[:count]
+        return Batch(*tokens, self.block_tables, self.adapters)
 
 
 @dataclass(frozen=True)
@@ -65,26 +65,36 @@ class Ops(ABC, Generic[Packed]):
     """A back end. It owns the form of a packed weight and the layout inside a KV block."""
 
     description: str
+    device = torch.device("cpu")
+    kv_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
 
     @abstractmethod
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        bits: int | None = None,
     ) -> Packed:
-        """Prepare an [outputs, inputs] matrix. For swiglu it is the gate's rows, then up's."""
+        """Prepare an [outputs, inputs] matrix. For swiglu it is the gate's rows, then up's.
+
+        With `bits` it is quantized, and is then of no use to `embed`.
+        """
 
     @abstractmethod
     def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
         """The shape of one block. A layer's cache is a tensor of such blocks."""
 
     @abstractmethod
-    def embed(self, ids: Tensor, table: Packed, residual: Tensor | None = None) -> Tensor: ...
+    def embed(self, ids: Tensor, table: Packed) -> Tensor: ...
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        """`add` is first added to `x`, in place."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Packed, residual: Tensor | None = None) -> Tensor:
-        """activation(x @ weight.T + bias) + residual."""
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        """activation(x @ weight.T + bias)."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
@@ -102,6 +112,19 @@ class Ops(ABC, Generic[Packed]):
         Tokens that tie at a cut-off are all kept. The noise is a pure function of the seed, the
         position and the token id.
         """
+
+    def append_owned(self, x: Tensor, low: Tensor, owners: Tensor, batch: Batch) -> Tensor:
+        """`x` beside `low`, whose columns are zeroed where `owners` is not the token's adapter."""
+        assert batch.adapters is not None
+        return torch.cat([x, low.where(owners == batch.adapters[batch.rows][:, None], 0)], dim=1)
+
+    def apply(self, change: Callable[..., object], *tensors: Tensor) -> None:
+        """Run torch code that changes tensors in place. Each must have a row for each token."""
+        change(*tensors)
+
+    def padded(self, count: int) -> int:
+        """The size that a captured batch of `count` tokens must be filled up to."""
+        return count
 
     def capture(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Callable[[int], Tensor]:
         """Return a function that runs `forward` on the first n tokens that `batch` holds by then.

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, SamplingTable
+from tailrace_kernels.quantize import quantize
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -22,31 +23,40 @@ class Matrix:
 
 class ReferenceOps(Ops[Matrix]):
     description = "torch reference"
+    kv_dtypes = (*Ops.kv_dtypes, torch.float8_e4m3fn)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        bits: int | None = None,
     ) -> Matrix:
+        if bits:
+            weight = quantize(weight, bits).restore(weight.shape[1])
         return Matrix(weight.float(), None if bias is None else bias.float(), activation)
 
     def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
         return block_size, 2, layer.kv_heads, layer.head_dim
 
-    def embed(self, ids: Tensor, table: Matrix, residual: Tensor | None = None) -> Tensor:
-        return table.weight[ids] if residual is None else table.weight[ids] + residual
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        return table.weight[ids]
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        if add is not None:
+            x += add
         if norm.bias is None:
             return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
-    def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         x = functional.linear(x, weight.weight, weight.bias)
         if weight.activation == "gelu":
             x = functional.gelu(x, approximate="tanh")
         elif weight.activation == "swiglu":
             gate, up = x.chunk(2, dim=-1)
             x = functional.silu(gate) * up
-        return x if residual is None else x + residual
+        return x
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         heads = qkv.view(len(qkv), -1, layer.head_dim)

@@ -50,14 +50,43 @@ class Checkpoint:
         slug = re.sub(r"[^a-z0-9]+", "-", Path(self.names[0]).name.lower())[:40].strip("-")
         return f"{slug or 'model'}-{digest.hexdigest()[:12]}"
 
+    @property
+    def embeds(self) -> bool:
+        """Whether it is a sentence-transformers model."""
+        return (self.folder / "modules.json").is_file()
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer  # takes seconds, which errors found earlier skip
+
+        folder = self.tokenizer_folder
+        # Given no files, Transformers makes an empty tokenizer instead of failing.
+        if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+            raise StartupError(f"{folder} has no tokenizer.json: name a tokenizer with --tokenizer")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=self.trust_remote_code
+            )
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise StartupError(
+                f"cannot load the tokenizer of {self.source} ({first_line(error)}): "
+                "name another with --tokenizer"
+            ) from error
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise StartupError(f"{self.source} has no fast tokenizer: name one with --tokenizer")
+        return tokenizer
+
+    def fetch_more(self, names: list[str]) -> None:
+        present = all((self.folder / name).is_file() for name in names)
+        if not present and not Path(self.source).expanduser().is_dir():
+            # The folder is named for its commit, so these files belong to the config.
+            download(self.source, self.folder.name, names)
+
     def weight_files(self) -> list[Path]:
         names = [WEIGHTS]
         if (self.folder / WEIGHTS_INDEX).is_file():
             names = sorted(set(read_json(self.folder / WEIGHTS_INDEX)["weight_map"].values()))
         paths = [self.folder / name for name in names]
-        if not all(map(Path.is_file, paths)) and not Path(self.source).expanduser().is_dir():
-            # The folder is named for its commit, so the weights belong to the config.
-            download(self.source, self.folder.name, names)
+        self.fetch_more(names)
         if missing := [path.name for path in paths if not path.is_file()]:
             raise StartupError(
                 f"{self.source} has no {missing[0]}: only safetensors weights can be loaded"
@@ -72,6 +101,14 @@ def fetch(model: str, revision: str | None) -> Path:
         raise StartupError(f"{model} is not a folder: give the folder that holds config.json")
     with disable_progress_bars():
         return download(model, revision, SMALL_FILES)
+
+
+def fetch_adapter(source: str) -> Path:
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    if source.startswith((".", "/", "~")):
+        raise StartupError(f"{source} is not a folder: give the one that holds adapter_config.json")
+    return download(source, None, ["adapter_config.json", "adapter_model.safetensors"])
 
 
 def download(model: str, revision: str | None, patterns: list[str]) -> Path:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from tailrace_shared.errors import StartupError
 
 T = TypeVar("T")
+MAX_LOGPROBS = 20
 SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtKMGT])(i?B)?)?")
 
 
@@ -68,3 +69,10 @@ class LifetimeSettings(Settings):
 
 
 PATIENT = LifetimeSettings(max_request_time=604800)  # for offline work, where nobody is waiting
+
+
+@dataclass(frozen=True)
+class TelemetrySettings(Settings):
+    otlp_traces_endpoint: str | None = setting(
+        None, "Where traces go. The standard OTEL_* variables work too."
+    )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 
 from tailrace_shared.errors import RequestError
+from tailrace_shared.settings import MAX_LOGPROBS
 from tailrace_shared.v1.events_pb2 import ModelCard, Request, SamplingParams
 
 RANGES = {
@@ -14,14 +15,19 @@ RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (1e-6, 1e6),
-    "max_tokens": (1, math.inf),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 MAX_LOGIT_BIAS = 100
 
 
 def check_request(request: Request, card: ModelCard) -> None:
     """Raise a RequestError that names the first field out of its limits."""
+    if request.adapter and request.adapter not in card.adapters:
+        raise RequestError(f"this engine has no adapter {request.adapter!r}", "model", 404)
     check_prompt(request.prompt, card)
+    if card.embeds:
+        return
     sampling = request.sampling
     check_sampling(sampling, card)
     if (total := len(request.prompt) + sampling.max_tokens) > card.max_model_len:
@@ -32,13 +38,15 @@ def check_request(request: Request, card: ModelCard) -> None:
         )
 
 
-def check_prompt(prompt: Collection[int], card: ModelCard, param: str = "prompt") -> None:
+def check_prompt(
+    prompt: Collection[int], card: ModelCard, param: str = "prompt", *, generates: bool = False
+) -> None:
     if not prompt:
         raise RequestError(f"{param} must have at least 1 token", param)
-    if len(prompt) >= card.max_model_len:
+    if len(prompt) + generates > card.max_model_len:
         raise RequestError(
-            f"the model's maximum context length is {card.max_model_len} tokens, output included, "
-            f"but {param} has {len(prompt)}",
+            f"the model's maximum context length is {card.max_model_len} tokens, any output "
+            f"included, but {param} has {len(prompt)}",
             param,
         )
     check_token_ids(prompt, card, param)
@@ -59,6 +67,11 @@ def check_sampling(sampling: SamplingParams, card: ModelCard) -> None:
         )
     for name in "logit_bias", "stop_token_ids", "allowed_token_ids":
         check_token_ids(getattr(sampling, name), card, name)
+    check_token_ids(sampling.thinking, card, "thinking")
+    for word in sampling.bad_words:
+        check_token_ids(word.ids, card, "bad_words")
+    if len(sampling.thinking) not in (0, 2) or not all(word.ids for word in sampling.bad_words):
+        raise RequestError("thinking must have two tokens, and each of bad_words at least one")
     if not all(abs(bias) <= MAX_LOGIT_BIAS for bias in sampling.logit_bias.values()):
         raise RequestError(
             f"logit_bias values must be from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}", "logit_bias"

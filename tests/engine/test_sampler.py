@@ -8,8 +8,8 @@ from transformers import (
 )
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.plan import Admission, Chunk
-from tailrace_engine.sampler import Sampler
+from tailrace_engine.plan import Admission
+from tailrace_engine.sampler import Draw, Sampler
 from tailrace_kernels.backends import load_ops
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.5, 0.0, -0.5, -1.0, -4.0])
@@ -19,9 +19,9 @@ def run(history=(0,), num_prompt=1, count=1, backend="cpu", mask=None, **options
     """Draw after `history` at `count` positions. Returns the tokens and the adjusted logits."""
     sampler = Sampler(load_ops(backend, 1), torch.tensor([history], dtype=torch.int32))
     sampler.admit(Admission(0, list(history), num_prompt, Sampling(9, **options)))
-    logits, chunks = LOGITS.repeat(count, 1), [Chunk(0, len(history) - 1, 1, 1)]
+    logits, draws = LOGITS.repeat(count, 1), [Draw(0, len(history) - 1)]
     rows, positions = torch.zeros(count, dtype=torch.int32), torch.arange(count, dtype=torch.int32)
-    return sampler.sample(logits, chunks, rows, positions, mask), logits[0]
+    return sampler.sample(logits, draws, rows, positions, {0: mask}), logits[0]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -80,4 +80,4 @@ def test_min_tokens_bans_stop_tokens_until_it_is_reached(history, token):
 
 def test_allowed_tokens_and_masks():
     assert run(allowed_token_ids=(4, 6))[0].item() == 4
-    assert run(allowed_token_ids=(4, 6), mask=torch.arange(8)[None] > 4)[0].item() == 6
+    assert run(allowed_token_ids=(4, 6), mask=bytes([0b11100000]))[0].item() == 6

@@ -4,19 +4,23 @@ import math
 import pickle
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_engine.blocks import BlockPool
 from tailrace_engine.core import Core
+from tailrace_engine.drafter import Drafter, Speculation
 from tailrace_engine.messages import Abort, Add, Sampling
 from tailrace_engine.scheduler import Limits, Scheduler
 from tests.support.fakes import FakeRunner, expected_output
 
 
-def make(limits, vocab=1000, overlap=0, audit=True):
-    return Core(Scheduler(limits), FakeRunner(limits, vocab, audit=audit), overlap)
+def make(limits, vocab=1000, overlap=0, audit=True, drafts=False):
+    drafter = Drafter(Speculation(3, 3, 1)) if drafts else None
+    return Core(Scheduler(limits, drafter), FakeRunner(limits, vocab, audit=audit), overlap)
 
 
 def audit_blocks(scheduler):
@@ -29,14 +33,13 @@ def random_request(rng, request_id, capacity):
     """Two tokens in all, so that prefixes are shared constantly."""
     prompt = rng.choices([0, 1], [4, 1], k=rng.randint(1, capacity - 1))
     stops = frozenset([1] if rng.random() < 0.3 else [])
-    sampling = Sampling(
-        rng.randint(1, capacity - len(prompt)), seed=request_id, stop_token_ids=stops
-    )
+    scores = rng.choice([None, None, 0])
+    length = rng.randint(scores is None, capacity - len(prompt))
+    sampling = Sampling(length, seed=request_id, stop_token_ids=stops, prompt_logprobs=scores)
     whole = expected_output(prompt, sampling, 2)
     head = whole[: rng.randint(0, len(whole))] if rng.random() < 0.2 else []
-    return Add(
-        request_id, prompt, sampling, head, rng.choice([0, 0, 1, -1]), rng.choice("aab")
-    ), whole
+    add = Add(request_id, prompt, sampling, head, rng.choice([0, 0, 1, -1]), rng.choice("aab"))
+    return replace(add, tenant=rng.choice("xxyz"), is_job=rng.random() < 0.2), whole
 
 
 @settings(max_examples=400)
@@ -48,18 +51,20 @@ def random_request(rng, request_id, capacity):
     budget=st.integers(1, 20),
     caching=st.booleans(),
     chunked=st.booleans(),
-    overlap=st.integers(0, 1),
+    mode=st.sampled_from([{}, {"overlap": 1}, {"drafts": True}]),
 )
-def test_random_traffic(seed, num_blocks, block_size, seqs, budget, caching, chunked, overlap):
+def test_random_traffic(seed, num_blocks, block_size, seqs, budget, caching, chunked, mode):
     rng, capacity = random.Random(seed), num_blocks * block_size
     budget = budget if chunked else max(budget, capacity)
-    core = make(Limits(num_blocks, block_size, seqs, budget, caching, chunked), 2, overlap)
-    want, got, ends = {}, {}, Counter()
+    core = make(Limits(num_blocks, block_size, seqs, budget, caching, chunked), 2, **mode)
+    want, got, ends, unscored = {}, {}, Counter(), {}
     for turn in range(30 * 3 * capacity + 100):  # enough for each request alone, a token a step
         commands = []
         while len(want) < 30 and rng.random() < 0.4:
             add, want[add.id] = random_request(rng, len(want), capacity)
             got[add.id] = list(add.generated)
+            is_scored = add.sampling.prompt_logprobs is not None and not add.generated
+            unscored[add.id] = list(range(len(add.prompt) - 1)) if is_scored else []
             commands.append(add)
         if (live := sorted(core.scheduler.requests)) and rng.random() < 0.05:
             commands.append(Abort(rng.choice(live)))
@@ -68,7 +73,11 @@ def test_random_traffic(seed, num_blocks, block_size, seqs, budget, caching, chu
             assert not ends[output.id]
             got[output.id] += output.tokens
             assert got[output.id] == want[output.id][: len(got[output.id])]
-            assert bool(output.finish) == (got[output.id] == want[output.id])
+            for each in output.prompt_scores:
+                assert each.logprob == unscored[output.id].pop(0)
+            assert not (output.tokens and unscored[output.id])
+            is_whole = got[output.id] == want[output.id] and not unscored[output.id]
+            assert bool(output.finish) == is_whole
             ends[output.id] += bool(output.finish)
         audit_blocks(core.scheduler)
         if turn > 50 and len(want) == 30 and not core.busy:
@@ -140,6 +149,42 @@ def test_equal_priorities_do_not_preempt_each_other_for_a_seat():
         for output in core.turn([Add(turn, [1], Sampling(3))]).outputs:
             order[output.id] += 1
     assert dict(order) == {0: 3, 1: 3, 2: 3, 3: 3}
+
+
+def test_an_interactive_request_runs_in_the_next_step_behind_10_000_jobs():
+    core = make(Limits(100, 2, 4, 8))
+    core.turn(
+        [Add(i, [i], Sampling(50), priority=-9, tenant="a", is_job=True) for i in range(10_000)]
+    )
+    assert core.turn([Add(-1, [1, 2], Sampling(1), priority=9, tenant="b")]).outputs[0].id == -1
+
+
+@pytest.mark.parametrize("prompt", [[1], list(range(40))], ids=["decodes", "prefills"])
+def test_a_tenants_urgent_flood_leaves_another_its_share(prompt):
+    core = make(Limits(1000, 4, 8, 16, prefix_caching=False))
+    core.turn(
+        [Add(i, prompt, Sampling(200 // len(prompt)), priority=-9, tenant="a") for i in range(500)]
+    )
+    core.turn([Add(-i, [1], Sampling(200), tenant="b") for i in range(1, 50)])
+    made = Counter(output.id < 0 for _ in range(100) for output in core.turn().outputs)
+    assert made[True] >= 0.9 * made[False]
+    assert made[False] > 50
+
+
+def test_speculation_backs_off_when_it_misses_or_the_batch_is_full():
+    def drafted(count):
+        core = make(Limits(5000, 4, 64, 256), vocab=20, audit=False, drafts=True)
+        core.runner.forward = lambda plan, real=core.runner.forward: real(
+            plans.append(plan) or plan
+        )
+        plans = []
+        core.turn([Add(i, list(range(20)), Sampling(300, seed=i)) for i in range(count)])
+        while core.busy:
+            core.turn()
+        return sum(len(plan.drafts) for plan in plans) / count
+
+    assert 0 < drafted(1) < 300 / 4
+    assert drafted(9) == 0
 
 
 def test_a_plan_is_plain_data():

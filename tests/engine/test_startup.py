@@ -18,7 +18,7 @@ def capacity(tiny, **settings):
 def test_the_pool_is_touched_only_as_it_is_used(tiny):
     before = psutil.Process().memory_info().rss
     core, sizes = build_core(find(tiny), EngineSettings(kv_cache_memory_bytes=2**31))
-    assert sum(cache.nbytes for cache in core.runner.caches) == 2**31
+    assert sum(cache[:-1].nbytes for cache in core.runner.caches) == 2**31
     assert sizes.kv_bytes_per_token == BYTES_PER_TOKEN
     assert psutil.Process().memory_info().rss - before < 2**27
 
@@ -61,7 +61,10 @@ def test_settings_that_cannot_work(tiny, settings, message):
 def test_generation_config_gives_defaults_and_eos_ids(tmp_path):
     config = save(tmp_path, "llama3") / "generation_config.json"
     edit_json(config, eos_token_id=[5, 9], temperature=0.6, top_k=20)
-    own, plain = (draft_card(find(tmp_path), source) for source in ("auto", "vllm"))
+    own, plain = (
+        draft_card(find(tmp_path), EngineSettings(generation_config=source))
+        for source in ("auto", "vllm")
+    )
     assert (own.defaults.temperature, own.defaults.top_k) == (0.6, 20)
     assert not plain.defaults.ListFields()
     assert own.eos_token_ids == plain.eos_token_ids == [0, 5, 9]

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tailrace_gateway.frontend import stream as streams
-from tailrace_gateway.frontend.call import Call, Model
+from tailrace_gateway.frontend.call import Call
+from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.choice import Decoding
 from tailrace_shared.errors import UnavailableError
 from tailrace_shared.v1 import events_pb2 as pb

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tailrace_gateway.frontend.choice import ChoiceDecoder, Decoding, Delta
 from tailrace_gateway.frontend.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
-from tailrace_gateway.openai_api.responses import one_line
+from tailrace_gateway.openai_api.encoding import one_line
 from tests.support.checkpoints import EOS, SMOL, VOCAB, find
 
 

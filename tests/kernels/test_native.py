@@ -10,6 +10,7 @@ import torch
 from tailrace_kernels.backends import load_ops
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.ops import Attention, Batch, Norm, SamplingTable
+from tailrace_kernels.quantize import quantize
 from tailrace_kernels.reference import ReferenceOps
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -28,18 +29,18 @@ def ints(values):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ["none", "gelu", "swiglu"])
-def test_linear(ops, dtype, activation):
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_linear(ops, dtype, activation, bits):
     shapes = random.Random(0)
     for rows in [*range(1, 15), 301]:
         inputs, outputs = shapes.choice([1, 33, 700]), shapes.randint(1, 150)
         weight = torch.randn(outputs * (1 + (activation == "swiglu")), inputs) / inputs**0.5
         arguments = weight.to(dtype), torch.randn(len(weight)) if rows % 2 else None, activation
-        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) if rows % 3 else None
-        packed = ops.pack(*arguments)
-        got = ops.linear(x, packed, residual)
-        want = reference.linear(x, reference.pack(*arguments), residual)
-        torch.testing.assert_close(got, want, atol=3e-5, rtol=3e-5)
-        alone = ops.linear(x[-1:], packed, None if residual is None else residual[-1:])
+        x, packed = torch.randn(rows, inputs), ops.pack(*arguments, bits)
+        got, want = ops.linear(x, packed), reference.linear(x, reference.pack(*arguments, bits))
+        tolerance = 1e-3 if bits else 3e-5  # activations are rounded to 16 bits
+        torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+        alone = ops.linear(x[-1:], packed)
         assert torch.equal(alone, got[-1:])
 
 
@@ -54,7 +55,16 @@ def test_embedding_is_exact(ops, dtype):
 def test_norm(ops, width, biased):
     norm = Norm(torch.randn(width), 1e-5, torch.randn(width) if biased else None)
     x = torch.randn(19, width) * 30 + 5
-    torch.testing.assert_close(ops.norm(x, norm), reference.norm(x, norm), atol=1e-4, rtol=1e-4)
+    for add in None, torch.randn_like(x):
+        got, want = ops.norm(ours := x.clone(), norm, add), reference.norm(x, norm, add)
+        torch.testing.assert_close((got, ours), (want, x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.007), (4, 0.09)])
+def test_rounding_error_of_normal_weights(bits, most):
+    weight = torch.randn(1100, 100, generator=torch.Generator().manual_seed(0))
+    weight[0] = 0
+    assert (quantize(weight, bits).restore(100) - weight).norm() / weight.norm() < most
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

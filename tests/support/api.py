@@ -16,7 +16,10 @@ def path_for(body):
 
 
 def text_of(choice):
-    return choice.get("text", (choice.get("message") or choice.get("delta") or {}).get("content"))
+    """With the arguments of its tool calls."""
+    message = choice.get("message") or choice.get("delta") or {}
+    arguments = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    return choice.get("text", message.get("content") or "") + "".join(arguments)
 
 
 class Api:

@@ -43,6 +43,7 @@ FAMILIES = {
     "qwen2-windowed": ("qwen2", {**SHAPE, **WINDOWED}),
     "qwen3": ("qwen3", {**SHAPE, "head_dim": 80}),
     "gpt2": ("gpt2", {**GPT2, "scale_attn_by_inverse_layer_idx": True}),
+    "one-kv-head": ("qwen2", {**SHAPE, "num_key_value_heads": 1, "intermediate_size": 101}),
     "served": ("llama", {**SHAPE, "max_position_embeddings": 8192}),
 }
 TEMPLATE = (

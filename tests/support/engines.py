@@ -16,14 +16,16 @@ def random_tokens(count, vocab, seed=0):
     return random.Random(seed).choices(range(vocab), k=count)
 
 
-def all_logits(model, tokens, chunk=37, kv_dtype=torch.float32, **options):
+def all_logits(model, tokens, chunk=37, kv_dtype=torch.float32, adapter=0, **options):
     """Logits at every position, computed in chunks over shuffled blocks in a pool full of NaN."""
     limits = Limits(len(tokens) // 16 + 4, 16, 2, chunk)
     runner = ModelRunner(model, limits, len(tokens) + 1, kv_dtype, **options)
     for cache in runner.caches:
         cache.fill_(torch.nan)
     blocks = random.Random(0).sample(range(limits.num_blocks), -(-len(tokens) // 16))
-    plan = StepPlan([Admission(1, tokens, len(tokens), Sampling(1))], [Blocks(1, 0, blocks)])
+    plan = StepPlan(
+        [Admission(1, tokens, len(tokens), Sampling(1, adapter=adapter))], [Blocks(1, 0, blocks)]
+    )
     pieces = []
     for start in range(0, len(tokens), chunk):
         size = min(chunk, len(tokens) - start)

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass
 
 from tailrace_engine.core import Core
-from tailrace_engine.messages import Capacity
+from tailrace_engine.messages import Capacity, Score
+from tailrace_engine.plan import Drawn
 from tailrace_engine.scheduler import Limits, Scheduler
 
 # A request with one of these seeds does this to the core when its third token is due.
@@ -53,6 +54,8 @@ class FakeRunner:
             assert admission.row < self.limits.max_num_seqs
             self.tokens[admission.row] = list(admission.token_ids)
             self.admissions[admission.row], self.tables[admission.row] = admission, []
+        for row, start, ids in plan.drafts:
+            self.tokens[row][start:] = ids
         for row, first, ids in plan.blocks:
             assert all(block < self.limits.num_blocks for block in ids)
             self.tables[row][first:] = ids
@@ -72,9 +75,12 @@ class FakeRunner:
         if self.delay:
             time.sleep(self.delay)
 
-    def sample(self, plan, logits):
+    def sample(self, plan, logits, masks):
         results = [
-            [self.draw(row, start + size)] if num_logits else []
+            Drawn(
+                [self.draw(row, start + size - i) for i in reversed(range(num_logits))],
+                prompt_scores=[Score(at, 1, [], []) for at in plan.scored.get(row, ())],
+            )
             for row, start, size, num_logits in plan.chunks
         ]
         return lambda: results
@@ -87,8 +93,9 @@ class FakeRunner:
                 os._exit(1)
             if seed == HANG_SEED:
                 time.sleep(60)
-        self.tokens[row].append(next_token(self.state_before(row, length), seed, self.vocab))
-        return self.tokens[row][-1]
+        token = next_token(self.state_before(row, length), seed, self.vocab)
+        self.tokens[row][length : length + 1] = [token]
+        return token
 
 
 @dataclass(frozen=True)

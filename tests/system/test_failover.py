@@ -10,6 +10,7 @@ import pytest
 from ops.kafka.cluster import Cluster, free_ports
 from tests.support.deployment import Deployment, connect
 from tests.support.processes import Service
+from tests.support.schemas import closed
 from tests.support.streams import Reader, client, undisturbed, until
 
 QUICK = "--kafka-session-timeout=2"
@@ -26,6 +27,10 @@ def cases(tiny):
     bodies[1] |= {"n": 3}
     bodies[2] |= {"temperature": 0}
     bodies[3] = {"messages": [{"role": "user", "content": "the"}], "seed": 3, "n": 2, **SAMPLED}
+    digits = {"type": "array", "items": {"enum": list(range(10))}, "minItems": 150, "maxItems": 150}
+    tool = {"type": "function", "function": {"name": "count", "parameters": closed(digits=digits)}}
+    bodies[5] |= {"structured_outputs": {"json": digits}}
+    bodies[6] = bodies[3] | {"tools": [tool], "tool_choice": tool, "n": 1}
     with Service("serve", tiny, "--port=0") as server:
         text = asyncio.run(undisturbed(server.url, [bodies[4]]))[0][0][0][0]
         bodies[4] |= {"stop": text[-60:-50]}
@@ -69,6 +74,16 @@ async def test_an_engine_is_lost(shared, cases, fault):
         assert victim.process.wait(10) == (0 if fault == signal.SIGTERM else -fault)
         assert "Traceback" not in victim.output
     connect(gateway, 1)
+
+
+async def test_a_schema_and_a_tool_call_survive_the_kill_of_their_only_engine(broker, tiny, cases):
+    with Deployment(broker, tiny, QUICK, core="paced") as deployment:
+        gateway, victim, heir = deployment.gateway(), deployment.engine(), deployment.engine()
+        connect(gateway, 2)
+        os.killpg(heir.process.pid, signal.SIGSTOP)
+        async with midstream(connect(gateway, 1).url, [each[5:7] for each in cases]):
+            victim.process.kill()
+            os.killpg(heir.process.pid, signal.SIGCONT)
 
 
 async def test_an_engine_is_frozen_past_its_session_and_wakes_as_a_zombie(shared, cases):

@@ -33,7 +33,7 @@ def load(path):
 
 def read(tmp_path, content):
     (path := tmp_path / "in.jsonl").write_bytes(content)
-    return list(source.Source(path))
+    return list(source.Source(path, 200))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -44,8 +44,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline, trim):
     assert [line.raw for line in read(tmp_path, saved)] == CLEAN.encode().splitlines()
 
 
-def test_a_giant_line_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "MAX_BODY_BYTES", 200)
+def test_a_giant_line_fails_alone(tmp_path):
     lines = read(tmp_path, b"x" * 1000 + b"\n" + job("a"))
     assert [(line.number, bool(line.problem)) for line in lines] == [(1, True), (2, False)]
 

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from tailrace_engine.messages import Capacity
+from tailrace_engine.settings import EngineSettings
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError
+from tailrace_shared.settings import flag
 from tailrace_shared.v1.events_pb2 import ModelCard, SamplingDefaults
 
 GENERATION_CONFIG = "generation_config.json"
@@ -19,8 +21,16 @@ DEFAULTS = {
 }
 
 
-def draft_card(checkpoint: Checkpoint, generation_config: str) -> ModelCard:
+def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     """All of the card that is known before the model loads."""
+    for name in settings.adapters.keys() & checkpoint.names:
+        raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
+    for name in "lora_modules", "quantization", "speculative_config":
+        if checkpoint.embeds and getattr(settings, name):
+            raise StartupError(f"{flag(name)} does not apply to an embedding model")
+    if checkpoint.embeds and settings.tensor_parallel_size > 1:
+        raise StartupError("--tensor-parallel-size does not apply to an embedding model")
+    generation_config = settings.generation_config
     own = checkpoint.folder / GENERATION_CONFIG
     model_config = read_json(own) if own.is_file() else {}
     if generation_config in ("auto", "vllm"):
@@ -32,6 +42,8 @@ def draft_card(checkpoint: Checkpoint, generation_config: str) -> ModelCard:
         return ModelCard(
             key=checkpoint.key(),
             names=checkpoint.names,
+            adapters=settings.adapters,
+            embeds=checkpoint.embeds,
             eos_token_ids=sorted({token for config in configs for token in eos_ids(config)}),
             defaults=SamplingDefaults(**{ours: chosen.get(its) for ours, its in DEFAULTS.items()}),
         )

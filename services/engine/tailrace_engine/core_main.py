@@ -1,4 +1,4 @@
-"""The core's process. Its one argument is the descriptor of its socket to the worker."""
+"""The process of a core or a rank. Its argument is the descriptor of its parent's socket."""
 
 import gc
 import os
@@ -7,10 +7,15 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from tailrace_engine import channel
+from tailrace_engine.messages import Capacity, Loop
 from tailrace_shared.errors import StartupError
+
+# Runs in the core's process, so it must pickle. It is given the capacity of the core it replaces.
+CoreFactory = Callable[[Capacity | None], tuple[Loop, Capacity]]
 
 
 class WorkerLink:
@@ -40,8 +45,7 @@ class WorkerLink:
         os._exit(0)
 
 
-def serve(link: WorkerLink) -> None:
-    [(build, previous)] = link.receive(wait=True)
+def serve(build: CoreFactory, previous: Capacity | None, link: WorkerLink) -> None:
     try:
         core, capacity = build(previous)
     except StartupError as error:
@@ -59,10 +63,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        serve(WorkerLink(int(sys.argv[1])))
+        [task] = (link := WorkerLink(int(sys.argv[1]))).receive(wait=True)
+        task(link)
     except ConnectionError:
         os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -8,31 +8,36 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tailrace_engine import channel
-from tailrace_engine.core import Core
+from tailrace_engine.core_main import CoreFactory, WorkerLink, serve
 from tailrace_engine.messages import Capacity, Command, Report
 from tailrace_shared.errors import StartupError
 
-# Runs in the core's process, so it must pickle. It is given the capacity of the core it replaces.
-CoreFactory = Callable[[Capacity | None], tuple[Core, Capacity]]
+
+def spawn(task: Callable[[WorkerLink], None]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Run `task` in a process that ends with this one. multiprocessing would rerun the script."""
+    ours, theirs = socket.socketpair()
+    entry = "from tailrace_engine.core_main import main; main()"
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", entry, str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            process_group=0,  # Ctrl-C must not reach it before it can ignore signals
+        )
+    ours.sendall(channel.encode(task))
+    return process, ours
 
 
 class CoreProcess:
-    """Starts loading at once. Not multiprocessing, which would run the user's script again."""
+    """Starts loading at once."""
 
     def __init__(self, build: CoreFactory, previous: Capacity | None = None) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tailrace_engine.core_main", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                process_group=0,  # Ctrl-C must not reach it before it can ignore signals
-            )
-        self._socket.sendall(channel.encode((build, previous)))
+        self._process, self._socket = spawn(partial(serve, build, previous))
         self._decoder = channel.Decoder()
         self._inbox: deque[Any] = deque()
         self._outbox: list[Command] = []

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from prometheus_client import CollectorRegistry
+
 from tailrace_engine.card import draft_card
-from tailrace_engine.core import Core
-from tailrace_engine.messages import Capacity
+from tailrace_engine.messages import Capacity, Loop
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker import EngineWorker
 from tailrace_shared.bus.interface import EngineBus
@@ -16,17 +17,22 @@ class ModelCoreFactory:
     checkpoint: Checkpoint
     settings: EngineSettings
 
-    def __call__(self, previous: Capacity | None) -> tuple[Core, Capacity]:
+    def __call__(self, previous: Capacity | None) -> tuple[Loop, Capacity]:
         from tailrace_engine.startup import build_core
 
         settings = self.settings
-        if previous:
+        if previous and previous.num_blocks:
             # Sizing afresh could shrink the context under requests that were already accepted.
             tokens = previous.num_blocks * previous.block_size
             settings = replace(settings, kv_cache_memory_bytes=tokens * previous.kv_bytes_per_token)
         return build_core(self.checkpoint, settings)
 
 
-def launch(bus: EngineBus, checkpoint: Checkpoint, settings: EngineSettings) -> EngineWorker:
-    draft = draft_card(checkpoint, settings.generation_config)
-    return EngineWorker(bus, ModelCoreFactory(checkpoint, settings), draft, settings)
+def launch(
+    bus: EngineBus,
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    registry: CollectorRegistry | None = None,
+) -> EngineWorker:
+    draft = draft_card(checkpoint, settings)
+    return EngineWorker(bus, ModelCoreFactory(checkpoint, settings), draft, settings, registry)

@@ -1,7 +1,8 @@
 """Plain data that passes between the worker and the core."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 Finish = Literal["stop", "length"]
 
@@ -21,6 +22,12 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop_token_ids: frozenset[int] = frozenset()
     allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: str = ""  # in llguidance's form
+    thinking: tuple[int, ...] = ()  # the tokens that open and close text that the grammar lets be
+    logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
+    prompt_logprobs: int | None = None
+    adapter: int = 0  # from 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +41,8 @@ class Add:
     priority: int = 0
     namespace: str = ""  # requests share cached blocks only within one
     resumed: bool = False  # it has waited its turn once, so it goes before new ones of its priority
+    tenant: str = ""
+    is_job: bool = False  # it yields to every request that is not
 
 
 class Abort(NamedTuple):
@@ -43,11 +52,25 @@ class Abort(NamedTuple):
 Command = Add | Abort
 
 
+class Score(NamedTuple):
+    """A token's log-probability, before any temperature or penalty."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
 class Output(NamedTuple):
     id: int
     tokens: list[int]
     finish: Finish | None
-    num_cached_tokens: int
+    num_cached_tokens: int = 0
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Score] = ()
+    num_scored: int = 0  # prompt scores that came before these
+    embedding: Sequence[float] = ()
+    error: str = ""  # ends the request
 
 
 class Report(NamedTuple):
@@ -57,6 +80,9 @@ class Report(NamedTuple):
     running: int
     waiting: int
     kv_cache_usage: float
+    started: Sequence[int] = ()  # requests that were scheduled for the first time
+    preemptions: int = 0
+    seconds: float = 0  # that the turn took
 
 
 @dataclass(frozen=True)
@@ -71,3 +97,12 @@ class Capacity:
     block_size: int
     kv_bytes_per_token: int
     note: str = ""
+
+
+class Loop(Protocol):
+    """What a core's process runs."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def turn(self, commands: Iterable[Command]) -> Report: ...

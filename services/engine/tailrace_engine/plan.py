@@ -1,13 +1,13 @@
 """What the scheduler tells a runner, and what a runner must do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
-from tailrace_engine.messages import Sampling
+from tailrace_engine.messages import Sampling, Score
 
 Logits = TypeVar("Logits")
-Tokens = list[list[int]]  # for each chunk, one token for each of its logits
+Masks = Mapping[int, bytes]  # by row: a bit for each token id, lowest first, set if it may be drawn
 
 
 class Admission(NamedTuple):
@@ -36,15 +36,34 @@ class Chunk(NamedTuple):
     num_logits: int
 
 
+class Draft(NamedTuple):
+    """Guesses at a row's tokens from position `start` on."""
+
+    row: int
+    start: int
+    token_ids: list[int]
+
+
+class Drawn(NamedTuple):
+    """A chunk's result: one token for each of its logits."""
+
+    tokens: list[int]
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Score] = ()
+
+
 @dataclass(slots=True)
 class StepPlan:
     admissions: list[Admission] = field(default_factory=list)
     blocks: list[Blocks] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    drafts: list[Draft] = field(default_factory=list)
+    # By row: the positions of its chunk whose logits score the prompt's next token.
+    scored: dict[int, range] = field(default_factory=dict)
 
 
 class Runner(Protocol[Logits]):
     def forward(self, plan: StepPlan) -> Logits: ...
 
-    def sample(self, plan: StepPlan, logits: Logits) -> Callable[[], Tokens]:
+    def sample(self, plan: StepPlan, logits: Logits, masks: Masks) -> Callable[[], list[Drawn]]:
         """Draw tokens and append them to their rows. Only the returned function waits for them."""

@@ -16,27 +16,40 @@ class Seat:
     num_computed_tokens: int
     num_published_blocks: int
     num_in_flight: int = 0  # tokens drawn on the device that the host has not read yet
+    draft: list[int] = field(default_factory=list)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Request:
     id: int
-    urgency: tuple[int, int]  # priority, then arrival; lower is sooner
+    urgency: tuple[int, int]  # within its tenant: priority, then arrival; lower is sooner
     source: Add
     token_ids: list[int]
     seat: Seat | None = None
     num_cached_tokens: int | None = None  # at its first admission
+    num_scored: int = 0  # of the prompt's tokens after the first
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
     def max_len(self) -> int:
         return len(self.source.prompt) + self.source.sampling.max_tokens
 
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.source.sampling.grammar or self.source.sampling.bad_words)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for the prompt's log-probabilities."""
+        source = self.source
+        wanted = source.sampling.prompt_logprobs is not None and not source.generated
+        return range(self.num_scored, len(source.prompt) - 1 if wanted else 0)
+
     def finish(self) -> Finish | None:
         has_output = len(self.token_ids) > len(self.source.prompt)
         if has_output and self.token_ids[-1] in self.source.sampling.stop_token_ids:
             return "stop"
-        return "length" if len(self.token_ids) >= self.max_len else None
+        return "length" if len(self.token_ids) >= self.max_len and not self.unscored else None
 
     def block_hashes(self, count: int, block_size: int) -> list[bytes]:
         """The hashes of the first `count` full blocks. Each covers everything before it."""

@@ -1,4 +1,4 @@
-"""Turns step plans into tensors and runs the model on them."""
+"""Turns step plans into tensors and runs the model on them, without waiting for the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,17 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace_engine.messages import Score
 from tailrace_engine.models.decoder import Decoder
-from tailrace_engine.plan import StepPlan, Tokens
-from tailrace_engine.sampler import Sampler
+from tailrace_engine.plan import Drawn, Masks, StepPlan
+from tailrace_engine.sampler import Draw, Sampler
 from tailrace_engine.scheduler import Limits
-from tailrace_kernels.memory import lazy_zeros
+from tailrace_engine.scores import log_probabilities, score
+from tailrace_engine.state import DeviceState
+from tailrace_engine.transfer import download, upload
 from tailrace_kernels.ops import Batch
+
+SCORED_AT_ONCE = 64  # a whole prompt's logits would take gigabytes
+
+Scores = Callable[[], list[Score]]
 
 
 class ModelRunner:
-    """Owns the device's state: the KV caches, and a row of tokens and blocks for each request."""
-
     def __init__(
         self,
         model: Decoder[Any],
@@ -28,68 +33,101 @@ class ModelRunner:
         *,
         eager: bool = False,
     ) -> None:
-        self.model = model
-        self.caches = [
-            lazy_zeros((limits.num_blocks, *shape), kv_dtype)
-            for shape in model.kv_block_shapes(limits.block_size)
-        ]
-        rows, max_blocks = limits.max_num_seqs, -(-max_model_len // limits.block_size)
-        tokens = lazy_zeros((rows, max_model_len), torch.int32, huge=False)
-        block_tables = lazy_zeros((rows, max_blocks), torch.int32, huge=False)
-        inputs = torch.zeros(3, limits.max_num_batched_tokens, dtype=torch.int32)
-        draws = torch.zeros(2, limits.max_num_batched_tokens, dtype=torch.int32)
-        self._sampler = Sampler(model.ops, tokens)
-        self._draws = draws.unbind()
-        # NumPy views of the same memory: indexing them costs a tenth of what torch's does.
-        self._tokens, self._block_tables = tokens.numpy(), block_tables.numpy()
-        self._inputs, self._draw_inputs = inputs.numpy(), draws.numpy()
-
-        batch = Batch(inputs[0], inputs[1], inputs[2], block_tables)
+        self.model, self._device = model, model.ops.device
+        self._state = state = DeviceState(model, limits, max_model_len, kv_dtype)
+        self.caches = state.caches
+        self._sampler = Sampler(model.ops, state.tokens)
+        self._padded = (lambda count: count) if eager else model.ops.padded
+        # Token ids, positions and rows, at fixed addresses. Padding is position 0 of the spare row.
+        size = self._padded(limits.max_num_batched_tokens)
+        self._inputs = upload([[0] * size, [0] * size, [state.spare_row] * size], self._device)
+        token_ids, positions, rows = self._inputs
+        batch = Batch(token_ids, positions, rows, state.block_tables, state.adapters)
         forward = partial(model.forward, caches=self.caches)
         self._forward: Callable[[int], Tensor] = (
             (lambda count: forward(batch.first(count)))
             if eager
             else model.ops.capture(forward, batch)
         )
+        self._draws: list[Draw] = []
+        self._prompt_scores: dict[int, list[Scores]] = {}
 
     def forward(self, plan: StepPlan) -> Tensor | None:
         """Return the logits that the plan asks for, in its order, or None if it asks for none."""
+        self._state.update(plan)
         for admission in plan.admissions:
-            self._tokens[admission.row, : len(admission.token_ids)] = admission.token_ids
             self._sampler.admit(admission)
-        for row, first, ids in plan.blocks:
-            self._block_tables[row, first : first + len(ids)] = ids
 
         rows: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
+        origins = {}  # where each row's position 0 would be in the batch
         for row, start, size, num_logits in plan.chunks:
+            origins[row] = len(rows) - start
             rows += [row] * size
             positions += range(start, start + size)
             wanted += range(len(rows) - num_logits, len(rows))
-        count, inputs = len(rows), self._inputs
-        inputs[1:, :count] = positions, rows
-        inputs[0, :count] = self._tokens[inputs[2, :count], inputs[1, :count]]
-        self._draw_inputs[:, : len(wanted)] = inputs[1:, wanted]
+        count = len(rows)
+        padding = self._padded(count) - count
+        places = [positions + [0] * padding, rows + [self._state.spare_row] * padding]
+        inputs = self._inputs[:, : count + padding]
+        inputs[1:] = upload(places, self._device)
+        inputs[0] = self._state.tokens[inputs[2], inputs[1]]
 
         hidden = self._forward(count)
+        self._draws = [Draw(rows[index], positions[index]) for index in wanted]
+        self._prompt_scores = {
+            row: self._score_prompt(hidden, origins[row], row, scored)
+            for row, scored in plan.scored.items()
+        }
         if not wanted:
             return None
-        return self.model.logits(hidden if len(wanted) == count else hidden[wanted])
+        if len(wanted) < count:
+            hidden = hidden.index_select(0, upload(wanted, self._device))
+        return self.model.logits(hidden)
 
     def sample(
-        self, plan: StepPlan, logits: Tensor | None, mask: Tensor | None = None
-    ) -> Callable[[], Tokens]:
-        """`mask`, of the logits' shape, is False for tokens that may not be drawn."""
-        drawn: list[int] = []
-        if logits is not None:
-            count = logits.shape[0]
-            positions, rows = (draw[:count] for draw in self._draws)
-            drawn = self._sampler.sample(logits, plan.chunks, rows, positions, mask).tolist()
+        self, plan: StepPlan, logits: Tensor | None, masks: Masks
+    ) -> Callable[[], list[Drawn]]:
+        sampling, prompt_scores = self._sampler.sampling, self._prompt_scores
+        is_scored = [sampling[chunk.row].logprobs is not None for chunk in plan.chunks]
+        drawn, scores = (lambda: [[]], list) if logits is None else self._draw(logits, masks)
 
-        flat = iter(drawn)
-        tokens = [list(islice(flat, chunk.num_logits)) for chunk in plan.chunks]
-        for chunk, new in zip(plan.chunks, tokens, strict=True):
-            if new:
-                self._tokens[chunk.row, chunk.start + chunk.size] = new[-1]
-        return lambda: tokens
+        def read() -> list[Drawn]:
+            each_token, each_score = iter(drawn()[0]), iter(scores())
+            return [
+                Drawn(
+                    list(islice(each_token, count)),
+                    list(islice(each_score, count)) if scored else (),
+                    [each for piece in prompt_scores.get(row, ()) for each in piece()],
+                )
+                for (row, _, _, count), scored in zip(plan.chunks, is_scored, strict=True)
+            ]
+
+        return read
+
+    def _draw(self, logits: Tensor, masks: Masks) -> tuple[Callable[[], list[Any]], Scores]:
+        draws, sampling = self._draws, self._sampler.sampling
+        counts = {
+            index: count
+            for index, draw in enumerate(draws)
+            if (count := sampling[draw.row].logprobs) is not None
+        }
+        if counts:
+            scored = upload(list(counts), self._device)
+            logprobs = log_probabilities(logits.index_select(0, scored))
+        rows, positions = upload(list(zip(*draws, strict=True)), self._device)
+        tokens = self._sampler.sample(logits, draws, rows, positions, masks)
+        self._state.tokens[rows, positions + 1] = tokens
+        if not counts:
+            return download(tokens), list
+        return download(tokens), score(logprobs, tokens[scored], list(counts.values()))
+
+    def _score_prompt(self, hidden: Tensor, origin: int, row: int, scored: range) -> list[Scores]:
+        count, pieces = self._sampler.sampling[row].prompt_logprobs or 0, []
+        for start in scored[::SCORED_AT_ONCE]:
+            end = min(start + SCORED_AT_ONCE, scored.stop)
+            logprobs = log_probabilities(self.model.logits(hidden[origin + start : origin + end]))
+            following = self._state.tokens[row, start + 1 : end + 1]
+            pieces.append(score(logprobs, following, [count] * (end - start)))
+        return pieces

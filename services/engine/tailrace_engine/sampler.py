@@ -1,100 +1,112 @@
 """Applies each request's biases, penalties and bans to its logits, then draws."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.plan import Admission, Chunk
+from tailrace_engine.plan import Admission, Masks
+from tailrace_engine.transfer import upload
 from tailrace_kernels.ops import Ops, SamplingTable
 
 GREEDY_BELOW = 1e-5
+HISTORY_AT_ONCE = 1 << 22
+
+
+class Draw(NamedTuple):
+    """One row of logits: those that follow `position` of the request in `row`."""
+
+    row: int
+    position: int
 
 
 class Sampler:
+    """Works from the rows' tokens at each step, so there is no state to lose or rebuild."""
+
     def __init__(self, ops: Ops[Any], tokens: Tensor) -> None:
         """`tokens` holds each row's prompt and output so far."""
-        self._ops, self._tokens = ops, tokens
-        rows = len(tokens)
-        self._table = SamplingTable(
-            temperature=torch.zeros(rows),
-            top_p=torch.ones(rows),
-            min_p=torch.zeros(rows),
-            top_k=torch.zeros(rows, dtype=torch.int32),
-            seed=torch.zeros(rows, dtype=torch.int64),
-        )
-        self._adjustments: list[Adjustment | None] = [None] * rows
+        self._ops, self._tokens, self._device = ops, tokens, ops.device
+        self.sampling = [Sampling(1)] * len(tokens)
+        self._prompt_lengths = [0] * len(tokens)
+        kinds = np.float32, np.float32, np.float32, np.int32, np.int64
+        self._options: list[Any] = [np.zeros(len(tokens), kind) for kind in kinds]
+        self._table: SamplingTable | None = None
 
     def admit(self, admission: Admission) -> None:
-        row, sampling, table = admission.row, admission.sampling, self._table
-        table.temperature[row] = 0 if sampling.temperature < GREEDY_BELOW else sampling.temperature
-        table.top_p[row], table.min_p[row] = sampling.top_p, sampling.min_p
-        table.top_k[row] = max(0, sampling.top_k)
-        table.seed[row] = (sampling.seed + 2**63) % 2**64 - 2**63
-        self._adjustments[row] = Adjustment.of(sampling, admission.num_prompt_tokens)
+        row, s = admission.row, admission.sampling
+        self.sampling[row], self._prompt_lengths[row] = s, admission.num_prompt_tokens
+        temperature = 0 if s.temperature < GREEDY_BELOW else s.temperature
+        values = temperature, s.top_p, s.min_p, max(0, s.top_k), (s.seed + 2**63) % 2**64 - 2**63
+        for column, value in zip(self._options, values, strict=True):
+            column[row] = value
+        self._table = None
 
     def sample(
-        self,
-        logits: Tensor,
-        chunks: list[Chunk],
-        rows: Tensor,
-        positions: Tensor,
-        mask: Tensor | None = None,
+        self, logits: Tensor, draws: list[Draw], rows: Tensor, positions: Tensor, masks: Masks
     ) -> Tensor:
         """Draw a token for each row of `logits`, which is changed in place."""
-        index = 0
-        for row, start, size, num_logits in chunks:
-            if adjustment := self._adjustments[row]:
-                for i, length in enumerate(range(start + size - num_logits + 1, start + size + 1)):
-                    adjustment.apply(logits[index + i], self._tokens[row, :length])
-            index += num_logits
-        if mask is not None:
-            logits.masked_fill_(~mask, -math.inf)
+        self._bias(logits, draws)
+        penalised = [i for i, draw in enumerate(draws) if is_penalised(self.sampling[draw.row])]
+        step = max(1, HISTORY_AT_ONCE // self._tokens.shape[1])
+        for at in range(0, len(penalised), step):
+            self._penalise(logits, draws, penalised[at : at + step])
+        self._mask(logits, draws, masks)
+        if not self._table:
+            self._table = SamplingTable(*(upload(x, self._device, x.dtype) for x in self._options))
         return self._ops.sample(logits, self._table, rows, positions)
 
+    def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
+        biases: dict[int, float] = {}
+        for index, (row, position) in enumerate(draws):
+            s, base = self.sampling[row], index * logits.shape[1]
+            if s.logit_bias:
+                biases |= {base + token: bias for token, bias in s.logit_bias.items()}
+            if position + 1 - self._prompt_lengths[row] < s.min_tokens:
+                biases |= {base + token: -math.inf for token in s.stop_token_ids}
+        if biases:
+            places = upload(list(biases), self._device, np.int64)
+            values = upload(list(biases.values()), self._device, np.float32)
+            logits.view(-1).index_add_(0, places, values)
 
-@dataclass(frozen=True)
-class Adjustment:
-    """Computed from the row's tokens at each step, so there is no state to lose or rebuild."""
+    def _penalise(self, logits: Tensor, draws: list[Draw], indexes: list[int]) -> None:
+        chosen = [(index, *draws[index]) for index in indexes]
+        whole = [(index, row, at, self._prompt_lengths[row]) for index, row, at in chosen]
+        index, row, last, prompt = upload(whole, self._device, np.int64).T[..., None]
+        factors = [
+            (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+            for s in (self.sampling[row] for _, row, _ in chosen)
+        ]
+        repetition, frequency, presence = upload(factors, self._device, np.float32).T[..., None]
+        at = torch.arange(max(position for *_, position in chosen) + 1, device=self._device)
+        flat, base = logits.view(-1), index * logits.shape[1]
 
-    sampling: Sampling
-    num_prompt_tokens: int
-    biased: Tensor
-    biases: Tensor
-    stops: Tensor
-    allowed: Tensor
+        # Positions out of range repeat the last token. Writing one value twice does no harm.
+        history = base + self._tokens[row, at.minimum(last)]
+        seen = flat[history]
+        flat[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
+        if any(each[1] or each[2] for each in factors):
+            is_output = (at >= prompt) & (at <= last)
+            flat.scatter_add_(0, history.flatten(), (is_output * -frequency).flatten())
+            output = history.where(is_output, history[:, -1:])
+            flat[output] = flat[output] - presence * (last >= prompt)
 
-    @classmethod
-    def of(cls, sampling: Sampling, num_prompt_tokens: int) -> "Adjustment | None":
-        s = sampling
-        penalised = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
-        if not (penalised or s.logit_bias or s.min_tokens or s.allowed_token_ids):
-            return None
-        biased, stops, allowed = (
-            torch.tensor(list(ids), dtype=torch.int64)
-            for ids in (s.logit_bias, s.stop_token_ids, s.allowed_token_ids)
-        )
-        biases = torch.tensor(list(s.logit_bias.values()), dtype=torch.float32)
-        return cls(s, num_prompt_tokens, biased, biases, stops, allowed)
+    def _mask(self, logits: Tensor, draws: list[Draw], masks: Masks) -> None:
+        vocab, banned = logits.shape[1], {}
+        for index, (row, _) in enumerate(draws):
+            if allowed := self.sampling[row].allowed_token_ids:
+                banned[index] = np.ones(vocab, bool)
+                banned[index][list(allowed)] = False
+            if mask := masks.get(row):
+                bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=vocab, bitorder="little")
+                banned[index] = (bits == 0) | banned.get(index, False)
+        if banned:
+            indexes = upload(list(banned), self._device, np.int64)
+            bans = upload(list(banned.values()), self._device, bool)
+            logits.index_copy_(0, indexes, logits[indexes].masked_fill_(bans, -math.inf))
 
-    def apply(self, logits: Tensor, history: Tensor) -> None:
-        s, output = self.sampling, history[self.num_prompt_tokens :]
-        if s.logit_bias:
-            logits[self.biased] += self.biases
-        if s.repetition_penalty != 1:
-            seen = logits[history]
-            logits[history] = torch.where(
-                seen > 0, seen / s.repetition_penalty, seen * s.repetition_penalty
-            )
-        if s.frequency_penalty:
-            logits.index_add_(0, output, logits.new_full(output.shape, -s.frequency_penalty))
-        if s.presence_penalty:
-            logits[output] -= s.presence_penalty  # once, however often an id repeats
-        if len(output) < s.min_tokens:
-            logits[self.stops] = -math.inf
-        if s.allowed_token_ids:
-            kept = logits[self.allowed]
-            logits.fill_(-math.inf)[self.allowed] = kept
+
+def is_penalised(s: Sampling) -> bool:
+    return bool(s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1)

@@ -2,17 +2,19 @@
 
 import itertools
 from bisect import insort
-from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from tailrace_engine.blocks import BlockPool
+from tailrace_engine.drafter import Drafter
+from tailrace_engine.lineup import Lineup
 from tailrace_engine.messages import Add, Output
-from tailrace_engine.plan import Admission, Blocks, Chunk, StepPlan, Tokens
+from tailrace_engine.plan import Admission, Blocks, Chunk, Draft, Drawn, StepPlan
 from tailrace_engine.request import Request, Seat
 from tailrace_engine.waiting import WaitingQueue
 
 HEAD_START = 2**62
+BEHIND_EVERY_PRIORITY = 2**64
 
 
 @dataclass(frozen=True)
@@ -30,24 +32,27 @@ class Step:
     budget: int
     plan: StepPlan = field(default_factory=StepPlan)
     owners: list[tuple[Request, Seat]] = field(default_factory=list)  # of the plan's chunks
+    started: list[int] = field(default_factory=list)
 
 
 class Scheduler:
     """Serves requests in order of urgency. Each must fit the pool on its own."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, drafter: Drafter | None = None) -> None:
+        """With a drafter, each step must be recorded before the next is scheduled."""
+        self.limits, self._drafter = limits, drafter
         self.pool = BlockPool(limits.num_blocks)
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []  # most urgent first
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self._arrivals = itertools.count()
+        self._arrivals, self._turns = itertools.count(), itertools.count()
 
     def add(self, add: Add) -> list[Output]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
-        urgency = add.priority, next(self._arrivals) - (HEAD_START if add.resumed else 0)
+        priority = add.priority + BEHIND_EVERY_PRIORITY * add.is_job
+        urgency = priority, next(self._arrivals) - (HEAD_START if add.resumed else 0)
         request = Request(add.id, urgency, add, add.prompt + add.generated)
         if finish := request.finish():
             return [Output(add.id, [], finish, 0)]
@@ -64,52 +69,73 @@ class Scheduler:
 
     def schedule(self) -> Step:
         step = Step(self.limits.max_num_batched_tokens)
-        rest = deque(self.running)  # not yet in this step, so these alone may be preempted
-        admitting = True
-        while step.budget:
-            newcomer = self.waiting.peek() if admitting else None
-            if newcomer and (not rest or newcomer.urgency < rest[0].urgency):
-                admitting = self._admit(newcomer, step, rest)
-            elif not rest:
+        lineup = Lineup(self.running, self.waiting, next(self._turns))
+        for request in lineup:
+            if not (self._advance if request.seat else self._admit)(request, step, lineup):
+                lineup.close(request)
+            if not step.budget:
                 break
-            elif not self._advance(rest.popleft(), step, rest):
-                admitting = False
         return step
 
-    def record(self, step: Step, results: Tokens) -> list[Output]:
+    def record(self, step: Step, results: list[Drawn]) -> list[Output]:
         outputs = []
-        for (request, seat), tokens in zip(step.owners, results, strict=True):
+        for (request, seat), (tokens, scores, prompt_scores) in zip(
+            step.owners, results, strict=True
+        ):
             # A request that ended or was preempted after this step's launch has left its seat.
-            if not tokens or request.seat is not seat:
+            if not (tokens or prompt_scores) or request.seat is not seat:
                 continue
-            seat.num_in_flight -= len(tokens)
+            num_scored, request.num_scored = (
+                request.num_scored,
+                request.num_scored + len(prompt_scores),
+            )
+            seat.num_in_flight -= bool(tokens)
+            if seat.draft:
+                tokens = self._verify(request, seat, tokens)
             request.token_ids += tokens
             self._publish_blocks(request, seat)
             if finish := request.finish():
                 self.remove(request.id)
-            outputs.append(Output(request.id, tokens, finish, request.num_cached_tokens or 0))
+            cached, scores = request.num_cached_tokens or 0, scores[: len(tokens)]
+            outputs.append(
+                Output(request.id, tokens, finish, cached, scores, prompt_scores, num_scored)
+            )
         return outputs
 
-    def _admit(self, request: Request, step: Step, rest: deque[Request]) -> bool:
-        """Seat a request if all its known tokens fit, at the cost of lower priorities only."""
+    def _verify(self, request: Request, seat: Seat, tokens: list[int]) -> list[int]:
+        """A token was drawn as it would have been anyway if the guesses before it were right."""
+        assert self._drafter
+        draft, seat.draft, right = seat.draft, [], 0
+        stops = request.source.sampling.stop_token_ids
+        while right < len(draft) and tokens[right] == draft[right] and draft[right] not in stops:
+            right += 1
+        seat.num_computed_tokens -= len(draft) - right
+        self._drafter.learn(request, right)
+        return tokens[: right + 1]
+
+    def _admit(self, request: Request, step: Step, lineup: Lineup) -> bool:
+        """Seat a request if all its known tokens fit, at the cost of weaker claims only."""
         block_size, length = self.limits.block_size, len(request.token_ids)
-        # The last token is always computed: its logits are needed.
-        cacheable = (length - 1) // block_size if self.limits.prefix_caching else 0
+        # Positions whose logits are needed are always computed.
+        reusable = request.unscored.start if request.unscored else length - 1
+        cacheable = reusable // block_size if self.limits.prefix_caching else 0
         hit = self.pool.find_prefix(request.block_hashes(cacheable, block_size))
         num_hit = len(hit) * block_size
         if not self.limits.chunked_prefill and length - num_hit > step.budget:
             return False
         needed = -(-length // block_size)
         while not self._free_rows or needed - self.pool.count_used(hit) > self.pool.num_free:
-            if not rest or rest[-1].source.priority <= request.source.priority:
+            if not (victim := lineup.victim(request)):
                 return False
-            self._preempt(rest.pop())
+            self._preempt(victim)
 
         self.waiting.remove(request)
         insort(self.running, request, key=attrgetter("urgency"))
+        lineup.seated(request)
         self.pool.share(hit)
         seat = request.seat = Seat(self._free_rows.pop(), list(hit), num_hit, len(hit))
         if request.num_cached_tokens is None:
+            step.started.append(request.id)
             request.num_cached_tokens = min(num_hit, len(request.source.prompt))
         step.plan.admissions.append(
             Admission(
@@ -120,35 +146,47 @@ class Scheduler:
             )
         )
         step.plan.blocks.append(Blocks(seat.row, 0, hit))
-        return self._advance(request, step, rest)
+        return self._advance(request, step, lineup)
 
-    def _advance(self, request: Request, step: Step, rest: deque[Request]) -> bool:
+    def _advance(self, request: Request, step: Step, lineup: Lineup) -> bool:
         """Put a running request's next tokens in the step. False if it lost its seat instead."""
         seat = request.seat
         assert seat
-        length = len(request.token_ids) + seat.num_in_flight
-        if length >= request.max_len:
+        length, start = len(request.token_ids) + seat.num_in_flight, seat.num_computed_tokens
+        # The last token of all is never computed: nothing follows it.
+        end = min(length, request.max_len - 1, start + step.budget)
+        if end <= start:
             return True
-        start = seat.num_computed_tokens
-        end = min(length, start + step.budget)
-        if missing := -(-end // self.limits.block_size) - len(seat.blocks):
-            while missing > self.pool.num_free:
-                if not rest:
-                    self._preempt(request)
-                    return False
-                self._preempt(rest.pop())
+        while self._missing_blocks(seat, end) > self.pool.num_free:
+            self._preempt(victim := lineup.victim(request) or request)
+            if victim is request:
+                return False
+
+        draws = end == length
+        if draws and self._drafter and end - start == 1:
+            capacity = (len(seat.blocks) + self.pool.num_free) * self.limits.block_size
+            spare = step.budget - len(self.running)
+            room = min(spare, capacity - end, request.max_len - 1 - end)
+            if draft := self._drafter.propose(request, room, len(self.requests)):
+                step.plan.drafts.append(Draft(seat.row, end, draft))
+                seat.draft, end = draft, end + len(draft)
+        if (missing := self._missing_blocks(seat, end)) > 0:
             blocks = [self.pool.allocate() for _ in range(missing)]
             step.plan.blocks.append(Blocks(seat.row, len(seat.blocks), blocks))
             seat.blocks += blocks
+        if (unscored := request.unscored) and end > unscored.start:
+            step.plan.scored[seat.row] = range(max(start, unscored.start), min(end, unscored.stop))
 
-        num_logits = int(end == length)
-        step.plan.chunks.append(Chunk(seat.row, start, end - start, num_logits))
+        step.plan.chunks.append(Chunk(seat.row, start, end - start, draws + len(seat.draft)))
         step.owners.append((request, seat))
         step.budget -= end - start
         seat.num_computed_tokens = end
-        seat.num_in_flight += num_logits
+        seat.num_in_flight += draws
         self._publish_blocks(request, seat)
         return True
+
+    def _missing_blocks(self, seat: Seat, tokens: int) -> int:
+        return -(-tokens // self.limits.block_size) - len(seat.blocks)
 
     def _publish_blocks(self, request: Request, seat: Seat) -> None:
         """Cache full blocks as soon as they are scheduled, so that batch-mates can hit them."""

@@ -5,26 +5,48 @@ import heapq
 from tailrace_engine.request import Request
 
 
-class WaitingQueue:
-    """Most urgent first. Removal is lazy, so no operation scans the queue."""
+class Line:
+    """Most urgent first. Removal is lazy, so no operation scans the line."""
 
     def __init__(self) -> None:
+        self.requests: dict[tuple[int, int], Request] = {}
         self._heap: list[tuple[int, int]] = []
-        self._requests: dict[tuple[int, int], Request] = {}
-
-    def __len__(self) -> int:
-        return len(self._requests)
 
     def push(self, request: Request) -> None:
-        self._requests[request.urgency] = request
+        self.requests[request.urgency] = request
         heapq.heappush(self._heap, request.urgency)
 
-    def peek(self) -> Request | None:
-        while self._heap and self._heap[0] not in self._requests:
+    def peek(self) -> Request:
+        while self._heap[0] not in self.requests:
             heapq.heappop(self._heap)
-        return self._requests[self._heap[0]] if self._heap else None
+        return self.requests[self._heap[0]]
 
     def remove(self, request: Request) -> None:
-        del self._requests[request.urgency]
-        if len(self._heap) > 2 * len(self._requests):
-            self._heap = sorted(self._requests)
+        del self.requests[request.urgency]
+        if len(self._heap) > 2 * len(self.requests):
+            self._heap = sorted(self.requests)
+
+
+class WaitingQueue:
+    """A line for each tenant."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, Line] = {}
+
+    def __len__(self) -> int:
+        return sum(len(line.requests) for line in self._lines.values())
+
+    def push(self, request: Request) -> None:
+        self._lines.setdefault(request.source.tenant, Line()).push(request)
+
+    def tenants(self) -> list[str]:
+        return list(self._lines)
+
+    def peek(self, tenant: str) -> Request | None:
+        return line.peek() if (line := self._lines.get(tenant)) else None
+
+    def remove(self, request: Request) -> None:
+        line = self._lines[request.source.tenant]
+        line.remove(request)
+        if not line.requests:
+            del self._lines[request.source.tenant]

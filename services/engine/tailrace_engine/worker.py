@@ -5,27 +5,38 @@ import itertools
 import time
 
 import structlog
+from prometheus_client import CollectorRegistry
 
 from tailrace_engine.card import complete_card
-from tailrace_engine.core_process import CoreFactory, CoreProcess
+from tailrace_engine.core_main import CoreFactory
+from tailrace_engine.core_process import CoreProcess
 from tailrace_engine.job import Job
 from tailrace_engine.messages import Abort, Capacity, Report
+from tailrace_engine.observer import EngineObserver, Timeline
 from tailrace_engine.quarantine import Quarantine
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.bus.interface import EngineBus
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
+from tailrace_shared.telemetry.metrics import watch
 from tailrace_shared.v1.events_pb2 import Event, Load, ModelCard, Request
 from tailrace_shared.validation import check_request, check_token_ids
 
 log = structlog.get_logger()
 
+STALLED_SHARE = 0.25  # of --step-timeout
+
 
 class EngineWorker:
     def __init__(
-        self, bus: EngineBus, build: CoreFactory, draft: ModelCard, settings: EngineSettings
+        self,
+        bus: EngineBus,
+        build: CoreFactory,
+        draft: ModelCard,
+        settings: EngineSettings,
+        registry: CollectorRegistry | None = None,
     ) -> None:
-        self.card, self.load = draft, Load()
+        self.card, self._report = draft, Report([], 0, 0, 0)
         self.core = CoreProcess(build)
         self._bus, self._build, self._settings = bus, build, settings
         self._jobs: dict[bytes, Job] = {}
@@ -35,6 +46,38 @@ class EngineWorker:
         self._tickets = itertools.count()
         self._core_is_up = False
         self._last_progress = 0.0
+        registry, name = registry or CollectorRegistry(), draft.names[0] if draft.names else ""
+        self._observer = EngineObserver(registry, name)
+        for metric, about, read in (
+            ("num_requests_running", "In the batch.", lambda: self.load.running),
+            (
+                "num_requests_waiting",
+                "Here and in Kafka.",
+                lambda: self.load.waiting + bus.backlog(),
+            ),
+            ("kv_cache_usage_perc", "From 0 to 1.", lambda: self.load.kv_cache_usage),
+        ):
+            watch(registry, f"vllm:{metric}", about, read, model_name=name)
+
+    @property
+    def silence(self) -> float:
+        """Seconds for which the core has had work and finished no step."""
+        return time.monotonic() - self._last_progress if self._in_core else 0
+
+    def is_alive(self) -> bool:
+        """False only if restarting a hung core has failed too."""
+        return self.silence < 2 * self._settings.step_timeout
+
+    @property
+    def load(self) -> Load:
+        running = min(self._report.running, len(self._in_core))
+        return Load(
+            running=running,
+            waiting=len(self._jobs) - running,
+            kv_cache_usage=self._report.kv_cache_usage,
+            stalled=not self._core_is_up
+            or self.silence > self._settings.step_timeout * STALLED_SHARE,
+        )
 
     async def ready(self) -> Capacity:
         capacity = self._capacity = await self.core.ready()
@@ -69,7 +112,11 @@ class EngineWorker:
         expiry = asyncio.get_running_loop().call_later(
             seconds_left, lambda: self._end(error_event(request.id, expired()))
         )
-        job = self._jobs[request.id] = Job(request, expiry, history)
+        job = self._jobs[request.id] = Job(
+            request, expiry, history, Timeline(inherited=len(history.tokens))
+        )
+        if history.tokens or history.deaths:
+            self._observer.failovers.inc()
         self._outside[job] = None
         self._screen(job)
         self._admit()
@@ -77,19 +124,20 @@ class EngineWorker:
     def cancel(self, request_id: bytes) -> None:
         self._end(cancelled_event(request_id))
 
-    def drop(self, request_id: bytes) -> History | None:
+    def drop(self, request_id: bytes, status: int = 200) -> History | None:
         if not (job := self._jobs.get(request_id)):
             return None
         self._withdraw(job)
-        self._forget(job)
+        self._forget(job, status)
         self._admit()
         return job.history
 
     def _end(self, final: Event) -> None:
-        if self.drop(final.request_id):
+        if self.drop(final.request_id, final.error.status):
             self._bus.emit([final])
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: Job, status: int) -> None:
+        self._observer.end(job.request, job.times, len(job.history.tokens), status)
         job.expiry.cancel()
         del self._jobs[job.request.id]
         self._outside.pop(job, None)
@@ -99,7 +147,11 @@ class EngineWorker:
         try:
             self._quarantine.screen(job)
         except RequestError as error:
-            log.error("failed a request that kills cores", request_id=job.request.id.hex())
+            log.error(
+                "failed a request that kills cores",
+                request_id=job.request.id[:8].hex(),
+                trace_id=job.request.traceparent[3:35],
+            )
             self._end(error_event(job.request.id, error))
 
     def _admit(self) -> None:
@@ -127,7 +179,7 @@ class EngineWorker:
         job.ticket = next(self._tickets)
         self._in_core[job.ticket] = job
         by_priority = self._settings.scheduling_policy == "priority"
-        self.core.send(job.command(job.ticket, by_priority=by_priority))
+        self.core.send(job.command(job.ticket, self.card.adapters, by_priority=by_priority))
 
     def _withdraw(self, job: Job) -> None:
         if job.ticket is not None:
@@ -136,24 +188,29 @@ class EngineWorker:
             job.ticket, self._outside[job] = None, None
 
     def _record(self, report: Report) -> None:
-        self._last_progress = time.monotonic()
-        self.load = Load(
-            running=report.running, waiting=report.waiting, kv_cache_usage=report.kv_cache_usage
-        )
-        events = []
+        self._last_progress, self._report, now = time.monotonic(), report, time.time()
+        for job in filter(None, map(self._in_core.get, report.started)):
+            job.times.started = job.times.started or now - report.seconds
+        self._observer.preemptions.inc(report.preemptions)
+        self._observer.generated.inc(sum(len(output.tokens) for output in report.outputs))
+        events: list[Event] = []
         for output in report.outputs:
-            if job := self._in_core.get(output.id):
-                events.append(job.record(output))
-                self._quarantine.discharge(job)
-                if output.finish:
-                    del self._in_core[output.id]
-                    self._forget(job)
+            if not (owner := self._in_core.get(output.id)):
+                continue
+            events += owner.record(output)
+            if output.tokens or output.finish:
+                self._observer.output(owner.request, owner.times, output, now)
+                self._quarantine.discharge(owner)
+            if output.finish or output.error:
+                del self._in_core[output.id]
+                self._forget(owner, 400 if output.error else 200)
         self._bus.emit(events)
         self._admit()
 
     async def _replace_core(self) -> None:
         log.error("the core died; restarting it", status=self.core.kill(), requests=len(self._jobs))
-        self._core_is_up = False
+        self._core_is_up, self._report = False, Report([], 0, 0, 0)
+        self._observer.restarts.inc()
         alone, self._quarantine.on_trial = self._quarantine.on_trial, None
         for job in list(self._in_core.values()):
             self._withdraw(job)
@@ -169,6 +226,6 @@ class EngineWorker:
         timeout = self._settings.step_timeout
         while True:
             await asyncio.sleep(timeout / 4)
-            if self._in_core and time.monotonic() - self._last_progress > timeout:
+            if self.silence > timeout:
                 log.error("the core finished no step in time; killing it", step_timeout=timeout)
                 self.core.kill()

@@ -39,7 +39,9 @@ class Worker(Protocol):
     """What a bus needs of the engine behind it."""
 
     card: ModelCard
-    load: Load
+
+    @property
+    def load(self) -> Load: ...
 
     def start(self, request: Request, history: History) -> None: ...
 
@@ -53,6 +55,9 @@ class Worker(Protocol):
 class EngineBus(Protocol):
     async def serve(self, worker: Worker) -> None:
         """Announce the worker and bring it requests, until cancelled. Then hand them over."""
+
+    def backlog(self) -> int:
+        """Requests that wait for this engine, and that it has not been given yet."""
 
     def emit(self, events: Sequence[Event]) -> None:
         """Send one step's events, without waiting."""

@@ -95,6 +95,9 @@ class MemoryBus:
         finally:
             del self._workers[worker.card.key]
 
+    def backlog(self) -> int:
+        return 0
+
     def emit(self, events: Sequence[Event]) -> None:
         for event in events:
             request_id = event.request_id

@@ -59,6 +59,11 @@ class InferenceStub:
                 request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
                 response_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.CancelResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/tailrace.v1.Inference/Embed',
+                request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/tailrace.v1.Inference/ListModels',
                 request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -102,6 +107,12 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -135,6 +146,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.CancelRequest.FromString,
                     response_serializer=tailrace__shared_dot_v1_dot_inference__pb2.CancelResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -277,6 +293,33 @@ class Inference:
             '/tailrace.v1.Inference/Cancel',
             tailrace__shared_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
             tailrace__shared_dot_v1_dot_inference__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Inference/Embed',
+            tailrace__shared_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            tailrace__shared_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

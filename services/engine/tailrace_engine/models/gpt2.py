@@ -1,10 +1,12 @@
 """GPT-2: learned positions, LayerNorm, GELU, and matrices stored transposed."""
 
+from dataclasses import replace
 from typing import Any
 
+from tailrace_engine.models.assembler import Assembler, Part
 from tailrace_engine.models.decoder import Decoder, Layer
-from tailrace_engine.models.weights import Weights, progress
-from tailrace_kernels.ops import Activation, Attention, Norm, Ops, Packed
+from tailrace_engine.models.weights import progress
+from tailrace_kernels.ops import Attention, Norm, Packed
 from tailrace_shared.errors import StartupError
 
 
@@ -16,37 +18,35 @@ def check(config: Any) -> None:
         )
 
 
-def build(config: Any, weights: Weights, ops: Ops[Packed], max_positions: int) -> Decoder[Packed]:
-    width, heads, vocab_size = config.n_embd, config.n_head, config.vocab_size
-    inner, head_dim = config.n_inner or 4 * width, width // heads
+def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[Packed]:
+    make, width, vocab_size = replace(make, transposed=True), config.n_embd, config.vocab_size
+    inner, dim = config.n_inner or 4 * width, width // config.n_head
+    channels, own = make.shard.heads(config.n_head, dim), make.shard.part(inner)
+    thirds = [range(at + channels.start, at + channels.stop) for at in (0, width, 2 * width)]
 
     def norm(name: str) -> Norm:
-        weight, bias = (weights.vector(f"{name}.{part}", width) for part in ("weight", "bias"))
-        return Norm(weight, config.layer_norm_epsilon, bias)
-
-    def linear(name: str, inputs: int, outputs: int, activation: Activation = "none") -> Packed:
-        matrix = weights.matrix(f"{name}.weight", inputs, outputs).T.contiguous()
-        return ops.pack(matrix, weights.vector(f"{name}.bias", outputs), activation)
+        return make.norm(name, width, config.layer_norm_epsilon, centred=True)
 
     def layer(index: int) -> Layer[Packed]:
-        name = f"h.{index}"
-        scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+        name, heads = f"h.{index}", len(channels) // dim
+        scale = dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
+        qkv = [Part(f"{name}.attn.c_attn", 3 * width, third) for third in thirds]
         return Layer(
             attention_norm=norm(f"{name}.ln_1"),
-            qkv=linear(f"{name}.attn.c_attn", width, 3 * width),
-            attention=Attention(heads, heads, head_dim, scale),
-            output=linear(f"{name}.attn.c_proj", width, width),
+            qkv=make.widening(qkv, width),
+            attention=Attention(heads, heads, dim, scale),
+            output=make.narrowing(f"{name}.attn.c_proj", width, channels, width),
             mlp_norm=norm(f"{name}.ln_2"),
-            up=linear(f"{name}.mlp.c_fc", width, inner, "gelu"),
-            down=linear(f"{name}.mlp.c_proj", inner, width),
+            up=make.widening([Part(f"{name}.mlp.c_fc", inner, own)], width, "gelu"),
+            down=make.narrowing(f"{name}.mlp.c_proj", inner, own, width),
         )
 
-    def table(name: str, rows: int) -> Packed:
-        return ops.pack(weights.matrix(f"{name}.weight", rows, width))
-
     layers = [layer(index) for index in progress(range(config.n_layer))]
-    embedding, positions = table("wte", vocab_size), table("wpe", config.n_positions)
-    head = embedding if config.tie_word_embeddings else table("lm_head", vocab_size)
-    return Decoder(ops, vocab_size, max_positions, embedding, layers, norm("ln_f"), head, positions)
+    head = "wte" if config.tie_word_embeddings else "lm_head"
+    tables = make.vocabulary("wte", head, vocab_size, width)
+    positions = make.table("wpe", config.n_positions, width)
+    return Decoder(
+        make.ops, make.shard, vocab_size, max_positions, layers, norm("ln_f"), *tables, positions
+    )

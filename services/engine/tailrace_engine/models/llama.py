@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
-
+from tailrace_engine.models.assembler import Assembler, Part
 from tailrace_engine.models.decoder import Decoder, Layer
 from tailrace_engine.models.rope import check_rope, rope_table
-from tailrace_engine.models.weights import Weights, progress
-from tailrace_kernels.ops import Activation, Attention, Norm, Ops, Packed
+from tailrace_engine.models.weights import progress
+from tailrace_kernels.ops import Attention, Norm, Packed
 from tailrace_shared.errors import StartupError
 
 
@@ -17,55 +16,49 @@ def check(config: Any) -> None:
     check_rope(config.rope_parameters)
 
 
-def build(config: Any, weights: Weights, ops: Ops[Packed], max_positions: int) -> Decoder[Packed]:
+def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[Packed]:
     width, inner, vocab_size = config.hidden_size, config.intermediate_size, config.vocab_size
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    head_dim = getattr(config, "head_dim", None) or width // heads
-    rope = rope_table(config.rope_parameters, head_dim, max_positions)
+    dim = getattr(config, "head_dim", None) or width // heads
+    rope = rope_table(config.rope_parameters, dim, max_positions).to(make.ops.device)
+    q, kv, own = (
+        make.shard.heads(heads, dim),
+        make.shard.heads(kv_heads, dim),
+        make.shard.part(inner),
+    )
 
     def norm(name: str, size: int = width) -> Norm:
-        return Norm(weights.vector(f"{name}.weight", size), config.rms_norm_eps)
-
-    def fused(
-        prefix: str, parts: dict[str, int], inputs: int, activation: Activation = "none"
-    ) -> Packed:
-        named = [(f"{prefix}.{part}_proj", size) for part, size in parts.items()]
-        matrix = torch.cat([weights.matrix(f"{name}.weight", size, inputs) for name, size in named])
-        if f"{named[0][0]}.bias" not in weights:
-            return ops.pack(matrix, None, activation)
-        bias = torch.cat([weights.vector(f"{name}.bias", size) for name, size in named])
-        return ops.pack(matrix, bias, activation)
+        return make.norm(name, size, config.rms_norm_eps)
 
     def layer(index: int) -> Layer[Packed]:
         name = f"layers.{index}"
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
         q_norm, k_norm = (
-            norm(f"{attn}.{part}_norm", head_dim) if config.model_type == "qwen3" else None
+            norm(f"{attn}.{part}_norm", dim) if config.model_type == "qwen3" else None
             for part in "qk"
         )
-        window, kv_width = sliding_window(config, index), kv_heads * head_dim
+        qkv = [Part(f"{attn}.q_proj", heads * dim, q)]
+        qkv += [Part(f"{attn}.{part}_proj", kv_heads * dim, kv) for part in "kv"]
+        gate_up = [Part(f"{mlp}.{part}_proj", inner, own) for part in ("gate", "up")]
+        window = sliding_window(config, index)
         return Layer(
             attention_norm=norm(f"{name}.input_layernorm"),
-            qkv=fused(attn, {"q": heads * head_dim, "k": kv_width, "v": kv_width}, width),
+            qkv=make.widening(qkv, width),
             attention=Attention(
-                heads, kv_heads, head_dim, head_dim**-0.5, window, rope, q_norm, k_norm
+                len(q) // dim, len(kv) // dim, dim, dim**-0.5, window, rope, q_norm, k_norm
             ),
-            output=fused(attn, {"o": width}, heads * head_dim),
+            output=make.narrowing(f"{attn}.o_proj", heads * dim, q, width),
             mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            up=fused(mlp, {"gate": inner, "up": inner}, width, "swiglu"),
-            down=fused(mlp, {"down": width}, inner),
+            up=make.widening(gate_up, width, "swiglu"),
+            down=make.narrowing(f"{mlp}.down_proj", inner, own, width),
         )
 
-    def table(name: str) -> Packed:
-        return ops.pack(weights.matrix(f"{name}.weight", vocab_size, width))
-
     layers = [layer(index) for index in progress(range(config.num_hidden_layers))]
-    tied = config.tie_word_embeddings
-    embedding = table(
-        "lm_head" if tied and "embed_tokens.weight" not in weights else "embed_tokens"
-    )
-    head = embedding if tied else table("lm_head")
-    return Decoder(ops, vocab_size, max_positions, embedding, layers, norm("norm"), head)
+    names = ["embed_tokens", "lm_head"]
+    if config.tie_word_embeddings:
+        names = [names[0] if "embed_tokens.weight" in make.weights else names[1]] * 2
+    tables = make.vocabulary(names[0], names[1], vocab_size, width)
+    return Decoder(make.ops, make.shard, vocab_size, max_positions, layers, norm("norm"), *tables)
 
 
 def sliding_window(config: Any, layer: int) -> int | None:

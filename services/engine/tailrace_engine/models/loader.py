@@ -1,12 +1,16 @@
 """From a checkpoint to a packed model. Whatever can be refused is refused before the download."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 
 from tailrace_engine.models import gpt2, llama
+from tailrace_engine.models.assembler import Assembler
 from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.lora import Adapters
+from tailrace_engine.models.shard import Shard
 from tailrace_engine.models.weights import Weights
 from tailrace_kernels.ops import Ops, Packed
 from tailrace_shared.checkpoint import Checkpoint, read_json
@@ -20,18 +24,34 @@ def load_model(
     ops: Ops[Packed],
     dtype: torch.dtype | None = None,
     max_model_len: int | None = None,
+    *,
+    shard: Shard | None = None,
+    adapters: Sequence[str] = (),
+    bits: int | None = None,
 ) -> Decoder[Packed]:
-    config = load_config(checkpoint)
-    family = FAMILIES[config.model_type]
-    family.check(config)
-    trained = trained_context(config)
-    if max_model_len and max_model_len > trained:
-        raise StartupError(
-            f"--max-model-len {max_model_len} is past the model's context: use at most {trained}"
-        )
-    weights = Weights(checkpoint.weight_files(), dtype)
-    model: Decoder[Packed] = family.build(config, weights, ops, max_model_len or trained)
+    shard = shard or Shard()
+    config, updates = checked_config(checkpoint, max_model_len, shard), Adapters(adapters)
+    make = Assembler(ops, Weights(checkpoint.weight_files(), dtype), shard, updates, bits)
+    positions = max_model_len or trained_context(config)
+    model: Decoder[Packed] = FAMILIES[config.model_type].build(config, make, positions)
+    updates.check_all_taken()
     return model
+
+
+def checked_config(checkpoint: Checkpoint, max_model_len: int | None, shard: Shard) -> Any:
+    config = load_config(checkpoint)
+    FAMILIES[config.model_type].check(config)
+    heads = config.num_attention_heads
+    shard.check(heads, getattr(config, "num_key_value_heads", heads))
+    check_context(max_model_len, trained_context(config))
+    return config
+
+
+def check_context(asked: int | None, trained: int) -> None:
+    if asked and asked > trained:
+        raise StartupError(
+            f"--max-model-len {asked} is past the model's context: use at most {trained}"
+        )
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -41,7 +61,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
     if kind not in FAMILIES or (architectures and not generates):
         raise StartupError(
             f"the architecture {architectures[0] if architectures else kind} is not supported: "
-            f"use a causal language model of type {', '.join(FAMILIES)}"
+            f"use a causal language model of type {', '.join(FAMILIES)}, or a "
+            "sentence-transformers model"
         )
     if quantization := raw.get("quantization_config"):
         raise StartupError(

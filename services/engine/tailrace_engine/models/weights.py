@@ -20,7 +20,7 @@ BASE_PREFIXES = ("model.", "transformer.")
 
 class Weights:
     def __init__(self, paths: list[Path], dtype: torch.dtype | None) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
         self._places: dict[str, tuple[Path, str]] = {}
         for path in paths:
             try:
@@ -37,28 +37,39 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def matrix(self, name: str, *shape: int) -> Tensor:
-        tensor = self._read(name, shape)
-        return tensor.to(self._dtype or tensor.dtype)
+    def matrix(
+        self,
+        name: str,
+        height: int,
+        width: int,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        """Reads only the given rows and columns. All matrices get the type of the first."""
+        kept = (slice(None) if r is None else slice(r.start, r.stop) for r in (rows, columns))
+        tensor = self._read(name, (height, width), tuple(kept))
+        self.dtype = self.dtype or tensor.dtype
+        return tensor.to(self.dtype)
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._read(name, (size,)).to(torch.float32, copy=True)
+        return self._read(name, (size,), (slice(None),)).to(torch.float32, copy=True)
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _read(self, name: str, shape: tuple[int, ...], kept: tuple[slice, ...]) -> Tensor:
         if name not in self._places:
             raise StartupError(f"the checkpoint has no tensor {name}: check that it is complete")
         path, stored_name = self._places[name]
         # Opened each time, so that the file's pages leave this process along with the tensor.
         with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
+            stored = file.get_slice(stored_name)
+            if (found := tuple(stored.get_shape())) != shape:
+                raise StartupError(
+                    f"{name} has the shape {found}, but config.json implies {shape}: "
+                    "check that the two belong together"
+                )
+            tensor: Tensor = stored[kept]
         if tensor.dtype not in FLOATS:
             raise StartupError(
                 f"{name} is {dtype_name(tensor.dtype)}: use float32, float16 or bfloat16 weights"
-            )
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}: "
-                "check that the two belong together"
             )
         return tensor
 

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.source import Line, Source
+from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.openai_api.batch import Ticket, read_line, run_line
 from tailrace_shared.errors import RequestError
@@ -53,7 +54,7 @@ class BatchRun:
                 raise RequestError(line.problem)
             custom_id, job = read_line(line.raw)
             ticket = Ticket(custom_id, ticket.digest)
-            return ticket.result(await run_line(frontend, ticket, job))
+            return ticket.result(await run_line(frontend, ticket, job, Caller()))
         except RequestError as error:
             self.failed += 1
             return ticket.failure(error, f"line {line.number}: ")

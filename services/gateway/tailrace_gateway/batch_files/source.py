@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from tailrace_gateway.openai_api.batch import read_line
-from tailrace_gateway.openai_api.requests import MAX_BODY_BYTES
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 PADDING = " \t\r\n\f\v\ufeff\xa0\x00\x1a"
@@ -23,14 +22,14 @@ class Line(NamedTuple):
     problem: str | None  # why it could not be read as text
 
 
-def read_lines(text: TextIO) -> Iterator[Line]:
+def read_lines(text: TextIO, longest: int) -> Iterator[Line]:
     number = 0
-    while piece := text.readline(MAX_BODY_BYTES + 1):
+    while piece := text.readline(longest + 1):
         number += 1
-        if len(piece) > MAX_BODY_BYTES:
+        if len(piece) > longest:
             while piece and not piece.endswith("\n"):
-                piece = text.readline(MAX_BODY_BYTES)
-            yield Line(number, b"", f"it is longer than {MAX_BODY_BYTES} characters")
+                piece = text.readline(longest)
+            yield Line(number, b"", f"it is longer than {longest} characters")
         elif piece := piece.strip(PADDING):
             try:
                 yield Line(number, piece.encode(), None)
@@ -41,14 +40,14 @@ def read_lines(text: TextIO) -> Iterator[Line]:
 class Source:
     """The whole file is checked and copied to a temporary database first, so it may be a pipe."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, longest: int) -> None:
         self._db = sqlite3.connect("")
         self._db.execute("create table lines (number integer primary key, raw, problem, id unique)")
         self.count = 0
         try:
             with path.open("rb") as file:
                 encoding = json.detect_encoding(file.peek(4)[:4])
-                for line in read_lines(io.TextIOWrapper(file, encoding, "tailrace.mark")):
+                for line in read_lines(io.TextIOWrapper(file, encoding, "tailrace.mark"), longest):
                     self._add(line)
         except (OSError, sqlite3.Error) as error:
             raise StartupError(f"cannot read {path}: {first_line(error)}") from error

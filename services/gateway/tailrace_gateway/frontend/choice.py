@@ -2,29 +2,14 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
+from tailrace_gateway.frontend.delta import Delta
+from tailrace_gateway.frontend.reasoning import ReasoningSplitter
 from tailrace_gateway.frontend.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
-
-
-@dataclass(slots=True)
-class Delta:
-    """What one choice gained. A whole answer is its deltas joined."""
-
-    index: int
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
-    stop_reason: str | int | None = None  # the stop string or token; None for the model's own EOS
-    num_cached_tokens: int = 0
-
-    def extend(self, later: "Delta") -> None:
-        self.text += later.text
-        self.token_ids += later.token_ids
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-        self.num_cached_tokens += later.num_cached_tokens
+from tailrace_gateway.frontend.tool_calls import ToolCallParser, ToolParsing
 
 
 @dataclass(frozen=True)
@@ -35,18 +20,41 @@ class Decoding:
     min_tokens: int = 0
     include_stop: bool = False
     skip_special_tokens: bool = True
+    marker_ids: frozenset[int] = frozenset()  # special tokens that a parser must see
+    reasoning: Literal["off", "on", "opened"] = "off"
+    tools: ToolParsing | None = None
 
 
 class ChoiceDecoder:
-    def __init__(self, index: int, tokenizer: Tokenizer, decoding: Decoding) -> None:
+    def __init__(
+        self, index: int, tokenizer: Tokenizer, decoding: Decoding, request_id: bytes = b""
+    ) -> None:
         self._index, self._tokenizer, self._decoding = index, tokenizer, decoding
         self._hidden = tokenizer.special_ids if decoding.skip_special_tokens else frozenset()
+        if decoding.marker_ids:
+            self._hidden -= decoding.marker_ids
+        self._thoughts = None
+        if decoding.reasoning != "off":
+            self._thoughts = ReasoningSplitter(opened=decoding.reasoning == "opened")
+        self._calls = ToolCallParser(decoding.tools, request_id) if decoding.tools else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopStrings(decoding.stop, include=decoding.include_stop)
         self._count = 0
 
     def feed(self, tokens: Iterable[int], *, last: bool) -> Delta:
         """Tokens past a stop string are dropped. Do not feed again after a finish."""
+        delta, tools = self._decode(tokens, last=last), self._decoding.tools
+        last = bool(delta.finish_reason)
+        if self._thoughts:
+            delta.reasoning, delta.text = self._thoughts.feed(delta.text, last=last)
+        if self._calls and tools:
+            text, delta.text = delta.text, ""
+            self._calls.feed(text, delta, last=last)
+            if delta.finish_reason == "stop" and self._calls.count and tools.format != "named":
+                delta.finish_reason = "tool_calls"
+        return delta
+
+    def _decode(self, tokens: Iterable[int], *, last: bool) -> Delta:
         delta, decoding, stops = Delta(self._index), self._decoding, self._stops
         for token in tokens:
             self._count += 1

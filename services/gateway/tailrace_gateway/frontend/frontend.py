@@ -4,31 +4,40 @@ import asyncio
 import contextlib
 import hmac
 import random
+from collections import Counter
 from collections.abc import Sequence
-from http import HTTPStatus
 
-from tailrace_gateway.frontend.call import Call, Model, build_call
-from tailrace_gateway.frontend.options import Chat, Options, Prompt
+import structlog
+from opentelemetry import trace
+from prometheus_client import CollectorRegistry
+
+from tailrace_gateway.frontend.call import Call, Caller
+from tailrace_gateway.frontend.catalog import SHUTTING_DOWN, Catalog, Model
+from tailrace_gateway.frontend.chat import Chat
+from tailrace_gateway.frontend.observer import GatewayMetrics, Observation
+from tailrace_gateway.frontend.options import Options
+from tailrace_gateway.frontend.prepare import Preparation
+from tailrace_gateway.frontend.prompts import Source
 from tailrace_gateway.frontend.resume import (
     context_of,
     format_stream_id,
     parse_stream_id,
     rebuild_call,
 )
-from tailrace_gateway.frontend.stream import ReplayedStream, Stream
-from tailrace_gateway.frontend.tokenizer import Tokenizer
+from tailrace_gateway.frontend.stream import ReplayedStream, Stream, cancelled
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.interface import GatewayBus
-from tailrace_shared.checkpoint import Checkpoint
-from tailrace_shared.errors import RequestError, UnavailableError, UnknownStreamError
+from tailrace_shared.errors import (
+    RequestError,
+    UnavailableError,
+    UnknownStreamError,
+    internal_error,
+)
 from tailrace_shared.settings import LifetimeSettings
-from tailrace_shared.v1.events_pb2 import EngineStatus, ModelCard
+from tailrace_shared.telemetry import tracing
+from tailrace_shared.telemetry.metrics import watch
 
-SHUTTING_DOWN = "the server is shutting down"
-
-
-def load_model(checkpoint: Checkpoint, settings: FrontendSettings) -> Model:
-    return Model(checkpoint.key(), checkpoint.names, Tokenizer(checkpoint, settings.chat_template))
+log = structlog.get_logger()
 
 
 class Frontend:
@@ -38,107 +47,52 @@ class Frontend:
         models: Sequence[Model],
         settings: FrontendSettings,
         lifetime: LifetimeSettings,
+        registry: CollectorRegistry | None = None,
     ) -> None:
-        self.models = models
+        self.catalog, self.limits = Catalog(bus, models), settings.limits
         self.streams: set[Stream] = set()
-        self._bus, self._lifetime = bus, lifetime
+        self._bus, self._settings, self._lifetime = bus, settings, lifetime
         self._seeds = random.Random(settings.seed)
-        self._draining = False
-
-    def find_model(self, name: str | None) -> Model:
-        if not name and len(self.models) == 1:
-            return self.models[0]
-        for model in self.models:
-            if name in model.names:
-                return model
-        known = ", ".join(name for model in self.models for name in model.names)
-        if not name:
-            raise RequestError(f"model must be one of: {known}", "model")
-        raise RequestError(
-            f"the model {name!r} does not exist; this server has: {known}",
-            "model",
-            HTTPStatus.NOT_FOUND,
+        self._open = Counter[str]()  # sequences, by tenant
+        self._metrics = GatewayMetrics(registry := registry or CollectorRegistry())
+        watch(
+            registry, "tailrace:open_streams", "Calls in this gateway.", lambda: len(self.streams)
         )
 
-    def engines(self, model: Model) -> Sequence[EngineStatus]:
-        """Raises UnavailableError, with the cause, if the model cannot be served now."""
-        if self._draining:
-            raise UnavailableError(SHUTTING_DOWN)
-        return self._bus.engines(model.key)
-
-    def card(self, model: Model) -> ModelCard:
-        """The strictest limits, since any of the engines may end up with a request."""
-        return min((e.card for e in self.engines(model)), key=lambda card: card.max_model_len)
-
-    def max_model_len(self, model: Model) -> int | None:
+    async def open(self, source: Source, options: Options, caller: Caller) -> Stream:
+        """Returns once the call is accepted. Until then a door can still refuse it cleanly."""
+        operation = "chat" if isinstance(source, Chat) else "text_completion"
+        operation = "embeddings" if options.embeds else operation
+        seen = Observation(self._metrics, caller, operation, logs=self._settings.log_requests)
         try:
-            return self.card(model).max_model_len
-        except UnavailableError:
-            return None
-
-    async def prepare(
-        self,
-        source: Chat | Sequence[Prompt],
-        options: Options,
-        *,
-        is_job: bool = False,
-        seconds_left: float | None = None,
-    ) -> Call:
-        """Check everything that can be checked, so that a door can still refuse cleanly."""
-        model = self.find_model(options.model)
-        card = self.card(model)
-        is_chat = isinstance(source, Chat)
-        prompts = [model.tokenizer.render(source)] if isinstance(source, Chat) else source
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        # A template writes its own special tokens.
-        special = not is_chat if options.add_special_tokens is None else options.add_special_tokens
-        encoded = iter(await model.tokenizer.encode(texts, add_special_tokens=special))
-        ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
-        timeout = self._lifetime.max_request_time
-        if seconds_left is not None and not options.resumable:
-            timeout = min(timeout, seconds_left)
-        call = build_call(
-            model,
-            card,
-            ids,
-            options,
-            is_chat=is_chat,
-            is_job=is_job,
-            seeds=self._seeds,
-            timeout=timeout,
-        )
-        if options.resumable:
-            call.requests[0].context = context_of(call)
-        return call
-
-    async def start(self, call: Call) -> Stream:
-        stream = Stream(self._bus, call, self.streams.discard)
-        self.streams.add(stream)
-        try:
-            position = await self._bus.submit(call.model.key, call.requests, stream.receive)
-        except BaseException:
-            stream.close()
+            call = await self._prepare(source, options, caller)
+        except RequestError as error:
+            seen.end(error)
             raise
-        if call.resumable:
-            stream.id = format_stream_id(position, call.requests[0])
-        return stream
+        except Exception as error:
+            log.exception("a request could not be prepared")
+            seen.end(failure := internal_error())
+            raise failure from error
+        return await self._start(call, caller, seen)
 
-    async def resume(self, stream_id: str) -> Stream:
+    async def resume(self, stream_id: str, caller: Caller) -> Stream:
         """A resumable call's deltas from the first, whichever gateway began it."""
-        if self._draining:
+        if self.catalog.draining:
             raise UnavailableError(SHUTTING_DOWN)
-        stream = ReplayedStream(self._bus, await self._find_call(stream_id), self.streams.discard)
+        call = await self._find_call(stream_id, caller)
+        self._check_room(call, caller)
+        stream = ReplayedStream(self._bus, call, lambda stream: self._forget(stream, caller))
         stream.id = stream_id
-        self.streams.add(stream)
+        self._remember(stream, caller)
         return stream
 
-    async def cancel(self, stream_id: str) -> None:
-        for request in (await self._find_call(stream_id)).requests:
+    async def cancel(self, stream_id: str, caller: Caller) -> None:
+        for request in (await self._find_call(stream_id, caller)).requests:
             self._bus.cancel(request, "the client cancelled it")
 
     async def drain(self, seconds: float) -> None:
         """Refuse new calls, give open ones `seconds` to finish, and fail those that do not."""
-        self._draining = True
+        self.catalog.draining = True
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -148,10 +102,70 @@ class Frontend:
             for stream in list(self.streams):
                 stream.leave(UnavailableError(SHUTTING_DOWN))
 
-    async def _find_call(self, stream_id: str) -> Call:
+    async def _prepare(self, source: Source, options: Options, caller: Caller) -> Call:
+        model, adapter = self.catalog.find(options.model)
+        timeout = self._lifetime.max_request_time
+        if caller.seconds_left is not None and not options.resumable:
+            timeout = min(timeout, caller.seconds_left)
+        preparation = Preparation(model, adapter, self.catalog.card(model), source, options, caller)
+        call = await preparation.call(self.limits, self._seeds, timeout)
+        self._check_room(call, caller)
+        if options.resumable:
+            call.requests[0].context = context_of(call)
+        return call
+
+    async def _start(self, call: Call, caller: Caller, seen: Observation) -> Stream:
+        def on_end(stream: Stream) -> None:
+            self._forget(stream, caller)
+            seen.end(stream.error)
+
+        seen.accepted(call)
+        stream = Stream(self._bus, call, on_end)
+        stream.on_delta = seen.delta
+        self._remember(stream, caller)
+        parent = trace.set_span_in_context(seen.span)
+        sending = tracing.tracer.start_span("send requests", parent, trace.SpanKind.PRODUCER)
+        if traceparent := tracing.traceparent(sending):
+            for request in call.requests:
+                request.traceparent = traceparent
+        try:
+            position = await self._bus.submit(call.model.key, call.requests, stream.receive)
+            sending.set_attributes(tracing.messaging("send", position.topic, position.partition))
+        except BaseException as error:
+            stream.close(error if isinstance(error, RequestError) else cancelled())
+            raise
+        finally:
+            sending.end()
+        if call.resumable:
+            stream.id = format_stream_id(position, call.requests[0])
+        return stream
+
+    def _check_room(self, call: Call, caller: Caller) -> None:
+        """A call larger than a limit gets in when it is alone, or it never would."""
+        count, total, own = len(call.requests), self._open.total(), self._open[caller.tenant]
+        if total and total + count > (most := self.limits.max_num_queued_reqs):
+            raise UnavailableError(f"the queue is full: {most} sequences (--max-num-queued-reqs)")
+        # A partition is first in, first out: a flood must stay within what engines read ahead.
+        if caller.is_capped and own:
+            most = self.limits.max_tenant_requests * len(self.catalog.engines(call.model))
+            if own + count > most:
+                raise UnavailableError(
+                    f"this key's queue is full: {most} sequences (--max-tenant-requests)"
+                )
+
+    def _remember(self, stream: Stream, caller: Caller) -> None:
+        self.streams.add(stream)
+        self._open[caller.tenant] += len(stream.call.requests)
+
+    def _forget(self, stream: Stream, caller: Caller) -> None:
+        if stream in self.streams:
+            self.streams.remove(stream)
+            self._open[caller.tenant] -= len(stream.call.requests)
+
+    async def _find_call(self, stream_id: str, caller: Caller) -> Call:
         parts = parse_stream_id(stream_id)
         first = await self._bus.lookup(parts.position)
         # Positions are easy to guess. The request's random id is what proves ownership.
-        if not hmac.compare_digest(first.id, parts.request_id):
+        if not hmac.compare_digest(first.id, parts.request_id) or first.tenant != caller.tenant:
             raise UnknownStreamError
-        return rebuild_call(first, self.models)
+        return rebuild_call(first, self.catalog.models)

@@ -1,12 +1,11 @@
 """What a caller may ask for. These models check types; `check_request` checks the ranges."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     StrictInt,
     StrictStr,
@@ -14,16 +13,17 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from tailrace_shared.errors import RequestError
+from tailrace_shared.settings import MAX_LOGPROBS
 
-MAX_CHOICES = 128
-MAX_PROMPTS = 2048
-MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Phrase = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenIds = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
 Prompt = StrictStr | TokenIds
 
@@ -79,33 +79,42 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Options(Body):
+class StructuredOutputs(Body):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "bad_words": ([],),
-        "best_of": (1,),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "logits_processors": ([],),
-        "logprobs": (False,),
-        "prompt_embeds": (),
-        "prompt_logprobs": (),
-        "response_format": ({"type": "text"},),
-        "structured_outputs": ({},),
-        "suffix": ("",),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
-        "top_logprobs": (0,),
-        "use_beam_search": (False,),
+        "disable_additional_properties": (False,),
+        "structural_tag": (),
+        "whitespace_pattern": (),
     }
 
+    schema_: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1)
+    grammar: str | None = None
+    disable_any_whitespace: bool = False
+    origin: SkipJsonSchema[str] = "structured_outputs"  # the field that errors name
+
+
+class Options(Body):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        "chat_template": (),
+        "documents": ([],),
+        "function_call": ("none",),
+        "functions": ([],),
+        "guided_whitespace_pattern": (),
+        "logits_processors": ([],),
+        "prompt_embeds": (),
+        "return_tokens_as_token_ids": (False,),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+    }
+    embeds: ClassVar[bool] = False
+    fills_context: ClassVar[bool] = False  # when max_tokens is absent, even for a completion
+
     model: str | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+    n: int = Field(1, ge=1)
+    max_tokens: Count | None = None
     min_tokens: Count = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -118,18 +127,22 @@ class Options(Body):
     logit_bias: dict[Int32, float] = {}
     allowed_token_ids: TokenIds | None = Field(None, min_length=1)
     stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS),
+        list[Phrase],
         BeforeValidator(lambda stop: ([stop] if stop else []) if isinstance(stop, str) else stop),
     ] = []
     stop_token_ids: TokenIds = []
+    bad_words: list[Phrase] = []
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    echo: bool = False
+    structured_outputs: StructuredOutputs | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[Int32, Field(ge=-1)] | None = None
     priority: int = Field(0, ge=-(2**62), le=2**62)
-    cache_salt: str = ""
+    cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
     request_id: str | None = Field(None, max_length=256)
     stream: bool = False
@@ -143,29 +156,13 @@ class Options(Body):
         return self
 
 
-def join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts: list[Any] = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else "text"
-        if kind != "text":
-            raise ValueError(f"only text parts are supported, not {kind!r}")
-        texts.append(part.get("text") if isinstance(part, dict) else part)
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("a text part must hold a string")
-    return "\n".join(texts)
+class EmbeddingOptions(Options):
+    embeds: ClassVar[bool] = True
 
+    encoding_format: Literal["float", "base64"] = "float"
 
-class Message(Body):
-    model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
-
-    role: str = Field(min_length=1)
-    content: Annotated[str, BeforeValidator(join_parts)] = ""
-
-
-class Chat(Body):
-    messages: list[Message] = Field(min_length=1)
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    @model_validator(mode="after")
+    def _once_and_whole(self) -> Self:
+        if self.stream or self.n != 1:
+            raise RequestError("stream and n do not apply to embeddings")
+        return self

@@ -8,7 +8,8 @@ from typing import Literal
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ValidationError
 
-from tailrace_gateway.frontend.call import Call, Model, Presentation
+from tailrace_gateway.frontend.call import Call, Presentation
+from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.choice import Decoding
 from tailrace_shared.errors import RequestError, UnknownStreamError
 from tailrace_shared.events import FORMAT_VERSION, ID_BYTES

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from tailrace_gateway.frontend.call import Call
-from tailrace_gateway.frontend.choice import ChoiceDecoder, Delta
+from tailrace_gateway.frontend.choice import ChoiceDecoder
+from tailrace_gateway.frontend.delta import Delta
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.events import ABRUPT, Fold, expired
-from tailrace_shared.v1.events_pb2 import Event, Request
+from tailrace_shared.v1.events_pb2 import Event, Request, Score
 
 CLIENT_CLOSED_REQUEST = 499
 MAX_UNREAD = 256
@@ -27,6 +28,23 @@ class OpenChoice:
     request: Request
     fold: Fold
     decoder: ChoiceDecoder
+    prompt_scores: list[Score] = field(default_factory=list)
+
+    def decode(self, event: Event) -> Delta | None:
+        finish, tokens = event.finish, event.tokens
+        if not (finish or tokens.ids):
+            piece = event.prompt_scores
+            self.prompt_scores += piece.scores[len(self.prompt_scores) - piece.start :]
+            return None
+        delta = self.decoder.feed(tokens.ids, last=bool(finish))
+        delta.num_cached_tokens = tokens.num_cached_tokens
+        if scores := tokens.scores:
+            delta.scores = scores[: len(delta.token_ids)]
+        if self.prompt_scores:
+            delta.prompt_scores, self.prompt_scores = self.prompt_scores, []
+        if finish:
+            delta.embedding = event.embedding.values
+        return delta
 
 
 class Stream:
@@ -41,15 +59,18 @@ class Stream:
         self.call, self._bus, self._on_end = call, bus, on_end
         self.id: str | None = None  # if it is resumable
         self.has_reader = True
+        self.on_delta: Callable[[Delta], None] | None = None
         self._open = {
             request.id: OpenChoice(
-                request, Fold(), ChoiceDecoder(index, call.model.tokenizer, call.decoding)
+                request,
+                Fold(),
+                ChoiceDecoder(index, call.model.tokenizer, call.decoding, request.id),
             )
             for index, request in enumerate(call.requests)
         }
         self._unread: list[Delta] = []
         self._last_unread: dict[int, Delta] = {}
-        self._error: RequestError | None = None
+        self.error: RequestError | None = None
         self._news = asyncio.Event()
         self._resumable = call.resumable
         self._attach()
@@ -62,7 +83,7 @@ class Stream:
             self._news.clear()
             await self._news.wait()
         if not self._unread:
-            raise self._error or StopAsyncIteration
+            raise self.error or StopAsyncIteration
         deltas, self._unread, self._last_unread = self._unread, [], {}
         return deltas
 
@@ -79,14 +100,14 @@ class Stream:
         if not self._resumable:
             self.close(error)
         elif self._open and self.has_reader:
-            self.has_reader, self._error = False, error or cancelled()
+            self.has_reader, self.error = False, error or cancelled()
             self._news.set()
 
     def close(self, error: RequestError | None = None) -> None:
         """Cancel whatever still runs."""
         if self._open:
             error = error or cancelled()
-            self._error = self._error or error
+            self.error = self.error or error
             while self._open:
                 self._bus.cancel(self._open.popitem()[1].request, error.message)
             self._end()
@@ -95,14 +116,14 @@ class Stream:
         choice = self._open.get(event.request_id)
         if not choice or not choice.fold.accept(event):
             return
-        finish, tokens = event.finish, event.tokens
+        finish = event.finish
         if finish in ABRUPT:
             self.close(failure(event))
             return
-        if not (finish or tokens.ids):
+        if not (delta := choice.decode(event)):
             return
-        delta = choice.decoder.feed(tokens.ids, last=bool(finish))
-        delta.num_cached_tokens = tokens.num_cached_tokens
+        if self.on_delta:
+            self.on_delta(delta)
         if self.has_reader:
             self._queue(delta)
         if delta.finish_reason:

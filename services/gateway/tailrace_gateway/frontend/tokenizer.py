@@ -3,11 +3,11 @@
 import asyncio
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from tailrace_gateway.frontend.options import Chat
-from tailrace_shared.checkpoint import TOKENIZER_FILES, Checkpoint
+from tailrace_gateway.frontend.chat import Chat
+from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 OFF_LOOP_CHARACTERS = 4096
@@ -49,7 +49,7 @@ BYTE_OF = byte_level_alphabet()
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         self._template = read_template(chat_template)
-        self._wrapper = load_tokenizer(checkpoint)
+        self._wrapper = checkpoint.load_tokenizer()
         self._backend = backend = self._wrapper.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -58,6 +58,7 @@ class Tokenizer:
         decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
         self._decoders = {each.get("type") for each in (decoder, *decoder.get("decoders", ()))}
         self._anchor = backend.encode("a", add_special_tokens=False).ids
+        self.size: int = backend.get_vocab_size()
         self._bytes: dict[int, bytes] = {}
 
     async def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
@@ -89,7 +90,8 @@ class Tokenizer:
         opens_reply = chat.add_generation_prompt is not False and not chat.continue_final_message
         try:
             text: str = self._wrapper.apply_chat_template(
-                [message.model_dump() for message in chat.messages],
+                [message.for_template() for message in chat.messages],
+                tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
                 chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=opens_reply,
@@ -101,6 +103,24 @@ class Tokenizer:
                 f"the chat template refused the messages: {first_line(error)}", "messages"
             ) from error
         return text
+
+    @property
+    def template(self) -> str:
+        return str(self._template or self._wrapper.chat_template)
+
+    def ids_of(self, *tokens: str) -> list[int]:
+        """Of those that the vocabulary has."""
+        return [found for found in map(self._backend.token_to_id, tokens) if found is not None]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is spelt as OpenAI spells it, so that no two tokens look alike."""
+        try:
+            return self.token_bytes(token).decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token))
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text that has begun. It may be part of a character."""
@@ -121,27 +141,6 @@ class Tokenizer:
         # After an anchor, because decoders drop the space that opens a text.
         before, after = (self._backend.decode(self._anchor + ids) for ids in ([], [token]))
         return str(after[len(before) :]).encode()
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, which errors found earlier skip
-
-    folder = checkpoint.tokenizer_folder
-    # Given no files, Transformers makes an empty tokenizer instead of failing.
-    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
-        raise StartupError(f"{folder} has no tokenizer.json: name a tokenizer with --tokenizer")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=checkpoint.trust_remote_code
-        )
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise StartupError(
-            f"cannot load the tokenizer of {checkpoint.source} ({first_line(error)}): "
-            "name another with --tokenizer"
-        ) from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise StartupError(f"{checkpoint.source} has no fast tokenizer: name one with --tokenizer")
-    return tokenizer
 
 
 def read_template(template: str | None) -> str | None:

@@ -1,7 +1,7 @@
 """Token counts of a call."""
 
 from tailrace_gateway.frontend.call import Call
-from tailrace_gateway.frontend.choice import Delta
+from tailrace_gateway.frontend.delta import Delta
 
 
 class Usage:

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tailrace_gateway.access import Access
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.grpc.callers import KeyCheck
 from tailrace_gateway.grpc.service import Inference
-from tailrace_gateway.openai_api.requests import MAX_BODY_BYTES
 from tailrace_gateway.ports import address_of
 from tailrace_shared.errors import StartupError
 from tailrace_shared.v1 import inference_pb2, inference_pb2_grpc
@@ -21,7 +23,6 @@ SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 FLUSH_SECONDS = 2
 HEALTH_SECONDS = 0.2
 OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.keepalive_time_ms", 60_000),  # finds clients that vanished, to free their requests
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -30,10 +31,16 @@ OPTIONS = [
 
 
 @contextlib.asynccontextmanager
-async def serve_grpc(frontend: Frontend, placeholder: socket.socket) -> AsyncIterator[str]:
+async def serve_grpc(
+    frontend: Frontend, placeholder: socket.socket, access: Access
+) -> AsyncIterator[str]:
     """Yields the address. gRPC cannot adopt a socket, so `placeholder` only held the port."""
-    server = grpc.aio.server(options=OPTIONS)
-    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(frontend), server)
+    limits = [
+        ("grpc.max_receive_message_length", frontend.limits.max_body_bytes),
+        ("grpc.max_concurrent_streams", frontend.limits.max_session_streams),
+    ]
+    server = grpc.aio.server(interceptors=[KeyCheck(access)], options=OPTIONS + limits)
+    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(frontend, access), server)
     statuses = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(statuses, server)
     names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -41,7 +48,10 @@ async def serve_grpc(frontend: Frontend, placeholder: socket.socket) -> AsyncIte
     address = address_of(placeholder)
     placeholder.close()
     try:
-        server.add_insecure_port(address)
+        if credentials := tls(access):
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(f"cannot listen on {address}: check --grpc-port") from error
     reporter = asyncio.create_task(report_health(frontend, statuses))
@@ -55,10 +65,17 @@ async def serve_grpc(frontend: Frontend, placeholder: socket.socket) -> AsyncIte
         await server.stop(FLUSH_SECONDS)
 
 
+def tls(access: Access) -> grpc.ServerCredentials | None:
+    if not (chain := access.settings.ssl_certfile):
+        return None
+    key = access.settings.ssl_keyfile or chain
+    return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(chain).read_bytes())])
+
+
 async def report_health(frontend: Frontend, statuses: Any) -> None:
     answer, last = health_pb2.HealthCheckResponse, None
     while True:
-        ready = any(frontend.max_model_len(model) for model in frontend.models)
+        ready = any(map(frontend.catalog.is_ready, frontend.catalog.models))
         if ready != last:
             for name in "", SERVICE:
                 await statuses.set(name, answer.SERVING if ready else answer.NOT_SERVING)

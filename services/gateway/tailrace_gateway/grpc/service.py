@@ -2,18 +2,17 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
 
-from grpc.aio import ServicerContext
-
+from tailrace_gateway.access import Access
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.options import EmbeddingOptions
 from tailrace_gateway.frontend.stream import Stream
-from tailrace_gateway.grpc.messages import Answer, parse_request, responses, status_of
+from tailrace_gateway.grpc.callers import Context, caller_of
+from tailrace_gateway.grpc.requests import parse_request, plain
+from tailrace_gateway.grpc.responses import Answer, responses, status_of
 from tailrace_gateway.grpc.session import Session
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1 import inference_pb2 as pb
-
-Context = ServicerContext[Any, Any]
 
 
 @contextlib.asynccontextmanager
@@ -25,8 +24,8 @@ async def statuses(context: Context) -> AsyncIterator[None]:
 
 
 class Inference:
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, frontend: Frontend, access: Access) -> None:
+        self._frontend, self._access = frontend, access
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with statuses(context):
@@ -41,36 +40,47 @@ class Inference:
             await send(await self._start(request, context, stream=True), context)
 
     async def Session(self, requests: AsyncIterator[pb.SessionRequest], context: Context) -> None:
-        await Session(self._frontend, context).run(requests)
+        await Session(self._frontend, context, caller_of(context, self._access)).run(requests)
 
     async def Resume(self, request: pb.ResumeRequest, context: Context) -> None:
         async with statuses(context):
             await send(
-                await self._frontend.resume(request.stream_id), context, request.last_event_id
+                await self._frontend.resume(request.stream_id, caller_of(context, self._access)),
+                context,
+                request.last_event_id,
             )
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         async with statuses(context):
-            await self._frontend.cancel(request.stream_id)
+            await self._frontend.cancel(request.stream_id, caller_of(context, self._access))
         return pb.CancelResponse()
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(
-            models=[
-                pb.Model(name=name, max_model_len=self._frontend.max_model_len(model))
-                for model in self._frontend.models
-                for name in model.names
-            ]
-        )
+        listings = self._frontend.catalog.listings()
+        return pb.ListModelsResponse(models=[pb.Model(**each._asdict()) for each in listings])
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with statuses(context):
+            if not request.texts:
+                raise RequestError("texts must not be empty", "texts")
+            options, caller = (
+                EmbeddingOptions.parse(plain(request)),
+                caller_of(context, self._access),
+            )
+            stream = await self._frontend.open(list(request.texts), options, caller)
+            try:
+                vectors = [{"values": each.embedding} for each in await stream.collect()]
+            finally:
+                stream.leave()
+        return pb.EmbedResponse(embeddings=vectors, usage=Answer(stream.call).message([]).usage)
 
     async def _start(
         self, request: pb.GenerateRequest, context: Context, *, stream: bool
     ) -> Stream:
-        source, options = parse_request(request, stream=stream)
-        call = await self._frontend.prepare(source, options, seconds_left=context.time_remaining())
-        return await self._frontend.start(call)
+        source, options = parse_request(request, self._frontend.limits, stream=stream)
+        return await self._frontend.open(source, options, caller_of(context, self._access))
 
 
 async def send(stream: Stream, context: Context, seen: int = 0) -> None:

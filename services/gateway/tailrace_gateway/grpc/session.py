@@ -2,21 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 import structlog
 from grpc.aio import ServicerContext
 
+from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.stream import Stream
-from tailrace_gateway.grpc.messages import parse_request, responses, status_of
+from tailrace_gateway.grpc.requests import parse_request
+from tailrace_gateway.grpc.responses import responses, status_of
 from tailrace_shared.errors import RequestError, internal_error
 from tailrace_shared.v1.inference_pb2 import End, SessionRequest, SessionResponse
 
 log = structlog.get_logger()
-
-MAX_OPEN = 1024
 
 
 @dataclass(slots=True)
@@ -27,9 +27,12 @@ class Slot:
 
 class Session:
     def __init__(
-        self, frontend: Frontend, context: ServicerContext[SessionRequest, SessionResponse]
+        self,
+        frontend: Frontend,
+        context: ServicerContext[SessionRequest, SessionResponse],
+        caller: Caller,
     ) -> None:
-        self._frontend, self._context = frontend, context
+        self._frontend, self._context, self._caller = frontend, context, caller
         self._slots: dict[str, Slot] = {}
         self._writing = asyncio.Lock()  # gRPC allows one write at a time
 
@@ -51,9 +54,9 @@ class Session:
             return RequestError("set one of generate, resume and cancel")
         if request.tag in self._slots:
             return RequestError("an open request has this tag", status=HTTPStatus.CONFLICT)
-        if len(self._slots) >= MAX_OPEN:
+        if len(self._slots) >= (most := self._frontend.limits.max_session_streams):
             return RequestError(
-                f"a session holds at most {MAX_OPEN} open requests",
+                f"a session holds at most {most} open requests (--max-session-streams)",
                 status=HTTPStatus.TOO_MANY_REQUESTS,
             )
         return None
@@ -87,11 +90,10 @@ class Session:
 
     async def _open(self, request: SessionRequest) -> Stream:
         if request.HasField("resume"):
-            return await self._frontend.resume(request.resume.stream_id)
-        source, options = parse_request(request.generate, stream=True)
-        left = self._context.time_remaining()
-        call = await self._frontend.prepare(source, options, seconds_left=left)
-        return await self._frontend.start(call)
+            return await self._frontend.resume(request.resume.stream_id, self._caller)
+        source, options = parse_request(request.generate, self._frontend.limits, stream=True)
+        caller = replace(self._caller, seconds_left=self._context.time_remaining())
+        return await self._frontend.open(source, options, caller)
 
     async def _end(self, tag: str, error: RequestError | None) -> None:
         end = End()

@@ -1,116 +1,110 @@
-"""The HTTP routes."""
+"""The gateway's HTTP routes."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
+from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from tailrace_gateway.frontend.call import Model
+from tailrace_gateway.access import Access
+from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.frontend.chat import Chat
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits import check_depth, check_size
+from tailrace_gateway.frontend.options import Body
+from tailrace_gateway.frontend.prompts import tokenize
 from tailrace_gateway.frontend.stream import cancelled
-from tailrace_gateway.http.responses import GenerationResponse, error_response, json_response
-from tailrace_gateway.openai_api.requests import BODIES, MAX_BODY_BYTES, parse_json
-from tailrace_gateway.openai_api.responses import Json
-from tailrace_shared.errors import RequestError, UnavailableError, internal_error
+from tailrace_gateway.http.responses import GenerationResponse, json_response
+from tailrace_gateway.openai_api.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
+from tailrace_shared.errors import RequestError
+from tailrace_shared.validation import check_token_ids
 
 
-def create_app(frontend: Frontend) -> FastAPI:
-    app = FastAPI(title="Tailrace", openapi_url=None)
-    started = int(time.time())
+class Routes:
+    def __init__(self, frontend: Frontend, access: Access) -> None:
+        self._frontend, self._catalog, self._access = frontend, frontend.catalog, access
+        self._started = int(time.time())
+        self.router = router = APIRouter()
+        for path, body in BODIES.items():
+            self._post(path, body, self.generate)
+        self._post("/tokenize", TokenizeBody, self.tokenize)
+        self._post("/detokenize", DetokenizeBody, self.detokenize)
+        router.get("/v1/streams/{stream_id}")(self.resume)
+        router.delete("/v1/streams/{stream_id}", status_code=HTTPStatus.NO_CONTENT)(self.cancel)
+        router.get("/v1/models")(self.models)
 
-    async def generate(request: Request) -> Response:
-        data = parse_json(await read_body(request))
+    async def generate(self, request: Request) -> Response:
+        data = await self._read(request)
         if isinstance(data, dict) and (request_id := request.headers.get("x-request-id")):
             data["request_id"] = request_id
         body = BODIES[request.scope["route"].path].parse(data)
-        call = await frontend.prepare(body.source(), body)
-        return GenerationResponse(await frontend.start(call), sse=body.stream)
+        stream = await self._frontend.open(body.source(), body, self._caller(request))
+        return GenerationResponse(stream, sse=body.stream)
 
-    for path in BODIES:
-        app.post(path)(generate)
+    async def resume(self, stream_id: str, request: Request) -> Response:
+        seen = request.headers.get("last-event-id") or "0"
+        if not (seen.isascii() and seen.isdigit() and len(seen) < 20):
+            raise RequestError("Last-Event-ID must be the id of one of the stream's events")
+        stream = await self._frontend.resume(stream_id, self._caller(request))
+        return GenerationResponse(stream, sse=True, last_event_id=int(seen))
 
-    @app.get("/v1/streams/{stream_id}")
-    async def resume(stream_id: str, request: Request) -> Response:
-        seen = last_event_id(request)
-        return GenerationResponse(await frontend.resume(stream_id), sse=True, last_event_id=seen)
-
-    @app.delete("/v1/streams/{stream_id}")
-    async def cancel(stream_id: str) -> Response:
-        await frontend.cancel(stream_id)
+    async def cancel(self, stream_id: str, request: Request) -> Response:
+        await self._frontend.cancel(stream_id, self._caller(request))
         return Response(status_code=HTTPStatus.NO_CONTENT)
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        entry = {"object": "model", "created": started, "owned_by": "tailrace"}
+    async def tokenize(self, request: Request) -> Response:
+        body = TokenizeBody.parse(data := await self._read(request))
+        model = self._catalog.find(body.model)[0]
+        source = Chat.parse(data) if body.prompt is None else [body.prompt]
+        [tokens] = await tokenize(model.tokenizer, source, body.add_special_tokens)
+        texts = list(map(model.tokenizer.token_text, tokens)) if body.return_token_strs else None
+        limit = self._catalog.card(model).max_model_len
+        return json_response(
+            {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        body = DetokenizeBody.parse(await self._read(request))
+        model = self._catalog.find(body.model)[0]
+        check_token_ids(body.tokens, self._catalog.card(model), "tokens")
+        return json_response(
+            {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}
+        )
+
+    async def models(self) -> Response:
+        entry = {"object": "model", "created": self._started, "owned_by": "tailrace"}
         data = [
-            {"id": name, **entry, "max_model_len": frontend.max_model_len(model)}
-            for model in frontend.models
-            for name in model.names
+            {"id": name, **entry, "max_model_len": length, "parent": parent}
+            for name, length, parent in self._catalog.listings()
         ]
         return json_response({"object": "list", "data": data})
 
-    @app.get("/health")
-    async def health() -> Response:
-        report = {model.names[0]: model_health(frontend, model) for model in frontend.models}
-        # One model without engines must not take the gateway, and the others, out of service.
-        ready = [bool(each["engines"]) for each in report.values()]
-        status = "ok" if all(ready) else "degraded" if any(ready) else "unavailable"
-        code = HTTPStatus.OK if any(ready) else HTTPStatus.SERVICE_UNAVAILABLE
-        return json_response({"status": status, "models": report}, code)
+    def _post(
+        self, path: str, body: type[Body], handler: Callable[[Request], Awaitable[Response]]
+    ) -> None:
+        """Handlers parse for themselves, so the spec is told of the body."""
+        place = (
+            f"#/paths/{path.replace('/', '~1')}/post/requestBody/content/application~1json/schema"
+        )
+        schema = body.model_json_schema(ref_template=f"{place}/$defs/{{model}}")
+        described = {"required": True, "content": {"application/json": {"schema": schema}}}
+        self.router.post(path, openapi_extra={"requestBody": described})(handler)
 
-    for kind in RequestError, HTTPException, Exception:
-        app.add_exception_handler(kind, handle_error)
-    return app
+    def _caller(self, request: Request) -> Caller:
+        trace = request.headers.get("traceparent"), request.headers.get("tracestate")
+        return Caller("http", request.scope["tenant"], *trace, is_capped=self._access.is_shared)
 
-
-async def handle_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        response = error_response(RequestError(error.detail, status=error.status_code))
-        response.headers.update(error.headers or {})
-        return response
-    if not isinstance(error, RequestError):
-        error = internal_error()
-    return error_response(error)
-
-
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise RequestError(
-                    f"the request must be at most {MAX_BODY_BYTES} bytes",
-                    status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-                )
-    except ClientDisconnect:
-        raise cancelled() from None
-    return bytes(body)
-
-
-def last_event_id(request: Request) -> int:
-    text = request.headers.get("last-event-id") or "0"
-    if not (text.isascii() and text.isdigit() and len(text) < 20):
-        raise RequestError("Last-Event-ID must be the id of one of the stream's events")
-    return int(text)
-
-
-def model_health(frontend: Frontend, model: Model) -> Json:
-    try:
-        engines = frontend.engines(model)
-    except UnavailableError as error:
-        return {"engines": [], "error": error.message}
-    return {
-        "engines": [
-            {
-                "id": engine.engine_id,
-                "partitions": list(engine.request_partitions),
-                "running": engine.load.running,
-                "waiting": engine.load.waiting,
-                "kv_cache_usage": engine.load.kv_cache_usage,
-            }
-            for engine in engines
-        ]
-    }
+    async def _read(self, request: Request) -> Any:
+        body, limits = bytearray(), self._frontend.limits
+        check_size(int(request.headers.get("content-length", 0)), limits)
+        try:
+            async for piece in request.stream():
+                body += piece
+                check_size(len(body), limits)
+        except ClientDisconnect:
+            raise cancelled() from None
+        check_depth(data := parse_json(bytes(body)), limits)
+        return data

@@ -9,11 +9,13 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tailrace_gateway.frontend.stream import Stream
-from tailrace_gateway.openai_api.responses import Answer, Json, error_body, one_line
+from tailrace_gateway.openai_api.encoding import Json, error_body, one_line
+from tailrace_gateway.openai_api.responses import Answer
 from tailrace_shared.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
 HEADER_SAFE = "".join(map(chr, range(0x21, 0x7F)))
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -26,7 +28,9 @@ def json_response(content: Json, status: int = 200) -> Response:
 
 
 def error_response(error: RequestError) -> Response:
-    return json_response(error_body(error), error.status)
+    response = json_response(error_body(error), error.status)
+    response.headers.update(ERROR_HEADERS.get(error.status, {}))
+    return response
 
 
 def frames(chunks: Iterable[Json]) -> bytes:

@@ -6,10 +6,10 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
+from fastapi import FastAPI
 
-from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.http.app import create_app
-from tailrace_gateway.ports import port_errors
+from tailrace_gateway.ports import address_of, port_errors
+from tailrace_gateway.settings import AccessSettings
 
 BACKLOG = 4096
 FLUSH_SECONDS = 2
@@ -22,12 +22,17 @@ class Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serve_http(frontend: Frontend, listener: socket.socket) -> AsyncIterator[None]:
+async def serve_http(
+    app: FastAPI, listener: socket.socket, access: AccessSettings
+) -> AsyncIterator[str]:
+    """Yields the URL."""
     host, port = listener.getsockname()[:2]
     with port_errors(host, port, "--port"):
         listener.listen(BACKLOG)
     config = uvicorn.Config(
-        create_app(frontend),
+        app,
+        ssl_certfile=access.ssl_certfile,
+        ssl_keyfile=access.ssl_keyfile,
         http="httptools",
         ws="none",
         lifespan="off",
@@ -41,8 +46,7 @@ async def serve_http(frontend: Frontend, listener: socket.socket) -> AsyncIterat
     server = Server(config)
     task = asyncio.create_task(server.serve([listener]))
     try:
-        yield
+        yield f"http{'s' * bool(access.ssl_certfile)}://{address_of(listener)}"
     finally:
-        await frontend.drain(0)
         server.should_exit = True
         await task

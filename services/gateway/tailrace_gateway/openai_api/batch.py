@@ -4,16 +4,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-import structlog
-
-from tailrace_gateway.frontend.choice import Delta
+from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.frontend.delta import Delta
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits import check_depth
 from tailrace_gateway.frontend.stream import Stream
+from tailrace_gateway.openai_api.encoding import Json, error_body, one_line
 from tailrace_gateway.openai_api.requests import BODIES, parse_json
-from tailrace_gateway.openai_api.responses import Answer, Json, error_body, one_line
-from tailrace_shared.errors import RequestError, internal_error
-
-log = structlog.get_logger()
+from tailrace_gateway.openai_api.responses import Answer
+from tailrace_shared.errors import RequestError
 
 RESULT_VERSION = 1
 MAX_ID_LENGTH = 1024
@@ -62,7 +61,11 @@ class Ticket:
 
 
 async def run_line(
-    frontend: Frontend, ticket: Ticket, line: Json, on_chunk: ChunkSink | None = None
+    frontend: Frontend,
+    ticket: Ticket,
+    line: Json,
+    caller: Caller,
+    on_chunk: ChunkSink | None = None,
 ) -> Json:
     """The whole response, or RequestError. `on_chunk` gets the chunks of a streamed job first."""
     url, data = line.get("url"), line.get("body")
@@ -74,22 +77,16 @@ async def run_line(
         raise RequestError("body must be a JSON object", "body")
     if data.get("resumable"):
         raise RequestError("a job cannot be resumable: it is run again by itself", "resumable")
+    check_depth(data, frontend.limits)
     own: dict[str, Any] = {
         "seed": int.from_bytes(ticket.digest[-8:]),
         "request_id": ticket.digest[:16].hex(),
     }
     body = BODIES[url].parse(data | {k: v for k, v in own.items() if data.get(k) is None})
-    try:
-        call = await frontend.prepare(body.source(), body, is_job=True)
-    except RequestError:
-        raise
-    except Exception as error:  # a job that ended its process would do so again on every run
-        log.exception("a job failed", id=ticket.id)
-        raise internal_error() from error
-    stream = await frontend.start(call)
+    stream = await frontend.open(body.source(), body, caller)
     try:
         wholes = await (relay(stream, on_chunk) if body.stream and on_chunk else stream.collect())
-        return Answer(call).whole(wholes)
+        return Answer(stream.call).whole(wholes)
     finally:
         stream.leave()
 

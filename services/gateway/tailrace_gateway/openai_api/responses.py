@@ -1,66 +1,33 @@
 """Deltas as OpenAI chunks, and joined deltas as OpenAI responses."""
 
+import base64
+from array import array
 from collections.abc import Iterable
-from http import HTTPStatus
-from typing import Any
-
-import orjson
 
 from tailrace_gateway.frontend.call import Call
-from tailrace_gateway.frontend.choice import Delta
+from tailrace_gateway.frontend.delta import Delta, ToolCall
 from tailrace_gateway.frontend.usage import Usage
-from tailrace_shared.errors import RequestError
-
-Json = dict[str, Any]
-ERROR_TYPES: dict[int, str] = {
-    HTTPStatus.BAD_REQUEST: "BadRequestError",
-    HTTPStatus.NOT_FOUND: "NotFoundError",
-    HTTPStatus.GONE: "ExpiredError",
-    HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",
-    HTTPStatus.GATEWAY_TIMEOUT: "TimeoutError",
-}
-
-
-def one_line(content: Json) -> bytes:
-    """JSON without the characters that some clients, httpx among them, take for line ends."""
-    line = orjson.dumps(content)
-    if not line.isascii():
-        for character in "\x85\u2028\u2029":
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
-    return line
-
-
-def error_body(error: RequestError) -> Json:
-    fallback = "BadRequestError" if error.status < 500 else "InternalServerError"
-    kind = ERROR_TYPES.get(error.status, fallback)
-    return {
-        "error": {
-            "message": error.message,
-            "type": kind,
-            "param": error.param,
-            "code": error.status,
-        }
-    }
+from tailrace_gateway.openai_api import logprobs
+from tailrace_gateway.openai_api.encoding import Json
 
 
 class Answer:
-    """Writes one call's response, either as `opening`, `chunk`s and `closing`, or `whole`."""
+    """Writes one call's response, either as `opening`, `chunks` and `closing`, or `whole`."""
 
     def __init__(self, call: Call) -> None:
+        self._call, self._shown, self._usage = call, call.presentation, Usage(call)
         shown = call.presentation
-        self._call, self._is_chat, self._with_ids = call, shown.is_chat, shown.with_token_ids
-        self._final_usage, self._running_usage = shown.final_usage, shown.running_usage
-        self._usage = Usage(call)
-        self._unopened = set(range(len(call.requests)))
+        self._every_delta = shown.with_token_ids or shown.with_logprobs
+        self._offsets: dict[int, int] = {}  # in the text of each choice that has begun
         self._head: Json = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{shown.request_id}",
-            "object": "chat.completion.chunk" if self._is_chat else "text_completion",
+            "id": f"{'chatcmpl' if shown.is_chat else 'cmpl'}-{shown.request_id}",
+            "object": "chat.completion.chunk" if shown.is_chat else "text_completion",
             "created": shown.created,
             "model": shown.model_name,
         }
 
     def opening(self) -> list[Json]:
-        if not self._is_chat:
+        if not self._shown.is_chat:
             return []
         role = {
             "delta": {"role": "assistant", "content": ""},
@@ -68,7 +35,7 @@ class Answer:
             "finish_reason": None,
         }
         chunks = [self._envelope({"index": i, **role}) for i in range(len(self._call.requests))]
-        if self._with_ids:
+        if self._shown.with_token_ids:
             chunks[0]["prompt_token_ids"] = self._call.prompts[0]
         return chunks
 
@@ -76,51 +43,85 @@ class Answer:
         chunks = []
         for delta in deltas:
             self._usage.add(delta)
-            if delta.text or delta.finish_reason or self._with_ids:
-                content = (
-                    {"delta": {"content": delta.text}} if self._is_chat else {"text": delta.text}
-                )
-                chunks.append(self._envelope(self._choice(delta, content)))
+            says = delta.text or delta.finish_reason or delta.reasoning or delta.tool_calls
+            if says or self._every_delta or delta.index not in self._offsets:
+                chunks.append(self._envelope(self._choice(delta, "delta")))
         return chunks
 
     def closing(self) -> list[Json]:
-        return (
-            [{**self._head, "choices": [], "usage": self._usage_json()}]
-            if self._final_usage
-            else []
-        )
+        usage = {**self._head, "choices": [], "usage": self._usage_json()}
+        return [usage] if self._shown.final_usage else []
 
-    def whole(self, wholes: Iterable[Delta]) -> Json:
-        choices = []
+    def whole(self, wholes: list[Delta]) -> Json:
         for whole in wholes:
             self._usage.add(whole)
-            message = {"message": {"role": "assistant", "content": whole.text}}
-            choices.append(self._choice(whole, message if self._is_chat else {"text": whole.text}))
+        if self._shown.embedding_format:
+            return self._embeddings(wholes)
+        choices = [self._choice(whole, "message") for whole in wholes]
         response = {**self._head, "choices": choices, "usage": self._usage_json()}
-        if self._is_chat:
+        if self._shown.is_chat:
             response["object"] = "chat.completion"
-            if self._with_ids:
+            for choice in choices:
+                if "prompt_logprobs" in choice:
+                    response["prompt_logprobs"] = choice.pop("prompt_logprobs")
+            if self._shown.with_token_ids:
                 response["prompt_token_ids"] = self._call.prompts[0]
         return response
 
-    def _choice(self, delta: Delta, content: Json) -> Json:
-        choice = {
-            "index": delta.index,
-            **content,
+    def _choice(self, delta: Delta, chat_key: str) -> Json:
+        shown, index, is_first = self._shown, delta.index, delta.index not in self._offsets
+        choice: Json = {
+            "index": index,
+            chat_key if shown.is_chat else "text": message(delta, chat_key)
+            if shown.is_chat
+            else delta.text,
             "logprobs": None,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
-        if self._with_ids:
+        if is_first:
+            self._open(choice, delta)
+        if shown.with_token_ids:
             choice["token_ids"] = delta.token_ids
-            if not self._is_chat and delta.index in self._unopened:
-                self._unopened.remove(delta.index)
-                choice["prompt_token_ids"] = self._call.prompts[delta.index // self._call.n]
+        if shown.with_logprobs:
+            choice["logprobs"] = self._logprobs(delta, echoing=is_first and bool(shown.echoes))
         return choice
+
+    def _open(self, choice: Json, delta: Delta) -> None:
+        shown, which = self._shown, delta.index // self._call.n
+        self._offsets[delta.index], prompt = 0, self._call.prompts[which]
+        if shown.echoes:
+            choice["text"] = shown.echoes[which] + delta.text
+        if shown.with_token_ids and not shown.is_chat:
+            choice["prompt_token_ids"] = prompt
+        if shown.with_prompt_logprobs:
+            tokenizer = self._call.model.tokenizer
+            choice["prompt_logprobs"] = logprobs.for_prompt(tokenizer, prompt, delta.prompt_scores)
+
+    def _logprobs(self, delta: Delta, *, echoing: bool) -> Json:
+        tokenizer, index = self._call.model.tokenizer, delta.index
+        if self._shown.is_chat:
+            return logprobs.for_chat(tokenizer, delta.token_ids, delta.scores)
+        tokens = self._call.prompts[index // self._call.n] * echoing + delta.token_ids
+        scores = [None, *delta.prompt_scores, *delta.scores] if echoing else delta.scores
+        made, self._offsets[index] = logprobs.for_completion(
+            tokenizer, tokens, scores, self._offsets[index]
+        )
+        return made
+
+    def _embeddings(self, wholes: list[Delta]) -> Json:
+        def encoded(whole: Delta) -> object:
+            if self._shown.embedding_format == "float":
+                return list(whole.embedding)
+            return base64.b64encode(array("f", whole.embedding)).decode()
+
+        data = [{"object": "embedding", "index": w.index, "embedding": encoded(w)} for w in wholes]
+        head = {**self._head, "id": f"embd-{self._shown.request_id}", "object": "list"}
+        return {**head, "data": data, "usage": self._usage_json()}
 
     def _envelope(self, choice: Json) -> Json:
         chunk = {**self._head, "choices": [choice]}
-        if self._running_usage:
+        if self._shown.running_usage:
             chunk["usage"] = self._usage_json()
         return chunk
 
@@ -132,3 +133,25 @@ class Answer:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+
+
+def message(delta: Delta, kind: str) -> Json:
+    is_whole = kind == "message"
+    made: Json = {"role": "assistant"} if is_whole else {}
+    if delta.text or not (delta.tool_calls or delta.reasoning):
+        made["content"] = delta.text
+    elif is_whole:
+        made["content"] = None
+    if delta.reasoning:
+        made["reasoning"] = delta.reasoning
+    if delta.tool_calls:
+        made["tool_calls"] = [tool_call(call, indexed=not is_whole) for call in delta.tool_calls]
+    return made
+
+
+def tool_call(call: ToolCall, *, indexed: bool) -> Json:
+    made: Json = {"index": call.index} if indexed else {}
+    if not call.id:
+        return made | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return made | {"id": call.id, "type": "function", "function": function}

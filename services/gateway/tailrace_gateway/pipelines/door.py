@@ -5,9 +5,11 @@ import contextlib
 import hashlib
 from http import HTTPStatus
 
+from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits import check_size
 from tailrace_gateway.openai_api.batch import Ticket, read_line, run_line
-from tailrace_gateway.openai_api.responses import Json
+from tailrace_gateway.openai_api.encoding import Json
 from tailrace_gateway.pipelines.replies import ReplyTopics
 from tailrace_gateway.settings import PipelineSettings
 from tailrace_shared.bus.kafka.connection import Connection
@@ -34,7 +36,7 @@ class Reply:
     """One run of a job, as the records that it writes."""
 
     def __init__(self, writer: Writer, topic: str, item: Item, ticket: Ticket) -> None:
-        self._writer, self._topic, self._item, self._ticket = writer, topic, item, ticket
+        self._writer, self._topic, self.item, self._ticket = writer, topic, item, ticket
         self.count = 0
 
     async def chunk(self, chunk: Json) -> None:
@@ -42,9 +44,9 @@ class Reply:
 
     async def send(self, value: bytes, *, final: bool = True) -> None:
         headers = [
-            *self._item.record.headers,
+            *self.item.record.headers,
             VERSION_HEADER,
-            ("attempt", b"%d" % self._item.generation),
+            ("attempt", b"%d" % self.item.generation),
             ("seq", b"%d" % self.count),
             ("final", b"true" if final else b"false"),
         ]
@@ -62,7 +64,7 @@ class Pipelines:
         prefix = settings.reply_topic_prefix or connection.names.results
         self._reply_topics = ReplyTopics(connection, topics, prefix, self._topic)
         self._writer = Writer(connection, topics)
-        self._queue = WorkQueue(self, settings.max_open_jobs)
+        self.queue = WorkQueue(self, settings.max_open_jobs)
         self._running: dict[Item, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
@@ -71,15 +73,15 @@ class Pipelines:
         await self._connection.keep_trying(lambda: self._topics.ensure(specs))
         group = self._connection.names.jobs_group(self._topic)
         async with contextlib.aclosing(self._writer), asyncio.TaskGroup() as self._tasks:
-            self._tasks.create_task(consume(self._connection, self._topic, group, self._queue))
+            self._tasks.create_task(consume(self._connection, self._topic, group, self.queue))
             try:
                 await asyncio.Future()
             finally:
-                self._queue.stop_taking()
+                self.queue.stop_taking()
                 for task in self._running.values():
                     task.cancel()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._queue.flush(), FLUSH_SECONDS)
+                    await asyncio.wait_for(self.queue.flush(), FLUSH_SECONDS)
 
     def begin(self, item: Item) -> None:
         self._running[item] = self._tasks.create_task(self._work(item))
@@ -93,6 +95,7 @@ class Pipelines:
     async def _work(self, item: Item) -> None:
         record = item.record
         try:
+            check_size(len(record.value or b""), self._frontend.limits)
             custom_id, line = read_line(record.value)
             topic = await self._reply_topics.resolve(record.headers)
             place = f"{record.topic}:{record.partition}:{record.offset}"
@@ -117,10 +120,15 @@ class Pipelines:
 
     async def _run_when_possible(self, ticket: Ticket, line: Json, reply: Reply) -> Json:
         """A job waits for an engine or a broker as long as it takes."""
+        headers = {k: v.decode("latin-1") for k, v in reply.item.record.headers if v}
+        trace = headers.get("traceparent"), headers.get("tracestate")
+        caller = Caller("kafka", f"topic-{self._topic}", *trace, is_job=True)
+        catalog = self._frontend.catalog
         while True:
             try:
-                return await run_line(self._frontend, ticket, line, reply.chunk)
+                if any(map(catalog.is_ready, catalog.models)):
+                    return await run_line(self._frontend, ticket, line, caller, reply.chunk)
             except UnavailableError:
                 if reply.count:  # starting over would repeat chunks within one attempt
                     raise
-                await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)

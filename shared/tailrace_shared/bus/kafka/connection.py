@@ -40,6 +40,7 @@ class Connection:
             raise StartupError("name the brokers with --kafka HOST:PORT")
         self.settings, self.names = settings, Names(settings.topic_prefix)
         self.problem: str | None = None  # the last failure's cause
+        self.dead_letters = 0
         self.brokers = settings.brokers  # and those that the cluster names, once it has answered
         self._security = security_options(settings)
         # A request to join a group is held for up to a whole session.

@@ -71,6 +71,16 @@ class KafkaEngineBus:
             finally:
                 await self._hand_over()
 
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot take requests now."""
+        if not self.joined.is_set():
+            return self._connection.problem or "it has not joined its consumer groups yet"
+        return "it is shutting down" if self._leaving else self._announcer.outage
+
+    def backlog(self) -> int:
+        return sum(queue.backlog for queue in self._queues)
+
     def emit(self, events: Sequence[Event]) -> None:
         self._relay.emit(events)
 

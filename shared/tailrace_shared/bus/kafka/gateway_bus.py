@@ -48,7 +48,7 @@ class KafkaGatewayBus:
         self._specs = topics.for_models(model_keys)
         self._found: dict[str, TopicInfo] = {}
         self._router = Router()
-        self._replies = ReplyPool(connection, topics, gateway_id, pool_size, self._on_events)
+        self.replies = ReplyPool(connection, topics, gateway_id, pool_size, self._on_events)
         self._sinks: dict[bytes, Sink] = {}
         # A request stored twice would run twice.
         self._requests = Writer(connection, topics, idempotent=True)
@@ -67,7 +67,7 @@ class KafkaGatewayBus:
                 spans = await connection.keep_trying(self._connect)
                 ends = {partition: span.stop for partition, span in spans.items()}
                 self._tasks.create_task(reader.follow(connection, ends, self._on_status))
-                self._tasks.create_task(self._replies.run())
+                self._tasks.create_task(self.replies.run())
                 self._tasks.create_task(self._cancels.run())
                 try:
                     await self._announcer.run()
@@ -89,7 +89,7 @@ class KafkaGatewayBus:
         self.engines(model_key)
         is_job = requests[0].is_job
         topic = self._connection.names.requests(model_key, jobs=is_job)
-        reply = self._replies.lease(shared=is_job)
+        reply = self.replies.lease(shared=is_job)
         for request in requests:
             request.reply.CopyFrom(reply)
             self._sinks[request.id] = sink
@@ -122,7 +122,7 @@ class KafkaGatewayBus:
     def release(self, requests: Sequence[Request]) -> None:
         if [request for request in requests if self._sinks.pop(request.id, None)]:
             self._router.release(requests)
-            self._replies.release(requests[0].reply.topic)
+            self.replies.release(requests[0].reply.topic)
 
     async def lookup(self, position: Position) -> Request:
         self._check_link()
@@ -162,7 +162,7 @@ class KafkaGatewayBus:
         """Hearing its own sign of life shows that this gateway can both write and read."""
         if outage := self._announcer.outage:
             raise UnavailableError(outage)
-        if time.monotonic() - self._last_echo > STALE_SECONDS or not self._replies.ready.is_set():
+        if time.monotonic() - self._last_echo > STALE_SECONDS or not self.replies.ready.is_set():
             waiting = f"waiting for Kafka at {self._connection.settings.kafka}"
             raise UnavailableError(self._connection.problem or waiting)
 

@@ -1,6 +1,7 @@
 """Runs a work queue as a member of a consumer group."""
 
 import asyncio
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,11 +9,12 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 from aiokafka.errors import CommitFailedError, CoordinatorLoadInProgressError, IllegalStateError
 
-from tailrace_shared.bus.kafka.connection import RETRY_SECONDS, Connection
+from tailrace_shared.bus.kafka.connection import RETRY_SECONDS, TRANSIENT, Connection
 from tailrace_shared.bus.kafka.ledger import Commit
 from tailrace_shared.bus.kafka.reader import POLL_MS
 from tailrace_shared.bus.kafka.work_queue import WorkQueue
 
+BACKLOG_SECONDS = 2
 HEARTBEAT_MS = 500  # a member hears of a rebalance only in the answer to one
 FETCH_WAIT_MS = 200  # a partition that is resumed waits for the fetch in flight
 
@@ -55,6 +57,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         try:
             async with asyncio.TaskGroup() as self._tasks:
                 self._consumer.subscribe([self._topic], listener=self)
+                self._tasks.create_task(self._measure_backlog())
                 while True:
                     fetched = await self._consumer.getmany(timeout_ms=POLL_MS)
                     for partition, records in fetched.items():
@@ -64,6 +67,16 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         finally:
             self._tasks = None
             self._queue.leave()
+
+    async def _measure_backlog(self) -> None:
+        """A paused partition is not fetched, so its end must be asked for."""
+        while True:
+            await asyncio.sleep(BACKLOG_SECONDS)
+            if own := [self._at(partition) for partition in self._queue.lanes]:
+                with contextlib.suppress(*TRANSIENT):
+                    starts = await self._consumer.beginning_offsets(own)
+                    for each, end in (await self._consumer.end_offsets(own)).items():
+                        self._queue.note_end(each.partition, range(starts[each], end))
 
     def on_partitions_revoked(self, revoked: object) -> None:
         self._queue.revoke()

@@ -5,11 +5,14 @@ import heapq
 import itertools
 from collections.abc import Callable, Sequence
 
+from prometheus_client import CollectorRegistry
+
 from tailrace_shared.bus.kafka import reader
 from tailrace_shared.bus.kafka.connection import TRANSIENT, Connection
 from tailrace_shared.bus.kafka.names import SHARED
 from tailrace_shared.bus.kafka.records import Partition, Record
 from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.telemetry.metrics import watch
 from tailrace_shared.v1.events_pb2 import Position
 
 SHARD_SIZE = 32  # every fetch names all of a consumer's partitions, the idle ones too
@@ -56,6 +59,10 @@ class ReplyPool:
                 if len(self._free) >= LOW_WATER:
                     await self._low.wait()
             self.ready.set()
+
+    def publish(self, registry: CollectorRegistry) -> None:
+        watch(registry, "tailrace:reply_topics", "In the pool.", lambda: len(self._pool))
+        watch(registry, "tailrace:reply_topics_leased", "In use.", lambda: len(self._leased))
 
     def lease(self, *, shared: bool) -> Position:
         if self._free and not shared:

@@ -80,5 +80,5 @@ class ReplySettings(Settings):
 @dataclass(frozen=True)
 class IntakeSettings(Settings):
     read_ahead: int = setting(
-        512, "Most requests, and most jobs, that an engine holds. The rest wait in Kafka.", least=1
+        1024, "Most requests, and most jobs, that an engine holds. The rest wait in Kafka.", least=1
     )

@@ -54,6 +54,7 @@ class Lane:
     frontier: int  # the first offset never started
     unread: list[int]  # open offsets of earlier owners, highest first
     position: int  # the next offset to fetch
+    end: int = 0  # of the partition, when it was last looked at
     items: dict[int, Item] = field(default_factory=dict)
     backlog: deque[Record] = field(default_factory=deque)
 
@@ -74,6 +75,14 @@ class WorkQueue:
         self._changed: set[Lane] = set()
         self._to_commit, self._committed = asyncio.Event(), asyncio.Event()
         self._committer: asyncio.Task[None] | None = None
+
+    @property
+    def backlog(self) -> int:
+        return sum(max(0, lane.end - lane.frontier) for lane in self.lanes.values())
+
+    def note_end(self, partition: int, span: range) -> None:
+        if lane := self.lanes.get(partition):
+            lane.end = lane.frontier + len(range(max(lane.frontier, span.start), span.stop))
 
     def assign(
         self, group: Group, generation: int, partitions: Collection[int], tasks: asyncio.TaskGroup

@@ -91,6 +91,7 @@ class Writer:
     async def dead_letter(self, record: Record, reason: str) -> None:
         """The record as it was, with headers that say why. If it is too large, its beginning."""
         source = f"{record.topic}:{record.partition}:{record.offset}"
+        self._connection.dead_letters += 1
         log.warning("dead letter", source=source, reason=reason)
         topic, value = self._connection.names.dead_letters, record.value or b""
         ours = [VERSION_HEADER, ("reason", reason.encode()), ("source", source.encode())]

@@ -1,0 +1,50 @@
+"""A matrix product whose rows do not depend on their batch, with plain or quantized weights."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Grid: token blocks, output blocks. One program walks all of K, in order.
+
+    `weight` is [outputs, inputs]. With BITS, BLOCK_K is the group, `scales` is [groups, outputs]
+    and a byte of 4-bit weights holds two neighbouring inputs, the first in its low half.
+    """
+    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    in_m, in_n = m < tokens, n < outputs
+    x_rows, w_rows = m.to(tl.int64)[:, None], n.to(tl.int64)[:, None]
+    steps = tl.cdiv(inputs, BLOCK_K)
+    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for step in range(steps):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        a = tl.load(x + x_rows * inputs + k, in_m[:, None] & (k < inputs), 0.0)
+        if BITS:
+            BYTES: tl.constexpr = BLOCK_K * BITS // 8
+            at = (w_rows * steps + step) * BYTES + tl.arange(0, BYTES)[None, :]
+            values = tl.load(weight + at, in_n[:, None], 0)
+            if BITS == 4:
+                values = tl.interleave(values << 4 >> 4, values >> 4)
+            scale = tl.load(scales + step * outputs + n, in_n, 0.0).to(tl.float32)
+            w = (values.to(tl.float32) * scale[:, None]).to(a.dtype)
+        else:
+            w = tl.load(weight + w_rows * inputs + k, in_n[:, None] & (k < inputs), 0.0)
+        sums = tl.dot(a, tl.trans(w), sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + n, in_n, 0.0).to(tl.float32)[None, :]
+    inside = in_m[:, None] & in_n[None, :]
+    tl.store(out + x_rows * outputs + n[None, :], sums.to(out.dtype.element_ty), inside)

@@ -1,0 +1,36 @@
+"""Moves small arrays between the host and the device without making the host wait."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
+    host = torch.from_numpy(np.array(values, dtype))
+    if device.type == "cuda":
+        # torch keeps a pool of pinned buffers, and reuses one only once its copy is done.
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True)
+
+
+def download(*tensors: Tensor) -> Callable[[], list[Any]]:
+    """Starts the copies. The function that it returns waits for them, and gives lists."""
+    if not tensors[0].is_cuda:
+        return lambda: [tensor.tolist() for tensor in tensors]
+    hosts = [
+        torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
+            tensor, non_blocking=True
+        )
+        for tensor in tensors
+    ]
+    done = torch.cuda.current_stream().record_event()
+
+    def wait() -> list[Any]:
+        done.synchronize()
+        return [host.tolist() for host in hosts]
+
+    return wait

@@ -1,0 +1,78 @@
+"""A conversation and its tools."""
+
+import contextlib
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from tailrace_gateway.frontend.options import Body, one_of
+from tailrace_shared.errors import RequestError
+
+
+def join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts: list[Any] = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else "text"
+        if kind != "text":
+            raise ValueError(f"only text parts are supported, not {kind!r}")
+        texts.append(part.get("text") if isinstance(part, dict) else part)
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("a text part must hold a string")
+    return "\n".join(texts)
+
+
+class Message(Body):
+    model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
+
+    role: str = Field(min_length=1)
+    content: Annotated[str, BeforeValidator(join_parts)] = ""
+    tool_calls: list[dict[str, Any]] = Field(default=[])
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates test whether `tool_calls` is there, and expect arguments as objects."""
+        message = self.model_dump()
+        if not self.tool_calls:
+            del message["tool_calls"]
+        for call in message.get("tool_calls", ()):
+            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+        return message
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Chat(Body):
+    messages: list[Message] = Field(min_length=1)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    tools: list[Tool] = Field(default=[])
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | Tool, one_of("none, auto, required or a function")
+    ] = "auto"
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _check_tool_choice(self) -> Self:
+        names = [tool.function.name for tool in self.tools]
+        if isinstance(choice := self.tool_choice, Tool) and choice.function.name not in names:
+            raise RequestError(
+                f"tool_choice names {choice.function.name!r}, which is not in tools", "tool_choice"
+            )
+        if choice == "required" and not names:
+            raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
+        if not names:
+            self.tool_choice = "none"
+        return self

@@ -1,0 +1,32 @@
+"""What both services' Prometheus metrics share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+SECONDS = tuple(round(step * 10.0**power, 3) for power in range(-3, 4) for step in (1, 2, 3, 5, 7))
+TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+
+
+@dataclass(eq=False)
+class Watched(Collector):
+    name: str
+    about: str
+    read: Callable[[], float]
+    labels: dict[str, str]
+
+    def collect(self) -> Iterator[Metric]:
+        kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
+        family = kind(self.name, self.about, labels=list(self.labels))
+        family.add_metric(list(self.labels.values()), self.read())
+        yield family
+
+
+def watch(
+    registry: CollectorRegistry, name: str, about: str, read: Callable[[], float], **labels: str
+) -> None:
+    """A number that is read when it is scraped. A name that ends in _total is a counter's."""
+    registry.register(Watched(name, about, read, labels))

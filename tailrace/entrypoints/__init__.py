@@ -1,0 +1,1 @@
+"""vLLM's module paths, for `python -m`."""

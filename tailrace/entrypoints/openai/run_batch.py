@@ -1,0 +1,4 @@
+from tailrace.cli import main
+
+if __name__ == "__main__":
+    main("run-batch")

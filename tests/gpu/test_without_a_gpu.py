@@ -1,0 +1,110 @@
+"""As much of the GPU path as a CPU can show. conftest.py turns Triton's interpreter on."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tailrace_engine import gpu
+from tailrace_engine.models.loader import load_model
+from tailrace_engine.runner import ModelRunner
+from tailrace_engine.scheduler import Limits
+from tailrace_engine.settings import EngineSettings
+from tailrace_kernels.cpu import CpuOps
+from tailrace_kernels.gpu import graphs
+from tailrace_kernels.gpu.backend import TritonOps
+from tailrace_kernels.reference import ReferenceOps
+from tailrace_shared.errors import StartupError
+from tests.gpu import engine, kernels, shapes, speed
+from tests.support.checkpoints import SHAPE, find, save
+
+CPU, GIB = torch.device("cpu"), 2**30
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+# Not bfloat16, in which the interpreter's products are wrong.
+@pytest.mark.parametrize(
+    ("check", "seed"),
+    [(c, s) for c in kernels.CHECKS for s in range(1 if c is kernels.check_fp8_attention else 5)],
+)
+def test_kernels_match_the_reference(check, seed):
+    torch.manual_seed(seed)
+    check(CPU, torch.float32 if seed % 2 else torch.float16, seed)
+
+
+def test_the_engine_gives_the_references_tokens(tmp_path):
+    got = engine.traffic(save(tmp_path, "qwen3"), TritonOps(CPU), 5, overlap=1)
+    assert got == engine.traffic(tmp_path, ReferenceOps(), 5)
+
+
+class PaddedOps(CpuOps):
+    """The GPU's buckets and buffers around kernels that are quick here."""
+
+    padded, capture = TritonOps.padded, TritonOps.capture
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_overlap_and_padded_buffers_give_the_plain_loops_tokens(tmp_path, family):
+    plain = engine.traffic(save(tmp_path, family), CpuOps(1), 40)
+    assert engine.traffic(tmp_path, PaddedOps(1), 40, overlap=1, eager=False) == plain
+
+
+def test_buckets():
+    assert [graphs.bucket(n) for n in (1, 2, 3, 8, 9, 250, 257)] == [1, 2, 4, 8, 16, 256, 257]
+
+
+@pytest.mark.timeout(600)
+def test_every_kernel_compiles_for_each_card():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = sys.executable, "-m", "tests.gpu.compile"
+    builds = [subprocess.Popen([*command, arch], env=env) for arch in ("80", "89", "90")]
+    assert [build.wait() for build in builds] == [0, 0, 0]
+
+
+def test_the_speed_report_runs(capsys):
+    speed.limits(CPU, torch.float32, 64)
+    speed.attention(CPU, torch.float32, 1, 16, 1, repeats=1)
+    speed.throughput(CPU, torch.float32, shapes.config(**SHAPE | {"num_hidden_layers": 1}), [1], 2)
+    assert "Transformers" in capsys.readouterr().out
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """What torch would say of a T4 of which 6 GiB are taken."""
+    for name, answer in {
+        "device_count": 1,
+        "get_device_capability": (7, 5),
+        "get_device_name": "T4",
+        "mem_get_info": (10 * GIB, 16 * GIB),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+
+
+def test_what_a_card_lacks_is_named(card):
+    with pytest.raises(StartupError, match=r"--tensor-parallel-size 2 .* 1 can be seen"):
+        gpu.check_count(2)
+    with pytest.raises(
+        StartupError, match=r"needs compute capability 8\.9.*7\.5.*--kv-cache-dtype"
+    ):
+        gpu.check_dtype("--kv-cache-dtype", torch.float8_e4m3fn)
+    gpu.check_dtype("--dtype", torch.float16)
+
+
+def test_the_pool_gets_what_a_worst_step_leaves(card, tiny):
+    model, limits = load_model(find(tiny), CpuOps(1), max_model_len=64), Limits(1, 16, 7, 50)
+    assert sum(chunk.size for chunk in gpu.worst_step(limits, 64).chunks) == 50
+
+    def pool(share):
+        def make(limits, length):
+            return ModelRunner(model, limits, length, torch.float16)
+
+        settings = EngineSettings(gpu_memory_utilization=share)
+        return gpu.measure_pool(model, make, limits, settings, free_at_start=15 * GIB)
+
+    assert (pool(0.5), pool(1)) == (3 * GIB, 10 * GIB - gpu.MARGIN_BYTES)
+    with pytest.raises(
+        StartupError, match=r"take 5\.0 GiB.*--gpu-memory-utilization 0.25 allows 4"
+    ):
+        pool(0.25)
