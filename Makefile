@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
 
-.PHONY: install serve kafka test chaos gpu-check lint format proto constraints
+.PHONY: install serve kafka test chaos soak gpu-check lint format proto constraints
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ test: install
 
 chaos: install
 	$(BIN)/python -m tests.load.chaos $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.load.soak
 
 # A GPU host may have no network, so this installs nothing.
 gpu-check:

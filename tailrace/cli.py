@@ -10,7 +10,7 @@ import typer
 from tailrace import __version__, topics
 from tailrace.arguments import ModelArgument, ModelOption, ModelsOption, one_model
 from tailrace.bench.settings import BenchSettings
-from tailrace.config import GatewayConfig, PlanSettings, ServiceConfig
+from tailrace.config import ChatSettings, GatewayConfig, PlanSettings, ServiceConfig
 from tailrace.flags import normalise, size, with_settings
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.settings import FrontendSettings
@@ -87,8 +87,18 @@ def engine(
 @app.command()
 @with_settings
 def run_batch(
-    lines: Annotated[Path, typer.Option("-i", "--input-file", help="OpenAI batch lines.")],
-    results: Annotated[Path, typer.Option("-o", "--output-file", help="Made, or continued.")],
+    lines: Annotated[
+        Path,
+        typer.Option(
+            "-i", "--input-file", envvar="TAILRACE_INPUT_FILE", help="OpenAI batch lines."
+        ),
+    ],
+    results: Annotated[
+        Path,
+        typer.Option(
+            "-o", "--output-file", envvar="TAILRACE_OUTPUT_FILE", help="Made, or continued."
+        ),
+    ],
     name: ModelArgument = None,
     model: ModelOption = None,
     *,
@@ -103,23 +113,30 @@ def run_batch(
 
 
 @app.command()
+@with_settings
 def chat(
-    url: Annotated[str, typer.Option(help="The server's API.")] = "http://127.0.0.1:8000/v1",
-    model: Annotated[str | None, typer.Option("--model", "--model-name")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
-    system_prompt: str | None = None,
-    quick: Annotated[str | None, typer.Option("-q", "--quick", help="Ask this, and end.")] = None,
+    quick: Annotated[
+        str | None,
+        typer.Option("-q", "--quick", envvar="TAILRACE_QUICK", help="Ask this, and end."),
+    ] = None,
+    *,
+    settings: ChatSettings,
 ) -> None:
     """Talk to a running server."""
     from tailrace import terminal
 
-    terminal.converse(url, model, api_key, system_prompt, quick)
+    terminal.converse(settings, quick)
 
 
 @app.command()
 @with_settings
 def plan(
-    memory: Annotated[int, typer.Option(parser=size, metavar="SIZE", help="For weights and KV.")],
+    memory: Annotated[
+        int,
+        typer.Option(
+            parser=size, envvar="TAILRACE_MEMORY", metavar="SIZE", help="For weights and KV."
+        ),
+    ],
     name: ModelArgument = None,
     model: ModelOption = None,
     *,

@@ -48,3 +48,11 @@ class PlanSettings(Settings):
     kv_cache_dtype: KvDtype = setting("auto", "Type of the KV cache; auto has 16 bits.")
     quantization: Literal["int8", "int4"] | None = setting(None, "As for serve.")
     block_size: int = setting(16, "Tokens in a KV block.", least=1)
+
+
+@dataclass(frozen=True)
+class ChatSettings(Settings):
+    url: str = setting("http://127.0.0.1:8000/v1", "The server's API.")
+    model: str | None = setting(None, "Default: the first that the server lists.")
+    api_key: str | None = setting(None, "If the server asks for one.")
+    system_prompt: str | None = setting(None, "Opens the conversation.")

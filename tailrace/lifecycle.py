@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
@@ -15,6 +16,10 @@ def run(service: Coroutine[Any, Any, None]) -> None:
     # Start-up blocks the loop, so until a service is up only an exception can interrupt it.
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
+    with contextlib.suppress(ValueError, OSError):  # the usual soft limit is 1,024 connections
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
     try:
         uvloop.run(service)
     except BaseExceptionGroup as group:

@@ -6,19 +6,19 @@ import sys
 from collections.abc import Iterator
 
 from tailrace.client import Client, ServerError
+from tailrace.config import ChatSettings
 from tailrace_shared.errors import StartupError
 
 Messages = list[dict[str, str]]
 
 
-def converse(
-    url: str, model: str | None, key: str | None, system: str | None, quick: str | None
-) -> None:
+def converse(settings: ChatSettings, quick: str | None) -> None:
+    system = settings.system_prompt
     messages = [{"role": "system", "content": system}] if system else []
     for question in [quick] if quick else questions():
         asked = [*messages, {"role": "user", "content": question}]
         try:
-            answer = asyncio.run(ask(url, model, key, asked))
+            answer = asyncio.run(ask(settings, asked))
         except ServerError as error:
             if quick or not sys.stdin.isatty():
                 raise StartupError(str(error)) from error
@@ -38,10 +38,10 @@ def questions() -> Iterator[str]:
                 yield question
 
 
-async def ask(url: str, model: str | None, key: str | None, messages: Messages) -> str:
+async def ask(settings: ChatSettings, messages: Messages) -> str:
     answer = ""
-    async with contextlib.aclosing(Client(url, key)) as client:
-        body = {"model": model or await client.first_model(), "messages": messages}
+    async with contextlib.aclosing(Client(settings.url, settings.api_key)) as client:
+        body = {"model": settings.model or await client.first_model(), "messages": messages}
         async for chunk in client.stream("/v1/chat/completions", body):
             for choice in chunk["choices"]:
                 answer += (text := choice["delta"].get("content") or "")

@@ -69,7 +69,9 @@ def create(
 @app.command()
 @with_settings
 def prune(
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print them.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", envvar="TAILRACE_DRY_RUN", help="Only print them.")
+    ] = False,
     *,
     kafka: KafkaSettings,
     lifetime: LifetimeSettings,

@@ -29,9 +29,9 @@ class Deployment(contextlib.ExitStack):
         arguments = "gateway", "--model", self.model, "--port=0", "--max-reply-topics=8", *flags
         return self.enter_context(Service(*arguments, *self.flags, **options))
 
-    def engine(self, *flags):
+    def engine(self, *flags, **options):
         arguments = "engine", self.model, "--threads=1", *flags, *self.flags
-        return self.enter_context(Service(*arguments, launcher=self.launcher))
+        return self.enter_context(Service(*arguments, launcher=self.launcher, **options))
 
 
 def connect(gateway, engines):

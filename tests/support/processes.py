@@ -56,7 +56,7 @@ class Service:
 
     @property
     def url(self):
-        return self.says(r"Serving +(http://\S+)/v1")[1]
+        return self.says(r"Serving +(https?://\S+)/v1")[1]
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)

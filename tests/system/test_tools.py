@@ -6,7 +6,9 @@ import sys
 
 import pytest
 import transformers
+import typer
 
+from tailrace.cli import app
 from tailrace.config import PlanSettings
 from tailrace.planning import sizes
 from tests.support.checkpoints import SMOL
@@ -77,3 +79,16 @@ def test_plan_sizes(kind, shape, per_token, billions):
 def test_plan():
     output = run("plan", SMOL, "--memory", "1GiB", "--length", "1000")
     assert all(part in output for part in ("0.25 GiB", "23,040 bytes", "34 of 1,000 tokens"))
+
+
+def test_every_flag_has_a_variable():
+    def flags(command):
+        for child in getattr(command, "commands", {}).values():
+            yield from (each for each in child.params if each.opts[0].startswith("-"))
+            yield from flags(child)
+
+    found = [each for each in flags(typer.main.get_command(app)) if "--model" not in each.opts]
+    assert len(found) > 200
+    for each in found:
+        name = next(name for name in each.opts if name.startswith("--"))
+        assert each.envvar == f"TAILRACE_{name[2:].upper().replace('-', '_')}"

@@ -7,11 +7,23 @@ from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.settings import flag
 
+COPIES = 4
+
 
 def check_size(size: int, limits: LimitSettings) -> None:
     if size > limits.max_body_bytes:
         raise RequestError(
             f"the request must be at most {limits.max_body_bytes} bytes (--max-body-bytes)",
+            status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+        )
+
+
+def check_copies(size: int, limits: LimitSettings) -> None:
+    """Each choice carries its own copy of the prompt, the grammar and the biases."""
+    if size > (most := COPIES * limits.max_body_bytes):
+        raise RequestError(
+            f"the request's choices must take at most {most} bytes together "
+            f"({COPIES} times --max-body-bytes): send fewer at once",
             status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
         )
 

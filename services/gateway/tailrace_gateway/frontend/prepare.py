@@ -12,7 +12,7 @@ from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.chat import Chat, Tool
 from tailrace_gateway.frontend.choice import Decoding
 from tailrace_gateway.frontend.grammar import build_grammar, forces_a_call
-from tailrace_gateway.frontend.limits import check_counts
+from tailrace_gateway.frontend.limits import check_copies, check_counts
 from tailrace_gateway.frontend.options import EmbeddingOptions, Options
 from tailrace_gateway.frontend.prompts import Source, fit
 from tailrace_gateway.frontend.tool_calls import MARKERS, ToolParsing
@@ -55,6 +55,10 @@ class Preparation:
             is_job=self.caller.is_job,
             created_ms=now_ms(),
             deadline_ms=now_ms() + round(seconds * 1000),
+        )
+        check_copies(
+            sampling.ByteSize() * len(prompts) * options.n + 4 * options.n * sum(map(len, prompts)),
+            limits,
         )
         requests = []
         for prompt in prompts:

@@ -9,6 +9,7 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 from aiokafka.errors import CommitFailedError, CoordinatorLoadInProgressError, IllegalStateError
 
+from tailrace_shared.bus.kafka import lenient
 from tailrace_shared.bus.kafka.connection import RETRY_SECONDS, TRANSIENT, Connection
 from tailrace_shared.bus.kafka.ledger import Commit
 from tailrace_shared.bus.kafka.reader import POLL_MS
@@ -36,7 +37,11 @@ async def consume(connection: Connection, topic: str, group: str, queue: WorkQue
         ) as consumer:
             await Member(connection, consumer, topic, group, queue, assignor).run()
 
-    await connection.keep_trying(be_a_member)
+    try:
+        await connection.keep_trying(be_a_member)
+    except UnicodeDecodeError:
+        lenient.install()
+        await connection.keep_trying(be_a_member)
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]

@@ -1,0 +1,55 @@
+groups:
+  - name: tailrace
+    rules:
+      - alert: TailraceNoEngine
+        expr: absent(vllm:num_requests_running)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No engine reports metrics, so requests get 503.
+      - alert: TailraceKafkaTrouble
+        expr: tailrace:kafka_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A service cannot use Kafka. Its log and /health name the cause.
+      - alert: TailraceErrors
+        expr: sum(rate(tailrace:calls_total{status=~"5.."}[5m])) / sum(rate(tailrace:calls_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: More than 2% of calls fail on the server's side.
+      - alert: TailraceNoProgress
+        expr: vllm:num_requests_running > 0 and rate(vllm:generation_tokens_total[3m]) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: An engine has requests and makes no tokens.
+      - alert: TailraceSlowQueue
+        expr: histogram_quantile(0.95, sum by (le, model_name) (rate(vllm:time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: First tokens are late. Add engines, unless the wait is that of jobs.
+      - alert: TailracePreemptions
+        expr: rate(vllm:num_preemptions_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The KV pool is too small for the load, so work is done twice.
+      - alert: TailraceCoreRestarts
+        expr: increase(tailrace:core_restarts_total[15m]) > 1
+        labels: {severity: warning}
+        annotations:
+          summary: An engine's core keeps dying. See its log.
+      - alert: TailraceDeadLetters
+        expr: increase(tailrace:dead_letters_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Records could not be served. Their `reason` header says why.
+      - alert: TailraceReplyPoolFull
+        expr: tailrace:reply_topics > 0 and tailrace:reply_topics_leased >= tailrace:reply_topics
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Calls overflow to the shared reply topic. See --max-reply-topics.
