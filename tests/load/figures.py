@@ -97,9 +97,8 @@ def generate_loop():
     for body in bodies:
         lengths = dict.fromkeys(("max_new_tokens", "min_new_tokens"), body["max_tokens"])
         model.generate(torch.tensor([body["prompt"]]), do_sample=False, **lengths)
-    print(
-        f"{sum(b['max_tokens'] for b in bodies) / (time.perf_counter() - began):.1f} tokens a second"
-    )
+    made = sum(body["max_tokens"] for body in bodies)
+    print(f"{made / (time.perf_counter() - began):.1f} tokens a second")
 
 
 if __name__ == "__main__":

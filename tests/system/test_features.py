@@ -26,7 +26,13 @@ from tests.support.streams import client
 HELLO = [{"role": "user", "content": "to the sea"}]
 SIZE = closed(size={"$ref": "#/$defs/size"}) | {"$defs": {"size": {"enum": ["S", "M"]}}}
 TOOLS = [
-    {"type": "function", "function": {"name": "order", "parameters": SIZE}},
+    {
+        "type": "function",
+        "function": {
+            "name": "order",
+            "parameters": {k: v for k, v in SIZE.items() if k != "additionalProperties"},
+        },
+    },
     {"type": "function", "function": {"name": "wait"}},
 ]
 CONTEXT = 2500

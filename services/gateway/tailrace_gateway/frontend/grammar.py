@@ -16,7 +16,6 @@ MAX_GRAMMAR_LENGTH = 1 << 20
 # Given the choice, a model may write whitespace for ever.
 SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 COMPACT = {"whitespace_flexible": False}
-NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def forces_a_call(chat: Chat | None) -> bool:
@@ -76,7 +75,10 @@ def tool_grammar(chat: Chat) -> str:
 
 
 def arguments(function: Function) -> str:
-    return styled({"type": "object"} | (function.parameters or NO_ARGUMENTS), SPACED)
+    """A function that lists its parameters takes no others, unless it says so."""
+    schema = function.parameters or {"properties": {}}
+    is_plain = "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    return styled({"type": "object", "additionalProperties": not is_plain} | schema, SPACED)
 
 
 def styled(schema: Any, style: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from http import HTTPStatus
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -16,6 +17,8 @@ from tailrace_gateway.openai_api.encoding import Json
 from tailrace_shared.errors import RequestError, internal_error
 
 Probe = Callable[[], tuple[bool, Json]]
+# FastAPI would export on its own, and record URLs, which hold stream ids.
+QUIET: Any = dict.fromkeys(["auto_configure", "logs", "metrics", "tracing"], False)
 PROBES = "/health", "/health/ready", "/health/live"
 
 
@@ -35,7 +38,13 @@ class KeyCheck:
 def base_app(
     access: Access, registry: CollectorRegistry, ready: Probe, live: Callable[[], bool]
 ) -> FastAPI:
-    app = FastAPI(title="Tailrace", version=version("tailrace"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Tailrace",
+        version=version("tailrace"),
+        docs_url=None,
+        redoc_url=None,
+        telemetry=QUIET,
+    )
     app.add_middleware(KeyCheck, access)
 
     @app.get("/health")
