@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 
 import pytest
 import pytest_asyncio
@@ -88,7 +89,7 @@ async def parts(request):
         front = back = MemoryBus(lifetime)
     else:
         broker, prefix = request.getfixturevalue("broker"), f"t{os.urandom(4).hex()}"
-        settings = KafkaSettings(broker, prefix, request_partitions=2)
+        settings = KafkaSettings(broker, prefix, request_partitions=2, kafka_session_timeout=10)
         pool = POOL if request.param == "per-request" else 0
         front = KafkaGatewayBus(Connection(settings), lifetime, [KEY], "gateway", pool)
         back = KafkaEngineBus(Connection(settings), lifetime, IntakeSettings())
@@ -138,6 +139,16 @@ async def test_more_calls_than_reply_topics_each_get_their_own_tokens(bus):
     await asyncio.gather(*(call.submit() for call in calls))
     for call in calls:
         await call.check()
+
+
+async def test_a_stall_of_the_event_loop_is_not_taken_for_an_outage(bus):
+    call = Call(bus, request())
+    submitting = asyncio.create_task(call.submit())
+    await asyncio.sleep(0)
+    time.sleep(5.2)  # noqa: ASYNC251 - as a burst of requests would
+    assert bus.engines(KEY)
+    await submitting
+    await call.check()
 
 
 async def test_a_cancel_ends_only_its_request(bus, worker):

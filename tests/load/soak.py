@@ -47,7 +47,7 @@ async def main(folder):
     with Cluster(folder, free_ports(1)) as cluster, Deployment(cluster.address, model) as fleet:
         gateway = fleet.gateway("--max-reply-topics=64")
         engine = fleet.engine("--port=0", "--kv-cache-memory-bytes=16MiB")
-        url, rounds = connect(gateway, 1).url, []
+        url, rounds = (api := connect(gateway, 1)).url, []
         pages = f"{url}/metrics", engine.says(r"Metrics +(\S+)")[1]
         processes = [psutil.Process(s.process.pid) for s in (gateway, engine)] + engine.children()
 
@@ -56,18 +56,23 @@ async def main(folder):
 
         async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
             for turn in range(ROUNDS):
-                kinds = pick.choices(KINDS, k=STREAMS * 5 // 4) + ["bad"] * 200
+                kinds = pick.choices(KINDS, k=STREAMS * 3 // 2) + ["bad"] * 200
                 pick.shuffle(kinds)
+                api.engines()  # opens the connection that watches, ahead of the crowd
                 work = asyncio.gather(
                     *(stream(http, k, turn * 10**4 + i) for i, k in enumerate(kinds))
                 )
                 most = 0
                 while not work.done():
                     most = max(
-                        most, (await asyncio.to_thread(scrape, pages[0]))["tailrace:open_streams"]
+                        most,
+                        (await asyncio.to_thread(scrape, pages[0], api.http))[
+                            "tailrace:open_streams"
+                        ],
                     )
                     await asyncio.sleep(0.3)
                 ended = Counter(await work)
+                assert most >= STREAMS, most
                 await asyncio.to_thread(wait_for, lambda: not any(map(totals().get, AT_REST)), 30)
                 memory = sum(each.memory_info().rss for each in processes) >> 20
                 rounds.append((memory, tasks := totals()["tailrace:tasks"]))

@@ -58,10 +58,10 @@ class Collector(contextlib.ExitStack):
         ]
 
 
-def scrape(url):
+def scrape(url, http=httpx):
     """Each metric's samples, summed over their labels."""
     totals = Counter()
-    for family in text_string_to_metric_families(httpx.get(url).raise_for_status().text):
+    for family in text_string_to_metric_families(http.get(url, timeout=60).raise_for_status().text):
         for sample in family.samples:
             totals[sample.name] += sample.value
     return totals

@@ -12,6 +12,7 @@ from tailrace_gateway.ports import address_of, port_errors
 from tailrace_gateway.settings import AccessSettings
 
 BACKLOG = 4096
+ACCEPTORS = 16  # each takes one connection in a pass of the event loop, and a busy pass is long
 FLUSH_SECONDS = 2
 
 
@@ -44,7 +45,9 @@ async def serve_http(
         timeout_graceful_shutdown=FLUSH_SECONDS,
     )
     server = Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task = asyncio.create_task(
+        server.serve([listener, *(listener.dup() for _ in range(ACCEPTORS - 1))])
+    )
     try:
         yield f"http{'s' * bool(access.ssl_certfile)}://{address_of(listener)}"
     finally:

@@ -14,6 +14,7 @@ from aiokafka.conn import create_conn
 from aiokafka.errors import KafkaError
 
 from tailrace_shared.bus.kafka.names import Names
+from tailrace_shared.bus.kafka.patience import patience
 from tailrace_shared.bus.kafka.settings import KafkaSettings
 from tailrace_shared.errors import StartupError, first_line
 
@@ -103,7 +104,7 @@ class Connection:
     async def _probe(self, address: str) -> str | None:
         host, _, port = address.rpartition(":")
         try:
-            async with asyncio.timeout(PROBE_SECONDS):
+            async with patience(PROBE_SECONDS):
                 connection = await create_conn(host.strip("[]"), int(port), **self._security)
         except TimeoutError:
             return f"no answer in {PROBE_SECONDS} s"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import structlog
 
 from tailrace_shared.bus.kafka.connection import TRANSIENT, Connection
+from tailrace_shared.bus.kafka.patience import patience
 from tailrace_shared.bus.kafka.records import Partition, RefusedError
 from tailrace_shared.bus.kafka.topics import Topics
 from tailrace_shared.bus.kafka.writer import Writer
@@ -36,13 +37,15 @@ class Announcer:
         self, connection: Connection, topics: Topics, writer: Writer, status: Callable[[], Control]
     ) -> None:
         self.outage: str | None = None
+        self.attempts = 0
         self._connection, self._topics = connection, topics
         self._writer, self._status = writer, status
 
     async def announce(self) -> None:
+        self.attempts += 1
         status = self._status()
         status.version = FORMAT_VERSION
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with patience(PATIENCE_SECONDS):
             partition = statuses(self._connection)
             await (await self._writer.enqueue(*partition, status.SerializeToString()))
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import math
-import time
 from collections.abc import AsyncGenerator, Sequence
 from http import HTTPStatus
 from itertools import groupby
@@ -11,9 +9,10 @@ from itertools import groupby
 from tailrace_shared.bus.interface import Sink
 from tailrace_shared.bus.kafka import control, reader, replay
 from tailrace_shared.bus.kafka.connection import MAX_RECORD_BYTES, TRANSIENT, Connection
+from tailrace_shared.bus.kafka.patience import patience
 from tailrace_shared.bus.kafka.records import Partition, Record, RefusedError
 from tailrace_shared.bus.kafka.reply_pool import ReplyPool
-from tailrace_shared.bus.kafka.routing import STALE_SECONDS, Router
+from tailrace_shared.bus.kafka.routing import STALE_BEATS, Router
 from tailrace_shared.bus.kafka.topics import TopicInfo, Topics
 from tailrace_shared.bus.kafka.writer import Writer
 from tailrace_shared.errors import ExpiredStreamError, RequestError, UnavailableError
@@ -57,7 +56,7 @@ class KafkaGatewayBus:
         self._announcer = control.Announcer(
             connection, topics, self._control, lambda: Control(gateway_id=gateway_id)
         )
-        self._last_echo = -math.inf
+        self._echoed: int | None = None  # how many signs had been sent when one last came back
 
     async def run(self) -> None:
         """Connect, however long that takes, and stay connected until cancelled."""
@@ -100,7 +99,7 @@ class KafkaGatewayBus:
             )
         writer = self._requests
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with patience(ANSWER_SECONDS):
                 stored = await self._enqueue(writer, model_key, topic, requests)
                 first, *_ = await asyncio.gather(*stored) if len(stored) > 1 else [await stored[0]]
         except (*TRANSIENT, RefusedError) as error:
@@ -127,7 +126,7 @@ class KafkaGatewayBus:
     async def lookup(self, position: Position) -> Request:
         self._check_link()
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with patience(ANSWER_SECONDS):
                 request = await replay.lookup(self._connection, self.topics, position)
         except TRANSIENT as error:
             raise UnavailableError(await self._connection.report(error)) from error
@@ -162,7 +161,8 @@ class KafkaGatewayBus:
         """Hearing its own sign of life shows that this gateway can both write and read."""
         if outage := self._announcer.outage:
             raise UnavailableError(outage)
-        if time.monotonic() - self._last_echo > STALE_SECONDS or not self.replies.ready.is_set():
+        is_deaf = self._echoed is None or self._announcer.attempts - self._echoed > STALE_BEATS
+        if is_deaf or not self.replies.ready.is_set():
             waiting = f"waiting for Kafka at {self._connection.settings.kafka}"
             raise UnavailableError(self._connection.problem or waiting)
 
@@ -171,7 +171,8 @@ class KafkaGatewayBus:
             if message.HasField("engine"):
                 self._router.update(message.engine)
             elif message.gateway_id == self._gateway_id:
-                self._last_echo = time.monotonic()
+                self._echoed = self._announcer.attempts
+                self._router.beats += 1
 
     def _on_events(self, record: Record) -> None:
         for batch in reader.messages(EventBatch, record):

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from hashlib import blake2b
 
 from tailrace_shared.v1.events_pb2 import EngineStatus, Request
 
-STALE_SECONDS = 5.0
+STALE_BEATS = 10
 SHORTEST_PREFIX = 16
 REMEMBERED_PREFIXES = 100_000
 # An engine is busy once it has this many times the requests of the idlest one, and a few more.
@@ -21,7 +20,7 @@ BUSY_RATIO, BUSY_MARGIN = 1.25, 4
 @dataclass(slots=True)
 class Engine:
     status: EngineStatus
-    seen: float
+    seen: int
     recent: set[bytes] = field(default_factory=set)  # sent since its report, and still open
 
     @property
@@ -31,16 +30,18 @@ class Engine:
 
 class Router:
     def __init__(self) -> None:
+        # The gateway's own signs of life, read back. By this clock, its stalls age no engine.
+        self.beats = 0
         self._engines: dict[str, Engine] = {}
         self._engine_of: OrderedDict[bytes, str] = OrderedDict()
         self._turns = itertools.count(random.randrange(1000))
 
     def update(self, status: EngineStatus) -> None:
-        self._engines[status.engine_id] = Engine(status, time.monotonic())
+        self._engines[status.engine_id] = Engine(status, self.beats)
         self._engines = {each.status.engine_id: each for each in self.live()}
 
     def live(self, model_key: str | None = None) -> list[Engine]:
-        oldest = time.monotonic() - STALE_SECONDS
+        oldest = self.beats - STALE_BEATS
         return [
             engine
             for engine in self._engines.values()

@@ -6,12 +6,13 @@ from tailrace_shared.bus.kafka import control, reader
 from tailrace_shared.bus.kafka.connection import Connection
 from tailrace_shared.bus.kafka.names import SHARED
 from tailrace_shared.bus.kafka.records import Record
-from tailrace_shared.bus.kafka.routing import STALE_SECONDS
 from tailrace_shared.bus.kafka.settings import ReplySettings
 from tailrace_shared.bus.kafka.topics import Topics
 from tailrace_shared.events import now_ms
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import Control
+
+LEAST_SILENCE_SECONDS = 60
 
 
 class Upkeep:
@@ -43,7 +44,7 @@ class Upkeep:
     async def prune(self, *, dry_run: bool) -> list[str]:
         """Until a gateway's last request has expired, another may still resume it."""
         existing, present = await self._topics.describe(), set[str | None]([None])
-        oldest = now_ms() - max(self._lifetime.retention, STALE_SECONDS) * 1000
+        oldest = now_ms() - max(self._lifetime.retention, LEAST_SILENCE_SECONDS) * 1000
 
         def note(record: Record) -> None:
             if record.timestamp >= oldest:
