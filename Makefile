@@ -15,7 +15,7 @@ kafka: install
 	$(BIN)/python -m ops.kafka $(KAFKA_PORT)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 chaos: install
 	$(BIN)/python -m tests.load.chaos $(ARGS)

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tailrace.lifecycle import running, until_signalled
+from tailrace.lifecycle import hide_torch, running, until_signalled
 from tailrace.report import describe, say
 from tailrace_engine.launch import launch
 from tailrace_engine.settings import EngineSettings
@@ -28,6 +28,7 @@ async def run(
     settings: FrontendSettings,
     engine: EngineSettings,
 ) -> None:
+    hide_torch(source)
     with ExitStack() as stack:
         jobs = stack.enter_context(closing(Source(lines, settings.limits.max_body_bytes)))
         checkpoint = Checkpoint.find(model, source)

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from prometheus_client import CollectorRegistry
 
 from tailrace.config import GatewayConfig, ServiceConfig
-from tailrace.lifecycle import running
+from tailrace.lifecycle import hide_torch, running
 from tailrace.report import say
 from tailrace_gateway.access import Access
 from tailrace_gateway.frontend.catalog import load_model
@@ -48,6 +48,7 @@ class Gateway:
         self._pipelines: asyncio.Task[None] | None = None
 
     def load(self, checkpoints: Sequence[Checkpoint]) -> None:
+        hide_torch(self._common.source)
         self._models = [load_model(each, self._config.frontend) for each in checkpoints]
 
     def use(self, bus: GatewayBus) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import resource
 import signal
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import uvloop
 
 from tailrace_shared.errors import StartupError
+from tailrace_shared.settings import ModelSettings
 
 
 def run(service: Coroutine[Any, Any, None]) -> None:
@@ -26,6 +28,12 @@ def run(service: Coroutine[Any, Any, None]) -> None:
         if error := first_startup_error(group):
             raise error from None
         raise
+
+
+def hide_torch(source: ModelSettings) -> None:
+    """Only a core needs it. Transformers would load it here too, which takes seconds."""
+    if not source.trust_remote_code:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def interrupt(number: int, frame: object) -> None:

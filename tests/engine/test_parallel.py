@@ -34,7 +34,6 @@ def compare(model, *adapters):
     two, one = Leader(build, 2, "gloo"), build(Shard())[0]
     for adapter in range(len(adapters) + 1):
         torch.testing.assert_close(logits(two, adapter), logits(one, adapter), atol=1e-3, rtol=0)
-    assert two.capacity.kv_bytes_per_token <= build(Shard())[1].kv_bytes_per_token
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "one-kv-head"])

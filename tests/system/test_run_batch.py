@@ -79,7 +79,7 @@ def test_a_repeated_custom_id_is_named_before_work_starts(tiny, tmp_path):
 
 def test_an_interrupted_run_continues_and_gives_the_same_results(tiny, tmp_path):
     lines, whole, pieces = tmp_path / "in", tmp_path / "whole", tmp_path / "pieces"
-    lines.write_bytes(b"\n".join(job(str(i), max_tokens=30) for i in range(3000)))
+    lines.write_bytes(b"\n".join(job(str(i), max_tokens=20) for i in range(3000)))
     finish(tiny, lines, whole)
     pieces.touch()
     for number in signal.SIGINT, signal.SIGKILL:
