@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, cast
 
 import uvloop
 
@@ -33,7 +33,7 @@ def run(service: Coroutine[Any, Any, None]) -> None:
 def hide_torch(source: ModelSettings) -> None:
     """Only a core needs it. Transformers would load it here too, which takes seconds."""
     if not source.trust_remote_code:
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        sys.modules.setdefault("torch", cast(Any, None))
 
 
 def interrupt(number: int, frame: object) -> None:

@@ -45,9 +45,8 @@ async def serve_http(
         timeout_graceful_shutdown=FLUSH_SECONDS,
     )
     server = Server(config)
-    task = asyncio.create_task(
-        server.serve([listener, *(listener.dup() for _ in range(ACCEPTORS - 1))])
-    )
+    listeners = [listener, *(listener.dup() for _ in range(ACCEPTORS - 1))]
+    task = asyncio.create_task(server.serve(listeners))
     try:
         yield f"http{'s' * bool(access.ssl_certfile)}://{address_of(listener)}"
     finally:

@@ -11,6 +11,7 @@ TICK_SECONDS = 0.1
 async def patience(seconds: float) -> AsyncIterator[None]:
     """A burst of requests can hold the event loop for seconds. That counts as one tick."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick(left: float) -> None:
         nonlocal timer
