@@ -52,9 +52,9 @@ def test_two_ranks_serve_and_a_dead_one_restarts_the_core(tiny):
         api = Api(server.url)
         assert api.texts(prompt="a", structured_outputs={"choice": ["river"]}) == ["river"]
         want = sse_data(api.post(**body).text)
+        core, follower = server.children()
         with api.http.stream("POST", "/v1/completions", json=body) as response:
             text = next(pieces := response.iter_text())
-            core, follower = server.children()
             follower.kill()
             got = sse_data(text + "".join(pieces))
         assert [chunk["choices"] for chunk in got] == [chunk["choices"] for chunk in want]

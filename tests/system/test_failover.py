@@ -41,7 +41,7 @@ def cases(tiny):
 
 @pytest.fixture(scope="module")
 def shared(broker, tiny):
-    with Deployment(broker, tiny, QUICK, core="paced") as deployment:
+    with Deployment(broker, tiny, QUICK, core="paced", delay=0.005) as deployment:
         yield deployment, deployment.gateway(), deployment.engine()
 
 

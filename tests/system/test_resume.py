@@ -66,8 +66,10 @@ async def test_delete_cancels_and_keeps_what_was_made(api, http):
     await reader.start(http, api.url, limit=3)
     assert api.http.delete(f"/v1/streams/{reader.stream_id}").status_code == 204
     await idle(api)
-    await reader.resume(http, api.url)
-    assert (reader.error["code"], len(reader.chunks) > 3) == (499, True)
+    again = Reader(ENDLESS)
+    again.stream_id = reader.stream_id
+    await again.resume(http, api.url)
+    assert (again.error["code"], again.chunks[:3]) == (499, reader.chunks)
 
 
 async def test_unknown_streams_and_expired_ones(api, http):
