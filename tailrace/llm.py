@@ -131,11 +131,8 @@ class LLM:
             for index in todo:
                 try:
                     source, options = parse(index)
-                    stream = await frontend.open(source, options, Caller())
-                    try:
+                    with await frontend.open(source, options, Caller()) as stream:
                         results[index] = present(source, stream.call, await stream.collect())
-                    finally:
-                        stream.leave()
                 except RequestError as error:
                     kind = ValueError if error.status < 500 else RuntimeError
                     raise kind(f"prompt {index}: {error.message}") from None

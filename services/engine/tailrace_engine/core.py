@@ -61,7 +61,7 @@ class Core:
             if not isinstance(command, Add):
                 self.scheduler.remove(command.id)
                 self._constraints.remove(command.id)
-            elif command.sampling.grammar or command.sampling.bad_words:
+            elif command.sampling.is_constrained:
                 self._constraints.prepare(command)
             else:
                 self._outputs += self.scheduler.add(command)

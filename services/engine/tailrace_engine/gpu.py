@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import distributed
 
 from tailrace_engine.messages import Sampling
 from tailrace_engine.models.decoder import Decoder
@@ -81,15 +80,11 @@ def measure_pool(
     torch.cuda.empty_cache()
 
     used, share = free_at_start - free, settings.gpu_memory_utilization
-    left = torch.tensor(
-        min(int(share * total) - used, free - MARGIN_BYTES), device=model.ops.device
-    )
-    if model.shard.size > 1:
-        distributed.all_reduce(left, distributed.ReduceOp.MIN)
+    left = model.shard.least(min(int(share * total) - used, free - MARGIN_BYTES), model.ops.device)
     if left <= 0:
         raise StartupError(
             f"the model and one step take {used / GIB:.1f} GiB, and --gpu-memory-utilization "
             f"{share} allows {min(share * total, free_at_start) / GIB:.1f} of {total / GIB:.1f}: "
             "raise it, use --quantization int8, or raise --tensor-parallel-size"
         )
-    return int(left)
+    return left

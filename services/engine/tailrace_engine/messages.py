@@ -29,6 +29,10 @@ class Sampling:
     prompt_logprobs: int | None = None
     adapter: int = 0  # from 1
 
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.grammar or self.bad_words)
+
 
 @dataclass(frozen=True, slots=True)
 class Add:

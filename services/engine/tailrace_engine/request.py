@@ -36,7 +36,7 @@ class Request:
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.source.sampling.grammar or self.source.sampling.bad_words)
+        return self.source.sampling.is_constrained
 
     @property
     def unscored(self) -> range:

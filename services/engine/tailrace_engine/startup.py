@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import distributed
 
 from tailrace_engine import gpu, host
 from tailrace_engine.capacity import plan_capacity, step_budget
@@ -102,10 +101,8 @@ def with_pool(
         )
         memory = gpu.measure_pool(model, make_runner, limits, settings, gpu_free)
     else:
-        share = torch.tensor(int(host.available_memory() * KV_SHARE_OF_MEMORY / model.shard.size))
-        if model.shard.size > 1:
-            distributed.all_reduce(share, distributed.ReduceOp.MIN)
-        memory = int(share)
+        share = int(host.available_memory() * KV_SHARE_OF_MEMORY / model.shard.size)
+        memory = model.shard.least(share, model.ops.device)
     capacity = plan_capacity(model, kv_dtype, settings, memory)
     limits = limits_of(settings, capacity.num_blocks, capacity.max_num_batched_tokens)
     try:

@@ -34,6 +34,15 @@ class Shard:
         first = self.rank * count // self.size
         return range(first * head_dim, (first + max(1, count // self.size)) * head_dim)
 
+    def least(self, value: int, device: torch.device) -> int:
+        """The lowest of all ranks' values."""
+        if self.size == 1:
+            return value
+        distributed.all_reduce(
+            shared := torch.tensor(value, device=device), distributed.ReduceOp.MIN
+        )
+        return int(shared)
+
     def gather(self, part: Tensor, count: int) -> Tensor:
         """All `count` columns, from each rank's `part` of them."""
         parts = [torch.empty_like(part) for _ in range(self.size)]

@@ -48,7 +48,7 @@ class OpenChoice:
 
 
 class Stream:
-    """Yields lists of deltas. The reader must `leave` it in the end.
+    """Yields lists of deltas. The reader must `leave` it in the end, as `with` does.
 
     Events are decoded as they come, so a stop string ends its request however slow the reader is.
     Past MAX_UNREAD deltas, new ones merge into their choice's last, and nothing is lost. A
@@ -74,6 +74,12 @@ class Stream:
         self._news = asyncio.Event()
         self._resumable = call.resumable
         self._attach()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.leave()
 
     def __aiter__(self) -> "Stream":
         return self

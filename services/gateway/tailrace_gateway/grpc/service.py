@@ -29,11 +29,8 @@ class Inference:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with statuses(context):
-            stream = await self._start(request, context, stream=False)
-            try:
+            with await self._start(request, context, stream=False) as stream:
                 return Answer(stream.call).message(await stream.collect())
-            finally:
-                stream.leave()
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with statuses(context):
@@ -69,11 +66,8 @@ class Inference:
                 EmbeddingOptions.parse(plain(request)),
                 caller_of(context, self._access),
             )
-            stream = await self._frontend.open(list(request.texts), options, caller)
-            try:
+            with await self._frontend.open(list(request.texts), options, caller) as stream:
                 vectors = [{"values": each.embedding} for each in await stream.collect()]
-            finally:
-                stream.leave()
         return pb.EmbedResponse(embeddings=vectors, usage=Answer(stream.call).message([]).usage)
 
     async def _start(
@@ -84,10 +78,8 @@ class Inference:
 
 
 async def send(stream: Stream, context: Context, seen: int = 0) -> None:
-    try:
+    with stream:
         if stream.id:
             await context.send_initial_metadata([("x-stream-id", stream.id)])
         async for response in responses(stream, seen):
             await context.write(response)
-    finally:
-        stream.leave()

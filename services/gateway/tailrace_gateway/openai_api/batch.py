@@ -83,12 +83,9 @@ async def run_line(
         "request_id": ticket.digest[:16].hex(),
     }
     body = BODIES[url].parse(data | {k: v for k, v in own.items() if data.get(k) is None})
-    stream = await frontend.open(body.source(), body, caller)
-    try:
+    with await frontend.open(body.source(), body, caller) as stream:
         wholes = await (relay(stream, on_chunk) if body.stream and on_chunk else stream.collect())
         return Answer(stream.call).whole(wholes)
-    finally:
-        stream.leave()
 
 
 async def relay(stream: Stream, on_chunk: ChunkSink) -> list[Delta]:
