@@ -1,179 +1,187 @@
 // Paged attention over a ragged batch. Prefill and decode are the same code.
+//
+// Keys come in chunks, and a running softmax joins them. Chunks and lanes align to absolute
+// positions, and a key that a query cannot see adds an exact zero, so a query's bits do not depend
+// on the queries beside it.
 #pragma once
 
-#include "norm.h"
+#include "cache.h"
 #include "tile.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-// One request's keys and values for one KV head, addressed by position.
-template <class T>
-struct HeadCache {
-  HeadCache(const Attention& op, int token, int kv_head)
-      : half(long(op.block_size) * op.padded_dim),
-        block_stride(2 * half * op.kv_heads),
-        base(static_cast<T*>(op.cache) + 2 * half * kv_head),
-        table(op.block_tables + long(op.rows[token]) * op.max_blocks),
-        shift(__builtin_ctz(op.block_size)),
-        mask(op.block_size - 1),
-        dim(op.padded_dim) {}
+constexpr int kChunk = 64;
+constexpr int kSpanTokens = 2 * kTileRows;  // their queries share a chunk while it is in L1
 
-  T* block(long position) const { return base + table[position >> shift] * block_stride; }
-  T* key(long position) const { return block(position) + (position & mask); }
-  T* value(long position) const { return block(position) + half + (position & mask) * dim; }
-
-  long half, block_stride;
-  T* base;
-  const int32_t* table;
-  long shift, mask, dim;
-};
-
-inline float* head_of(const Attention& op, long token, int head) {
-  return op.qkv + (token * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+inline int first_seen(const Attention& op, int token) {
+  return op.window ? max(0, op.positions[token] + 1 - op.window) : 0;
 }
 
-inline void rotate(float* head, const float* cos_sin, int half) {
-  for (int i = 0; i < half; i += kLanes) {
-    const int count = half - i;
-    const Vec a = load_first(head + i, count), b = load_first(head + half + i, count);
-    const Vec cos = load_first(cos_sin + i, count), sin = load_first(cos_sin + half + i, count);
-    store_first(head + i, a * cos - b * sin, count);
-    store_first(head + half + i, b * cos + a * sin, count);
-  }
-}
+// Asks for a chunk a little at a time, as four streams, while the one before it is computed.
+struct ChunkAhead {
+  static constexpr int kStreams = 4, kSlots = kChunk / kStreams;
 
-// Norms and rotates one token's Q and K in place, and writes its K and V to the cache.
-template <class T>
-void rope_and_cache(const Attention& op, int token) {
-  const long position = op.positions[token];
-  const int dim = op.head_dim;
-  for (int h = 0; h < op.heads + op.kv_heads; ++h) {
-    float* head = head_of(op, token, h);
-    if (const float* weight = h < op.heads ? op.q_norm : op.k_norm)
-      norm_row(head, weight, nullptr, head, dim, op.eps);
-    if (op.rope) rotate(head, op.rope + position * dim, dim / 2);
-  }
-  for (int h = 0; h < op.kv_heads; ++h) {
-    const HeadCache<T> cache(op, token, h);
-    const float* k = head_of(op, token, op.heads + h);
-    const float* v = head_of(op, token, op.heads + op.kv_heads + h);
-    T *key = cache.key(position), *value = cache.value(position);
-    for (int d = 0; d < dim; d += kLanes) {
-      T narrow[kLanes];
-      store(narrow, load_first(k + d, dim - d));
-      for (int i = 0; i < kLanes; ++i) key[(d + i) << cache.shift] = narrow[i];
-      store(value + d, load_first(v + d, dim - d));
+  ChunkAhead() = default;
+
+  template <class T>
+  ChunkAhead(const HeadCache<T>& cache, int chunk, int last) {
+    for (int i = 0; i < kStreams; ++i) {
+      const int position = min(chunk + i * kSlots, last / kSlots * kSlots);
+      at[i] = reinterpret_cast<const char*>(cache.block(position) + (position & cache.mask) * 2 * cache.dim);
     }
   }
-}
 
-// Turns scores[first, last) into unnormalised probabilities, zeroes the rest, and returns the sum.
-// Lanes align to absolute positions, so the sum is the same however far the buffer reaches.
-inline float softmax(float* scores, int length, int first, int last) {
-  for (int j = 0; j < first; ++j) scores[j] = -kInfinity;
-  for (int j = last; j < length; ++j) scores[j] = -kInfinity;
-  Vec tops = splat(-kInfinity), sums = {};
-  for (int j = 0; j < length; j += kLanes) tops = max(tops, load(scores + j));
-  const float top = max_lanes(tops);
-  for (int j = 0; j < length; j += kLanes) {
-    const Vec p = exp(load(scores + j) - top);
-    store(scores + j, p);
-    sums += p;
+  template <int Bytes>
+  ALWAYS_INLINE void fetch() {
+    if (!at[0]) return;
+    UNROLL for (int line = 0; line < Bytes / kStreams; line += kCacheLine) {
+      UNROLL for (int i = 0; i < kStreams; ++i) __builtin_prefetch(at[i] + done + line, 0, 2);
+    }
+    done += Bytes / kStreams;
   }
-  return sum_lanes(sums);
+
+  const char* at[kStreams] = {};
+  long done = 0;
+};
+
+// One query's running softmax, in base 2.
+struct Softmax {
+  Vec totals;
+  float top;
+  int first, end;  // the positions that it sees
+};
+
+// Turns a chunk's scores into weights, and gives the factors that earlier weights shrink by. Each
+// stage goes through all rows, so that one row's latency hides behind the next.
+template <int Rows>
+ALWAYS_INLINE void weigh(float* scores, int chunk, Softmax* softmax, float* shrink) {
+  for (int r = 0; r < Rows; ++r) {
+    float* row = scores + r * kChunk;
+    for (int j = 0; j < min(kChunk, softmax[r].first - chunk); ++j) row[j] = -kInfinity;
+    for (int j = max(0, softmax[r].end - chunk); j < kChunk; ++j) row[j] = -kInfinity;
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    Vec tops = splat(softmax[r].top);
+    UNROLL for (int j = 0; j < kChunk; j += kLanes) tops = max(tops, load(scores + r * kChunk + j));
+    const float top = max_lanes(tops);
+    shrink[r] = softmax[r].top - top;
+    softmax[r].top = top;
+  }
+  NO_UNROLL for (int r = 0; r < Rows; ++r) {
+    const Vec top = splat(softmax[r].top), factor = exp2_of_negative(splat(shrink[r]));
+    Vec totals = softmax[r].totals * factor;
+    UNROLL for (int j = 0; j < kChunk; j += kLanes) {
+      const Vec weights = exp2_of_negative(load(scores + r * kChunk + j) - top);
+      store(scores + r * kChunk + j, weights);
+      totals += weights;
+    }
+    softmax[r].totals = totals, shrink[r] = factor[0];
+  }
 }
 
-template <class T>
-ALWAYS_INLINE void prefetch_blocks(const HeadCache<T>& cache, int from, int to) {
-  for (long position = (from + cache.mask) & ~cache.mask; position < to; position += cache.mask + 1)
-    for (long i = 0; i < 2 * cache.half; i += 64 / sizeof(T))
-      __builtin_prefetch(cache.block(position) + i, 0, 2);
-}
-
-// Attends for `Rows` queries of one request and KV head. Query q is head q % group of token q / group.
+// Adds a chunk's keys and values to `Rows` queries. Queries and outputs are `cache.dim` apart.
 template <class T, int Rows>
-void attend_tile(const Attention& op, int kv_head, int query, bool cold) {
+void attend_tile(const HeadCache<T> cache, int dim, int chunk, const float* queries, Softmax* softmax,
+                 float* outputs, ChunkAhead ahead) {
   // A decode has few rows, and needs a wider tile to keep enough sums in flight.
-  constexpr int kVectors = Rows <= 3 ? 4 : kTileVectors, kSpan = kVectors * kLanes;
-  const int group = op.heads / op.kv_heads, dim = op.head_dim;
-  const auto token = [&](int r) { return (query + r) / group; };
-  const auto head = [&](int r) { return kv_head * group + (query + r) % group; };
-  const auto last = [&](int r) { return op.positions[token(r)] + 1; };
-  const auto first = [&](int r) { return op.window ? max(0, last(r) - op.window) : 0; };
-  const HeadCache<T> cache(op, token(0), kv_head);
-  const int begin = first(0) / kLanes * kLanes, end = last(Rows - 1);
-  const int length = ceil_div(end - begin, kLanes) * kLanes;
+  constexpr int kVectors = Rows <= 3 ? 4 : kTileVectors, kWidth = kVectors * kLanes;
+  const int count = min(kChunk, softmax[Rows - 1].end - chunk), length = ceil_div(count, kLanes) * kLanes;
+  alignas(kCacheLine) float scores[Rows * kChunk];
 
-  float* scores = scratch(long(Rows) * (length + dim));
-  float* queries = scores + long(Rows) * length;
-  for (int r = 0; r < Rows; ++r) memcpy(queries + r * dim, head_of(op, token(r), head(r)), dim * 4);
-
-  for (int j = 0; j < length; j += kSpan) {
-    if (cold) prefetch_blocks(cache, begin + (j ? j + kSpan : 0), min(end, begin + j + 2 * kSpan));
-    with_size<kVectors>((length - j) / kLanes, [&]<int Vectors>() {
+  for (int j = 0; j < length; j += kWidth)
+    with_size<kVectors>((length - j) / kLanes, [&]<int Vectors>() INLINE_LAMBDA {
       const T* keys[Vectors];
-      UNROLL for (int c = 0; c < Vectors; ++c) keys[c] = cache.key(begin + j + c * kLanes);
-      const auto load_keys = [&](long d, Vec* b) INLINE_LAMBDA {
-        UNROLL for (int c = 0; c < Vectors; ++c) b[c] = load(keys[c] + d * (cache.mask + 1));
+      UNROLL for (int c = 0; c < Vectors; ++c) keys[c] = cache.key(chunk + j + c * kLanes);
+      long offset = -(cache.mask + 1);
+      const auto next_keys = [&](long, long i) INLINE_LAMBDA {
+        if (i == 0) ahead.fetch<kRun * kWidth * sizeof(T)>();
+        offset = opaque(offset + cache.mask + 1);
+        return [&](int c) INLINE_LAMBDA { return load(keys[c] + offset); };
       };
-      Vec sums[Rows][Vectors];
-      multiply_tile(queries, dim, dim, load_keys, sums);
-      UNROLL for (long r = 0; r < Rows; ++r) {
-        UNROLL for (int c = 0; c < Vectors; ++c)
-          store(scores + r * length + j + c * kLanes, sums[r][c] * op.scale);
-      }
+      Vec sums[Rows][Vectors] = {};
+      multiply_tile(queries, cache.dim, dim, next_keys, sums);
+      for_each_sum<Rows, Vectors>(
+          [&](int r, int c) INLINE_LAMBDA { store(scores + r * kChunk + j + c * kLanes, sums[r][c]); });
     });
-  }
 
-  float totals[Rows];
-  for (int r = 0; r < Rows; ++r)
-    totals[r] = softmax(scores + long(r) * length, length, first(r) - begin, last(r) - begin);
+  float shrink[Rows];
+  weigh<Rows>(scores, chunk, softmax, shrink);
 
-  for (int d = 0; d < dim; d += kSpan) {
-    with_size<kVectors>(ceil_div(dim - d, kLanes), [&]<int Vectors>() {
+  for (int d = 0; d < dim; d += kWidth)
+    with_size<kVectors>(ceil_div(dim - d, kLanes), [&]<int Vectors>() INLINE_LAMBDA {
       const T* value = nullptr;
-      const auto load_values = [&](long j, Vec* b) INLINE_LAMBDA {
-        value = j % kLanes ? value + cache.dim : cache.value(begin + j) + d;
-        UNROLL for (int c = 0; c < Vectors; ++c) b[c] = load(value + c * kLanes);
+      const auto next_values = [&](long run, long i) INLINE_LAMBDA {
+        if (i == 0) ahead.fetch<kRun * kWidth * sizeof(T)>();
+        value = opaque(i ? value + cache.dim : cache.value(chunk + run) + d);
+        return [&](int c) INLINE_LAMBDA { return load(value + c * kLanes); };
       };
+      const auto output = [&](int r, int c) INLINE_LAMBDA { return outputs + r * cache.dim + d + c * kLanes; };
       Vec sums[Rows][Vectors];
-      multiply_tile(scores, length, end - begin, load_values, sums);
-      for (int r = 0; r < Rows; ++r) {
-        float* out = op.out + (long(token(r)) * op.heads + head(r)) * dim;
-        for (int c = 0, at = d; c < Vectors; ++c, at += kLanes)
-          store_first(out + at, sums[r][c] / totals[r], dim - at);
-      }
+      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA { sums[r][c] = load(output(r, c)) * shrink[r]; });
+      multiply_tile(scores, kChunk, count, next_values, sums);
+      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA { store(output(r, c), sums[r][c]); });
     });
-  }
 }
 
-// Attends for the batch's tokens [begin, end), which may belong to several requests.
+// Attends for the batch's tokens [from, to) of one request. Query q is head q % group of token
+// q / group. `next` is what the caller will read afterwards.
 template <class T>
-void attend_span(const Attention& op, int kv_head, int begin, int end) {
-  const int group = op.heads / op.kv_heads;
-  for (int from = begin, to; from < end; from = to) {
-    for (to = from + 1; to < end && op.rows[to] == op.rows[from];) ++to;
-    const bool opens_request = from == 0 || op.rows[from - 1] != op.rows[from];
-    for (int query = from * group; query < to * group; query += kTileRows)
-      with_size<kTileRows>(to * group - query, [&]<int Rows>() {
-        attend_tile<T, Rows>(op, kv_head, query, opens_request && query == from * group);
+void attend_tokens(const Attention& op, int kv_head, int from, int to, const ChunkAhead& next) {
+  const int group = op.heads / op.kv_heads, dim = op.head_dim, count = (to - from) * group;
+  const long padded = op.padded_dim;
+  const float scale = op.scale * kLog2E;
+  float* queries = scratch(count * (2 * padded + sizeof(Softmax) / sizeof(float)));
+  float* outputs = static_cast<float*>(memset(queries + count * padded, 0, count * padded * sizeof(float)));
+  Softmax* softmax = reinterpret_cast<Softmax*>(outputs + count * padded);
+  for (int token = from, q = 0; token < to; ++token)
+    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
+      softmax[q] = {Vec{}, -__FLT_MAX__, first_seen(op, token), op.positions[token] + 1};
+      for (int d = 0; d < dim; d += kLanes)
+        store(queries + q * padded + d, load_first(head_of(op, token, head) + d, dim - d) * scale);
+    }
+
+  const HeadCache<T> cache(op, from, kv_head);
+  const int last = op.positions[to - 1];
+  for (int chunk = softmax[0].first / kChunk * kChunk; chunk <= last; chunk += kChunk) {
+    const ChunkAhead ahead = chunk + kChunk <= last ? ChunkAhead(cache, chunk + kChunk, last) : next;
+    for (int q = 0; q < count; q += kTileRows)
+      with_size<kTileRows>(count - q, [&]<int Rows>() {
+        if (softmax[q + Rows - 1].end > chunk)
+          attend_tile<T, Rows>(cache, dim, chunk, queries + q * padded, softmax + q, outputs + q * padded,
+                               q + Rows == count ? ahead : ChunkAhead());
       });
   }
+
+  for (long token = from, q = 0; token < to; ++token)
+    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
+      const float share = 1 / sum_lanes(softmax[q].totals);
+      float* out = op.out + (token * op.heads + head) * dim;
+      for (int d = 0; d < dim; d += kLanes) store_first(out + d, load(outputs + q * padded + d) * share, dim - d);
+    }
+}
+
+template <class T>
+void attention_in(Pool& pool, const Attention& op, int tokens) {
+  const int span = max(1, min(kSpanTokens, tokens / (8 * pool.threads()) * 2));
+  const int spans = ceil_div(tokens, span);
+  // Every write comes before any read: a request may hit blocks that a batch-mate is filling.
+  pool.run(spans, [&](int piece) {
+    for (int t = piece * span; t < min(tokens, (piece + 1) * span); ++t) rope_and_cache<T>(op, t);
+  });
+  pool.run(spans * op.kv_heads, [&](int piece) {
+    const int kv_head = piece / spans, begin = piece % spans * span, end = min(tokens, begin + span);
+    for (int from = begin, to; from < end; from = to) {
+      for (to = from + 1; to < end && op.rows[to] == op.rows[from];) ++to;
+      const int next = to % tokens;
+      const HeadCache<T> cache(op, next, min(kv_head + to / tokens, op.kv_heads - 1));
+      const ChunkAhead ahead(cache, first_seen(op, next) / kChunk * kChunk, op.positions[next]);
+      attend_tokens<T>(op, kv_head, from, to, ahead);
+    }
+  });
 }
 
 inline void attention(Pool& pool, const Attention& op, int tokens) {
-  const int span = max(1, min(kTileRows, tokens / (4 * pool.threads())));
-  const int spans = ceil_div(tokens, span);
-  with_type(op.dtype, [&]<class T>(T) {
-    // Every write comes before any read: a request may hit blocks that a batch-mate is filling.
-    pool.run(spans, [&](int piece) {
-      for (int t = piece * span; t < min(tokens, (piece + 1) * span); ++t) rope_and_cache<T>(op, t);
-    });
-    pool.run(spans * op.kv_heads, [&](int piece) {
-      const int begin = piece % spans * span;
-      attend_span<T>(op, piece / spans, begin, min(tokens, begin + span));
-    });
-  });
+  with_type(op.dtype, [&]<class T>(T) { attention_in<T>(pool, op, tokens); });
 }
 
 }  // namespace tailrace::TAILRACE_ISA

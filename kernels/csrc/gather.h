@@ -12,11 +12,8 @@ inline void embed(Pool& pool, const Embed& op, int tokens) {
     pool.run(tokens, [&](int token) {
       const int id = op.ids[token], channel = id % kPanel;
       const T* panel = static_cast<const T*>(op.table.panels) + id / kPanel * width * kPanel;
-      for (long k = 0, at = token * width; k < width; ++k, ++at) {
-        Vec two[2];
-        widen(panel + k * kPanel, two);
-        op.out[at] = two[channel / kLanes][channel % kLanes];
-      }
+      for (long k = 0; k < width; ++k)
+        op.out[token * width + k] = widen(panel + k * kPanel, channel / kLanes)[channel % kLanes];
     });
   });
 }

@@ -8,19 +8,21 @@ namespace tailrace::TAILRACE_ISA {
 
 template <class T, int Rows, int Panels>
 void linear_tile(const Linear& op, const Place& place) {
-  const long depth = op.weight.inputs, row = place.row, panel = place.panel;
-  const T* panels = static_cast<const T*>(op.weight.panels) + panel * depth * kPanel;
-  Vec sums[Rows][2 * Panels];
-  Lookahead look_ahead(panels, Panels * depth * kPanel * sizeof(T), depth, place);
-  const auto load_weights = [&](long k, Vec* b) INLINE_LAMBDA {
-    if constexpr (Rows > kFewRows) look_ahead();
-    UNROLL for (int p = 0; p < Panels; ++p) widen(panels + (p * depth + k) * kPanel, b + 2 * p);
+  const long depth = op.weight.inputs, size = depth * kPanel, apart = place.apart * size;
+  const T* panels = static_cast<const T*>(op.weight.panels) + place.panel * size;
+  Lookahead<Panels, kRun * kPanel * sizeof(T)> look_ahead(panels, size * sizeof(T), place);
+  const T* runs[Panels] = {};
+  const auto next_weights = [&](long run, long i) INLINE_LAMBDA {
+    if (i == 0) {
+      look_ahead();
+      UNROLL for (int p = 0; p < Panels; ++p) runs[p] = opaque(panels + p * apart + run * kPanel);
+    }
+    return [&, i](int c) INLINE_LAMBDA { return widen(runs[c / 2] + i * kPanel, c % 2); };
   };
-  multiply_tile(op.x + row * depth, depth, depth, load_weights, sums);
-  _Pragma("GCC unroll 1") for (int i = 0; i < Rows * Panels; ++i) {
-    const int r = i / Panels, p = i % Panels;
-    finish_panel(op, row + r, panel + p, sums[r][2 * p], sums[r][2 * p + 1]);
-  }
+  Vec sums[Rows][2 * Panels] = {}, stored[Rows][2 * Panels];
+  multiply_tile(op.x + place.row * depth, depth, depth, next_weights, sums);
+  for_each_sum<Rows, 2 * Panels>([&](int r, int c) INLINE_LAMBDA { stored[r][c] = sums[r][c]; });
+  finish_tile(op, place, stored);
 }
 
 inline void linear(Pool& pool, const Linear& op, int tokens) {

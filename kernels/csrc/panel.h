@@ -7,89 +7,110 @@ namespace tailrace::TAILRACE_ISA {
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTilePanels = kTileVectors / 2;
-constexpr int kPrefetchBytes = 512;
-constexpr int kFewRows = 2;
 constexpr int kRowBlockBytes = 384 << 10;  // activations that stay in L2 while panels pass
 
+// The first (0) or the second (1) vector of a panel's channels.
 template <class T>
-ALWAYS_INLINE void widen(const T* channels, Vec* two) {
-  two[0] = load(channels);
-  two[1] = load(channels + kLanes);
+ALWAYS_INLINE Vec widen(const T* channels, int which) {
+  return load(channels + which * kLanes);
 }
 
-ALWAYS_INLINE void widen(const Bfloat* channels, Vec* two) {
+ALWAYS_INLINE Vec widen(const Bfloat* channels, int which) {
   const Bits pairs = read<Bits>(channels);
-  two[0] = Vec(pairs << 16);
-  two[1] = Vec(pairs & 0xffff0000);
+  return Vec(which ? pairs & 0xffff0000 : pairs << 16);
 }
 
 ALWAYS_INLINE Vec gelu(Vec x) { return x * sigmoid(1.59576912f * fma(0.044715f * x, x * x, x)); }
 
-// Bias and activation for one row of one panel.
-ALWAYS_INLINE void finish_panel(const Linear& op, long row, int panel, Vec first, Vec second) {
-  const Weight& w = op.weight;
-  const auto put = [&](int column, Vec v) INLINE_LAMBDA {
-    const int count = w.outputs - column;
-    if (count > 0) store_first(op.out + row * w.outputs + column, v, count);
-  };
-  if (w.bias) {
-    first += load(w.bias + panel * kPanel);
-    second += load(w.bias + panel * kPanel + kLanes);
-  }
-  if (w.activation == Activation::swiglu) return put(panel * kLanes, first * sigmoid(first) * second);
-  if (w.activation == Activation::gelu) first = gelu(first), second = gelu(second);
-  put(panel * kPanel, first);
-  put(panel * kPanel + kLanes, second);
-}
-
-// Where a tile is, and which of the tiles that share its panels it is.
+// A tile's first row and panel, how far apart its panels are, and which of the tiles that share
+// those panels it is.
 struct Place {
   long row;
-  int panel, turn, turns;
+  int panel, apart, turn, turns;
 };
 
-// Asks for a tile's next weights in `steps` steps. Tiles that share their panels also share the
-// fetching of the next ones, so that memory works while all of them compute.
-struct Lookahead {
-  Lookahead(const void* panels, long bytes, long steps, const Place& place)
-      : step((bytes / steps + place.turns - 1) / place.turns),
-        at(static_cast<const char*>(panels) +
-           (place.turns > 1 ? bytes + place.turn * step * steps : kPrefetchBytes)) {}
+// Bias and activation for `rows` rows of one panel. A row's two vectors are `stride` from the next's.
+inline void finish_panel(const Linear& op, long row, int rows, int panel, const Vec* sums, int stride) {
+  const Weight w = op.weight;
+  const int column = panel * (w.activation == Activation::swiglu ? kLanes : kPanel);
+  const int count = w.outputs - column;
+  float* out = op.out + row * w.outputs + column;
+  for (int r = 0; r < rows; ++r, sums += stride, out += w.outputs) {
+    Vec first = sums[0], second = sums[1];
+    if (w.bias) {
+      first += load(w.bias + panel * kPanel);
+      second += load(w.bias + panel * kPanel + kLanes);
+    }
+    if (w.activation == Activation::swiglu) {
+      store_first(out, first * sigmoid(first) * second, count);
+      continue;
+    }
+    if (w.activation == Activation::gelu) first = gelu(first), second = gelu(second);
+    store_first(out, first, count);
+    if (count > kLanes) store_first(out + kLanes, second, count - kLanes);
+  }
+}
 
-  ALWAYS_INLINE void operator()() {
-    __builtin_prefetch(at, 0, 2);
-    at += step;
+template <int Rows, int Vectors>
+ALWAYS_INLINE void finish_tile(const Linear& op, const Place& place, const Vec (&sums)[Rows][Vectors]) {
+  for (int p = 0; p < Vectors / 2; ++p)
+    finish_panel(op, place.row, Rows, place.panel + p * place.apart, &sums[0][2 * p], Vectors);
+}
+
+// Asks for the weights that come next, a run of `RunBytes` of each panel at a time. Tiles that share
+// their panels also share the fetching of the next ones, so that memory works while all compute.
+template <int Panels, int RunBytes>
+struct Lookahead {
+  static constexpr int kLines = ceil_div(RunBytes, kCacheLine);
+  static constexpr int kDistance = 2048 / Panels;  // about what a core can have on its way
+
+  Lookahead(const void* panels, long panel_bytes, const Place& place)
+      : at(static_cast<const char*>(panels)),
+        apart(place.apart * panel_bytes),
+        step(ceil_div(RunBytes / kLines, place.turns)) {
+    at += place.turns > 1 ? panel_bytes + place.turn * ceil_div(panel_bytes, place.turns) : kDistance;
   }
 
-  long step;
+  ALWAYS_INLINE void operator()() {
+    UNROLL for (int line = 0; line < kLines; ++line, at = opaque(at + step)) {
+      UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(at + p * apart);
+    }
+  }
+
+  ALWAYS_INLINE void skip(int bytes) { at += step * bytes * kLines / RunBytes; }
+
   const char* at;
+  long apart, step;
 };
 
-// Calls tile.operator()<Rows, Panels>(place) until the output is covered.
+// Calls tile.operator()<Rows, Panels>(place) until the output is covered. A tile's panels lie far
+// apart and the next tile's follow them, so that each is part of one long stream from memory.
 template <int MostRows, int MostPanels, class Tile>
 void cover(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
   const int panels = ceil_div(w.outputs, w.activation == Activation::swiglu ? kLanes : kPanel);
-  const int groups = ceil_div(panels, MostPanels), tiles = ceil_div(tokens, MostRows);
+  const int groups = max(ceil_div(panels, MostPanels), min(panels, pool.threads()));
+  const int tiles = ceil_div(tokens, MostRows);
   const int blocks = ceil_div(tiles, max(8, kRowBlockBytes / (w.inputs * 4 * MostRows)));
+  // Tiles of even height: a last one of a single row would wait on its own additions.
+  const int height = tokens / tiles, taller = tokens % tiles;
   pool.run(blocks * groups, [&](int piece) {
-    const int block = piece / groups, panel = piece % groups * MostPanels;
+    const int block = piece / groups, panel = piece % groups;
     const int first = tiles * block / blocks, turns = tiles * (block + 1) / blocks - first;
-    for (int turn = 0; turn < turns; ++turn) {
-      // Tiles of even height: a last one of a single row would wait on its own additions.
-      const long t = first + turn, row = tokens * t / tiles, end = tokens * (t + 1) / tiles;
-      with_size<MostRows>(end - row, [&]<int Rows>() {
-        with_size<MostPanels>(panels - panel, [&]<int Panels>() {
-          tile.template operator()<Rows, Panels>(Place{row, panel, turn, turns});
+    with_size<MostPanels>(ceil_div(panels - panel, groups), [&]<int Panels>() {
+      for (int turn = 0, t = first; turn < turns; ++turn, ++t)
+        with_size<MostRows>(height + (t < taller), [&]<int Rows>() {
+          tile.template operator()<Rows, Panels>(
+              Place{t * height + min(t, taller), panel, groups, turn, turns});
         });
-      });
-    }
+    });
   });
 }
 
 // Few rows wait on memory, which is fastest when the hardware's prefetcher has several streams.
 template <class Tile>
 void for_each_tile(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
-  if (tokens <= kFewRows) return cover<kFewRows, 2>(pool, w, tokens, tile);
+  if (tokens == 1) return cover<1, 4>(pool, w, tokens, tile);
+  if (tokens == 2) return cover<2, 2>(pool, w, tokens, tile);
   cover<kTileRows, kTilePanels>(pool, w, tokens, tile);
 }
 

@@ -42,43 +42,36 @@ ALWAYS_INLINE Words field(Words words, int index) {
 
 template <int Width, int Rows, int Panels>
 void quantized_tile(const Linear& op, const Rounded& x, const Place& place) {
-  const long row = place.row, panel = place.panel;
-  constexpr int kPairs = 8 / Width, kWords = kGroup<Width> / 2 / kPairs;
-  const long depth = x.depth, stride = depth / kGroup<Width> * (1 + kWords);
-  const Words* at = static_cast<const Words*>(op.weight.panels) + panel * stride;
-  const int16_t* values = x.values + row * depth;
-  Lookahead look_ahead(at, Panels * stride * sizeof(Words), stride, place);
-  Vec sums[Rows][2 * Panels] = {};
+  constexpr int kPairs = 8 / Width, kWords = kGroup<Width> / 2 / kPairs, kVectors = 2 * Panels;
+  const long depth = x.depth, size = depth / kGroup<Width> * (1 + kWords), apart = place.apart * size;
+  const Words* at = static_cast<const Words*>(op.weight.panels) + place.panel * size;
+  const int16_t* values = x.values + place.row * depth;
+  Lookahead<Panels, kRun * sizeof(Words)> look_ahead(at, size * sizeof(Words), place);
+  Vec sums[Rows][kVectors] = {};
   for (const int16_t* end = values + depth; values < end;) {
     const Words* scales = at++;
-    look_ahead.at += look_ahead.step;
-    Ints dots[Rows][2 * Panels] = {};
-    _Pragma("GCC unroll 1") for (int word = 0; word < kWords; ++word, ++at) {
-      if constexpr (Rows > kFewRows) look_ahead();
-      UNROLL for (int pair = 0; pair < kPairs; ++pair, values += 2) {
-        Words b[2 * Panels];
-        UNROLL for (int c = 0; c < 2 * Panels; ++c)
-          b[c] = field<Width>(at[c / 2 * stride], 2 * pair + c % 2);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Words a = Words(read<int32_t>(values + r * depth) + Ints{});
-          UNROLL for (int c = 0; c < 2 * Panels; ++c) dots[r][c] = dot_pairs(a, b[c], dots[r][c]);
-        }
-      }
+    look_ahead.skip(sizeof(Words));
+    Ints dots[Rows][kVectors] = {};
+    NO_UNROLL for (int word = 0; word < kWords; word += kRun, at += kRun, values += 2 * kPairs * kRun) {
+      look_ahead();
+      const int16_t* rows[Rows];
+      const Words* runs[Panels];
+      UNROLL for (int r = 0; r < Rows; ++r) rows[r] = opaque(values + r * depth);
+      UNROLL for (int p = 0; p < Panels; ++p) runs[p] = opaque(at + p * apart);
+      UNROLL for (int pair = 0; pair < kPairs * kRun; ++pair)
+        add_outer_product(
+            dots, [&](int r) INLINE_LAMBDA { return Words(read<int32_t>(rows[r] + 2 * pair) + Ints{}); },
+            [&](int c) INLINE_LAMBDA {
+              return field<Width>(runs[c / 2][pair / kPairs], pair % kPairs * 2 + c % 2);
+            });
     }
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      Vec scale[2];
-      widen(reinterpret_cast<const Bfloat*>(scales + p * stride), scale);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int c = 2 * p; c < 2 * p + 2; ++c)
-          sums[r][c] = fma(__builtin_convertvector(dots[r][c], Vec), scale[c % 2], sums[r][c]);
-      }
-    }
+    for_each_sum<Rows, kVectors>([&](int r, int c) INLINE_LAMBDA {
+      const Vec scale = widen(reinterpret_cast<const Bfloat*>(scales + c / 2 * apart), c % 2);
+      sums[r][c] = fma(__builtin_convertvector(dots[r][c], Vec), scale, sums[r][c]);
+    });
   }
-  _Pragma("GCC unroll 1") for (int i = 0; i < Rows * Panels; ++i) {
-    const int r = i / Panels, p = i % Panels;
-    const float scale = x.scales[row + r];
-    finish_panel(op, row + r, panel + p, sums[r][2 * p] * scale, sums[r][2 * p + 1] * scale);
-  }
+  for_each_sum<Rows, kVectors>([&](int r, int c) INLINE_LAMBDA { sums[r][c] *= x.scales[place.row + r]; });
+  finish_tile(op, place, sums);
 }
 
 template <int Width>

@@ -15,12 +15,12 @@ constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
 // The lowest id with the highest logit.
 inline int argmax(const float* logits, int vocab) {
-  constexpr int kRun = 16 * kLanes;
+  constexpr int kStretch = 16 * kLanes;
   float top = -kInfinity;
   int best = 0;
-  for (int run = 0; run < vocab; run += kRun) {
+  for (int run = 0; run < vocab; run += kStretch) {
     Vec tops = splat(-kInfinity);
-    for (int i = run; i < min(vocab, run + kRun); i += kLanes)
+    for (int i = run; i < min(vocab, run + kStretch); i += kLanes)
       tops = max(tops, load_first(logits + i, vocab - i, -kInfinity));
     if (const float found = max_lanes(tops); found > top) top = found, best = run;
   }

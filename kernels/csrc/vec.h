@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -15,6 +16,7 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace tailrace::TAILRACE_ISA {
 
@@ -41,7 +43,8 @@ struct Bfloat {
   uint16_t bits;
 };
 
-constexpr float kInfinity = __builtin_inff();
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff(), kLog2E = 1.44269504f;
 
 // Not std::min and std::max: the linker could pick another instruction set's copy of those.
 template <class T>
@@ -75,15 +78,22 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
-ALWAYS_INLINE Ints dot_pairs(Words a, Words b, Ints sums) {
-#if defined(__AVX2__)
-#if defined(__AVX512F__)
-  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+// A full tile needs all 16 of AVX2's registers. Given the choice, the compiler moves sums between
+// them and then spills, so the two steps of a tile are spelt out for it.
+ALWAYS_INLINE Vec add_product(Vec sums, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
 #else
-  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  return fma(a, b, sums);
 #endif
-  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+}
+
+// sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
+ALWAYS_INLINE Ints add_product(Ints sums, Words a, Words b) {
+#if defined(__AVX2__)
+  Ints pairs;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
   return sums;
 #elif defined(__aarch64__)
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
@@ -158,22 +168,35 @@ ALWAYS_INLINE float sum_lanes(Vec v) {
   return sum;
 }
 
+template <int Apart = kLanes / 2>
 ALWAYS_INLINE float max_lanes(Vec v) {
-  float top = v[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) top = max(top, v[i]);
-  return top;
+  const auto swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) INLINE_LAMBDA {
+    return Vec{v[Lane ^ Apart]...};
+  };
+  if constexpr (Apart == 0) return v[0];
+  else return max_lanes<Apart / 2>(max(v, swapped(std::make_integer_sequence<int, kLanes>())));
 }
 
-// Exactly 0 below -80, so that a masked score adds nothing and no subnormal slows later products.
+// Exactly 0 below -80, so that a banned token has no weight and no subnormal slows later products.
 ALWAYS_INLINE Vec exp(Vec x) {
   const Vec clamped = min(max(x, splat(-80)), splat(80));
   const Vec rounder = splat(0x1.8p23f);
-  const Vec shifted = fma(clamped, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Vec shifted = fma(clamped, splat(kLog2E), rounder), n = shifted - rounder;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
   Vec series = splat(1.f / 720);
   constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   UNROLL for (float term : kTaylor) series = fma(series, r, splat(term));
   return x < -80.f ? Vec{} : Vec(Bits(series) + (Bits(shifted) << 23));
+}
+
+// 2 to the x for x up to 0, in fewer steps than `exp`. Exactly 1 at 0, and exactly 0 from -127 down.
+ALWAYS_INLINE Vec exp2_of_negative(Vec x) {
+  const Vec clamped = max(x, splat(-127)), rounder = splat(0x1.8p23f + 127);
+  const Vec shifted = clamped + rounder, r = clamped - (shifted - rounder);
+  Vec series = splat(0.00132647423f);
+  constexpr float kMinimax[] = {0.00967151798f, 0.0555073376f, 0.24022242f, 0.693146978f, 1};
+  UNROLL for (float term : kMinimax) series = fma(series, r, splat(term));
+  return series * Vec(Bits(shifted) << 23);
 }
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
