@@ -62,7 +62,7 @@ ALWAYS_INLINE void finish_tile(const Linear& op, const Place& place, const Vec (
 template <int Panels, int RunBytes>
 struct Lookahead {
   static constexpr int kLines = ceil_div(RunBytes, kCacheLine);
-  static constexpr int kDistance = 2048 / Panels;  // about what a core can have on its way
+  static constexpr int kDistance = 3072 / Panels;  // about what a core can have on its way
 
   Lookahead(const void* panels, long panel_bytes, const Place& place)
       : at(static_cast<const char*>(panels)),
@@ -110,7 +110,7 @@ void cover(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
 template <class Tile>
 void for_each_tile(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
   if (tokens == 1) return cover<1, 4>(pool, w, tokens, tile);
-  if (tokens == 2) return cover<2, 2>(pool, w, tokens, tile);
+  if (tokens <= 3) return cover<3, 2>(pool, w, tokens, tile);
   cover<kTileRows, kTilePanels>(pool, w, tokens, tile);
 }
 

@@ -46,12 +46,14 @@ class WorkerLink:
 
 
 def serve(build: CoreFactory, previous: Capacity | None, link: WorkerLink) -> None:
+    gc.disable()  # imports make many objects and little garbage
     try:
         core, capacity = build(previous)
     except StartupError as error:
         link.send(error)
         return
     gc.freeze()  # a full collection would walk torch's and Transformers' objects mid-stream
+    gc.enable()
     link.send(capacity)
     while True:
         batches = link.receive(wait=not core.busy)

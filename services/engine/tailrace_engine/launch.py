@@ -1,6 +1,10 @@
 """Starts an engine for a checkpoint without importing torch into the worker's process."""
 
+import os
+import sys
 from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, cast
 
 from prometheus_client import CollectorRegistry
 
@@ -18,6 +22,8 @@ class ModelCoreFactory:
     settings: EngineSettings
 
     def __call__(self, previous: Capacity | None) -> tuple[Loop, Capacity]:
+        if not (self.checkpoint.embeds or self.checkpoint.trust_remote_code):
+            import_transformers_alone()
         from tailrace_engine.startup import build_core
 
         settings = self.settings
@@ -26,6 +32,17 @@ class ModelCoreFactory:
             tokens = previous.num_blocks * previous.block_size
             settings = replace(settings, kv_cache_memory_bytes=tokens * previous.kv_bytes_per_token)
         return build_core(self.checkpoint, settings)
+
+
+def import_transformers_alone() -> None:
+    """A decoder needs only its configs and tokenizers. If it finds torch, it loads much more."""
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+        sys.modules["torch"] = cast(Any, None)
+        try:
+            import_module("transformers")  # which looks for torch once
+        finally:
+            del sys.modules["torch"]
 
 
 def launch(

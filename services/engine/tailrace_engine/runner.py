@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace_engine.inputs import Inputs
 from tailrace_engine.messages import Score
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.plan import Drawn, Masks, StepPlan
@@ -16,7 +17,6 @@ from tailrace_engine.scheduler import Limits
 from tailrace_engine.scores import log_probabilities, score
 from tailrace_engine.state import DeviceState
 from tailrace_engine.transfer import download, upload
-from tailrace_kernels.ops import Batch
 
 SCORED_AT_ONCE = 64  # a whole prompt's logits would take gigabytes
 
@@ -37,12 +37,9 @@ class ModelRunner:
         self._state = state = DeviceState(model, limits, max_model_len, kv_dtype)
         self.caches = state.caches
         self._sampler = Sampler(model.ops, state.tokens)
-        self._padded = (lambda count: count) if eager else model.ops.padded
-        # Token ids, positions and rows, at fixed addresses. Padding is position 0 of the spare row.
-        size = self._padded(limits.max_num_batched_tokens)
-        self._inputs = upload([[0] * size, [0] * size, [state.spare_row] * size], self._device)
-        token_ids, positions, rows = self._inputs
-        batch = Batch(token_ids, positions, rows, state.block_tables, state.adapters)
+        padded = (lambda count: count) if eager else model.ops.padded
+        self._inputs = Inputs(state, limits.max_num_batched_tokens, padded)
+        self._following, batch = state.tokens[:, 1:], self._inputs.batch
         forward = partial(model.forward, caches=self.caches)
         self._forward: Callable[[int], Tensor] = (
             (lambda count: forward(batch.first(count)))
@@ -50,6 +47,7 @@ class ModelRunner:
             else model.ops.capture(forward, batch)
         )
         self._draws: list[Draw] = []
+        self._places = self._inputs.first(0)  # the draws' rows and positions
         self._prompt_scores: dict[int, list[Scores]] = {}
 
     def forward(self, plan: StepPlan) -> Tensor | None:
@@ -68,11 +66,7 @@ class ModelRunner:
             positions += range(start, start + size)
             wanted += range(len(rows) - num_logits, len(rows))
         count = len(rows)
-        padding = self._padded(count) - count
-        places = [positions + [0] * padding, rows + [self._state.spare_row] * padding]
-        inputs = self._inputs[:, : count + padding]
-        inputs[1:] = upload(places, self._device)
-        inputs[0] = self._state.tokens[inputs[2], inputs[1]]
+        self._inputs.fill(rows, positions)
 
         hidden = self._forward(count)
         self._draws = [Draw(rows[index], positions[index]) for index in wanted]
@@ -82,8 +76,12 @@ class ModelRunner:
         }
         if not wanted:
             return None
-        if len(wanted) < count:
-            hidden = hidden.index_select(0, upload(wanted, self._device))
+        if len(wanted) == count:
+            self._places = self._inputs.first(count)
+        else:
+            picked = [wanted, *zip(*self._draws, strict=True)]
+            indexes, owners, at = upload(picked, self._device)
+            hidden, self._places = hidden.index_select(0, indexes), (owners, at)
         return self.model.logits(hidden)
 
     def sample(
@@ -116,9 +114,8 @@ class ModelRunner:
         if counts:
             scored = upload(list(counts), self._device)
             logprobs = log_probabilities(logits.index_select(0, scored))
-        rows, positions = upload(list(zip(*draws, strict=True)), self._device)
-        tokens = self._sampler.sample(logits, draws, rows, positions, masks)
-        self._state.tokens[rows, positions + 1] = tokens
+        tokens = self._sampler.sample(logits, draws, *self._places, masks)
+        self._following.index_put_(self._places, tokens)
         if not counts:
             return download(tokens), list
         return download(tokens), score(logprobs, tokens[scored], list(counts.values()))

@@ -21,7 +21,7 @@ from tailrace_engine.runner import ModelRunner
 from tailrace_engine.scheduler import Limits, Scheduler
 from tailrace_engine.settings import BITS, EngineSettings
 from tailrace_kernels.backends import load_ops, resolve
-from tailrace_kernels.ops import Ops
+from tailrace_kernels.ops import Ops, dtype_name
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
@@ -119,8 +119,8 @@ def choose_dtypes(
 ) -> tuple[torch.dtype | None, torch.dtype]:
     dtype, kv_dtype = torch_dtype(settings.dtype), torch_dtype(settings.kv_cache_dtype)
     if ops.device.type == "cuda":
-        stored = load_config(checkpoint).dtype
-        dtype = dtype or (torch.bfloat16 if stored == torch.bfloat16 else torch.float16)
+        stored = dtype_name(load_config(checkpoint).dtype)  # a torch type, or its name
+        dtype = dtype or (torch.bfloat16 if stored == "bfloat16" else torch.float16)
         kv_dtype = kv_dtype or dtype
         gpu.check_dtype("--dtype", dtype)
         gpu.check_dtype("--kv-cache-dtype", kv_dtype)
