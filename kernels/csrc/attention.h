@@ -172,6 +172,7 @@ void attention_in(Pool& pool, const Attention& op, int tokens) {
     const int kv_head = piece / spans, begin = piece % spans * span, end = min(tokens, begin + span);
     for (int from = begin, to; from < end; from = to) {
       for (to = from + 1; to < end && op.rows[to] == op.rows[from];) ++to;
+      if (!any_wanted(op.wanted, from, to - from)) continue;
       const int next = to % tokens;
       const HeadCache<T> cache(op, next, min(kv_head + to / tokens, op.kv_heads - 1));
       const ChunkAhead ahead(cache, first_seen(op, next) / kChunk * kChunk, op.positions[next]);

@@ -29,7 +29,7 @@ inline void linear(Pool& pool, const Linear& op, int tokens) {
   if (op.weight.bits == 8) return quantized_linear<8>(pool, op, tokens);
   if (op.weight.bits == 4) return quantized_linear<4>(pool, op, tokens);
   with_type(op.weight.dtype, [&]<class T>(T) {
-    for_each_tile(pool, op.weight, tokens, [&]<int Rows, int Panels>(const Place& place) {
+    for_each_tile(pool, op, tokens, [&]<int Rows, int Panels>(const Place& place) {
       linear_tile<T, Rows, Panels>(op, place);
     });
   });

@@ -94,8 +94,8 @@ void norm(Program& p, Address x, Address add, Address weight, Address bias, int 
   p.add(p.device.kernels.norm, {At{x}, At{add}, At{weight}, At{bias}, At{out}, width, eps});
 }
 
-void linear(Program& p, Address x, const Weight& weight, Address out) {
-  p.add(p.device.kernels.linear, {At{x}, weight, At{out}});
+void linear(Program& p, Address x, const Weight& weight, Address wanted, Address out) {
+  p.add(p.device.kernels.linear, {At{x}, weight, At{out}, At{wanted}});
 }
 
 void append_owned(Program& p, Address x, Address low, Address owners, Address rows, Address adapters,
@@ -107,11 +107,11 @@ void append_owned(Program& p, Address x, Address low, Address owners, Address ro
 void attention(Program& p, Address qkv, Address cache, Dtype dtype, Address positions, Address rows,
                Address block_tables, Address rope, Address q_norm, Address k_norm, int max_blocks,
                int block_size, int heads, int kv_heads, int head_dim, int padded_dim, int window,
-               float scale, float eps, Address out) {
+               float scale, float eps, Address wanted, Address out) {
   p.add(p.device.kernels.attention,
         {At{qkv}, At{out}, At{cache}, dtype, At{positions}, At{rows}, At{block_tables}, At{rope},
          At{q_norm}, At{k_norm}, max_blocks, block_size, heads, kv_heads, head_dim, padded_dim,
-         window, scale, eps});
+         window, scale, eps, At{wanted}});
 }
 
 void sample(Program& p, Address logits, Address rows, Address positions, Address temperature,

@@ -37,10 +37,12 @@ struct Norm {
   float eps;
 };
 
+// Here and in Attention, the output of a token whose `wanted` is 0 may be left as it was.
 struct Linear {
   const float* x;
   Weight weight;
   float* out;
+  const int32_t* wanted;  // may be null
 };
 
 struct AppendOwned {
@@ -60,6 +62,7 @@ struct Attention {
   const float *rope, *q_norm, *k_norm;  // each may be null
   int max_blocks, block_size, heads, kv_heads, head_dim, padded_dim, window;
   float scale, eps;
+  const int32_t* wanted;  // may be null
 };
 
 struct Sample {

@@ -7,7 +7,7 @@ namespace tailrace::TAILRACE_ISA {
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTilePanels = kTileVectors / 2;
-constexpr int kRowBlockBytes = 384 << 10;  // activations that stay in L2 while panels pass
+constexpr int kRowBlockBytes = 192 << 10;  // activations that stay in L2 while panels pass
 
 // The first (0) or the second (1) vector of a panel's channels.
 template <class T>
@@ -86,7 +86,8 @@ struct Lookahead {
 // Calls tile.operator()<Rows, Panels>(place) until the output is covered. A tile's panels lie far
 // apart and the next tile's follow them, so that each is part of one long stream from memory.
 template <int MostRows, int MostPanels, class Tile>
-void cover(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
+void cover(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
+  const Weight& w = op.weight;
   const int panels = ceil_div(w.outputs, w.activation == Activation::swiglu ? kLanes : kPanel);
   const int groups = max(ceil_div(panels, MostPanels), min(panels, pool.threads()));
   const int tiles = ceil_div(tokens, MostRows);
@@ -97,21 +98,23 @@ void cover(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
     const int block = piece / groups, panel = piece % groups;
     const int first = tiles * block / blocks, turns = tiles * (block + 1) / blocks - first;
     with_size<MostPanels>(ceil_div(panels - panel, groups), [&]<int Panels>() {
-      for (int turn = 0, t = first; turn < turns; ++turn, ++t)
-        with_size<MostRows>(height + (t < taller), [&]<int Rows>() {
-          tile.template operator()<Rows, Panels>(
-              Place{t * height + min(t, taller), panel, groups, turn, turns});
+      for (int turn = 0, t = first; turn < turns; ++turn, ++t) {
+        const int row = t * height + min(t, taller), rows = height + (t < taller);
+        if (!any_wanted(op.wanted, row, rows)) continue;
+        with_size<MostRows>(rows, [&]<int Rows>() {
+          tile.template operator()<Rows, Panels>(Place{row, panel, groups, turn, turns});
         });
+      }
     });
   });
 }
 
 // Few rows wait on memory, which is fastest when the hardware's prefetcher has several streams.
 template <class Tile>
-void for_each_tile(Pool& pool, const Weight& w, int tokens, const Tile& tile) {
-  if (tokens == 1) return cover<1, 4>(pool, w, tokens, tile);
-  if (tokens <= 3) return cover<3, 2>(pool, w, tokens, tile);
-  cover<kTileRows, kTilePanels>(pool, w, tokens, tile);
+void for_each_tile(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
+  if (tokens == 1) return cover<1, 4>(pool, op, tokens, tile);
+  if (tokens <= 3) return cover<3, 2>(pool, op, tokens, tile);
+  cover<kTileRows, kTilePanels>(pool, op, tokens, tile);
 }
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -85,7 +85,7 @@ void quantized_linear(Pool& pool, const Linear& op, int tokens) {
     for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t)
       round_row(op.x + t * inputs, inputs, x, t);
   });
-  for_each_tile(pool, op.weight, tokens, [&]<int Rows, int Panels>(const Place& place) {
+  for_each_tile(pool, op, tokens, [&]<int Rows, int Panels>(const Place& place) {
     quantized_tile<Width, Rows, Panels>(op, x, place);
   });
 }

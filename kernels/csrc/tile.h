@@ -63,6 +63,13 @@ ALWAYS_INLINE void multiply_tile(const float* a, long stride, int depth, const N
   NO_UNROLL for (int i = 0; i < depth - run; ++i) step(run, i);
 }
 
+ALWAYS_INLINE bool any_wanted(const int32_t* wanted, int first, int count) {
+  if (!wanted) return true;
+  for (int i = 0; i < count; ++i)
+    if (wanted[first + i]) return true;
+  return false;
+}
+
 // Calls body.operator()<min(n, Most)>(), which turns a ragged edge into a compile-time shape.
 template <int Most, class Body>
 ALWAYS_INLINE void with_size(int n, const Body& body) {

@@ -1,6 +1,7 @@
 """The native CPU back end. Activations are float32; results do not depend on the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -50,6 +51,7 @@ class CpuOps(Ops[Panels]):
         self._weights = Arena()
         self._scratch = Scratch()
         self._recording: Recording | None = None
+        self._wanted = 0  # an address
 
     def pack(
         self,
@@ -108,7 +110,8 @@ class CpuOps(Ops[Panels]):
     def linear(self, x: Tensor, weight: Panels) -> Tensor:
         if x.shape[1] != weight.inputs:
             raise ValueError(f"{x.shape[1]} activations for a matrix of {weight.inputs} inputs")
-        return self._run("linear", self._take(x, weight.outputs), address(x), weight.handle)
+        out = self._take(x, weight.outputs)
+        return self._run("linear", out, address(x), weight.handle, self._wanted)
 
     def append_owned(self, x: Tensor, low: Tensor, owners: Tensor, batch: Batch) -> Tensor:
         tensors = map(address, (x, low, owners, batch.rows, batch.adapters))
@@ -133,7 +136,7 @@ class CpuOps(Ops[Panels]):
             *map(address, tensors),
             *(batch.block_tables.shape[1], block_size),
             *(layer.heads, layer.kv_heads, layer.head_dim, padded_dim, layer.window or 0),
-            *(layer.scale, layer.q_norm.eps if layer.q_norm else 0.0),
+            *(layer.scale, layer.q_norm.eps if layer.q_norm else 0.0, self._wanted),
         )
 
     def sample(
@@ -143,6 +146,14 @@ class CpuOps(Ops[Panels]):
         options = table.temperature, table.top_p, table.min_p, table.top_k, table.seed
         tensors = map(address, (logits, rows, positions, *options))
         return self._run("sample", torch.empty(count, dtype=torch.int32), *tensors, vocab_size)
+
+    @contextmanager
+    def only(self, wanted: Tensor | None) -> Iterator[None]:
+        self._wanted = address(wanted)
+        try:
+            yield
+        finally:
+            self._wanted = 0
 
     def capture(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Callable[[int], Tensor]:
         recording = self._recording = Recording(native.Program(self._device))

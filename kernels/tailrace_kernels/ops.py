@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -21,10 +22,12 @@ class Batch:
     rows: Tensor  # [tokens]: the row of `block_tables` that the token's request owns
     block_tables: Tensor  # [max_num_seqs, max blocks]
     adapters: Tensor | None = None  # [max_num_seqs]: each row's LoRA adapter, or 0
+    wanted: Tensor | None = None  # [tokens]: 0 if nothing will read the token's result
 
     def first(self, count: int) -> "Batch":
         tokens = self.token_ids[:count], self.positions[:count], self.rows[:count]
-        return Batch(*tokens, self.block_tables, self.adapters)
+        wanted = None if self.wanted is None else self.wanted[:count]
+        return Batch(*tokens, self.block_tables, self.adapters, wanted)
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,10 @@ class Ops(ABC, Generic[Packed]):
     def apply(self, change: Callable[..., object], *tensors: Tensor) -> None:
         """Run torch code that changes tensors in place. Each must have a row for each token."""
         change(*tensors)
+
+    def only(self, wanted: Tensor | None) -> AbstractContextManager[None]:
+        """Within it, results may be anything for tokens whose `wanted` is 0. K and V stay right."""
+        return nullcontext()
 
     def padded(self, count: int) -> int:
         """The size that a captured batch of `count` tokens must be filled up to."""

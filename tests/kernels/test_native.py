@@ -93,6 +93,40 @@ def test_ragged_attention(ops, dtype, seed):
         torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
 
 
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("group", [1, 3, 8])
+def test_attention_has_the_same_bits_in_any_batch(ops, group, window):
+    """Scores are far apart, so that the running maximum moves and weights underflow."""
+    layer, count = Attention(group, 1, 40, 1.0, window), 300
+    qkv = torch.randn(count, (group + 2) * 40) * torch.linspace(0.1, 3, count)[:, None]
+    table, zeros = torch.randperm(19, dtype=torch.int32)[None], ints([0] * count)
+
+    def in_pieces(each, size):
+        cache = torch.full((19, *each.kv_block_shape(layer, 16)), torch.nan)
+        batches = (
+            Batch(zeros, at, zeros[: len(at)], table) for at in ints(range(count)).split(size)
+        )
+        return torch.cat([each.attention(qkv[b.positions], layer, cache, b) for b in batches])
+
+    whole = in_pieces(ops, count)
+    torch.testing.assert_close(whole, in_pieces(reference, count), atol=5e-4, rtol=1e-4)
+    for size in 1, 7, 65:
+        assert torch.equal(in_pieces(ops, size), whole)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_only_wanted_rows_are_computed(ops, bits):
+    packed, x = ops.pack(torch.randn(50, 30), bits=bits), torch.randn(60, 30)
+    wanted = ints([index in (0, 29, 59) for index in range(60)])
+    want = ops.linear(x, packed).clone()
+    ops.linear(x, packed).fill_(torch.nan)  # the next result gets this buffer
+    with ops.only(wanted):
+        got = ops.linear(x, packed)
+    assert torch.equal(got[wanted == 1], want[wanted == 1])
+    assert got.isnan().all(1).sum() == 60 - 3 * 6
+    assert torch.equal(ops.linear(x, packed), want)
+
+
 def test_a_value_past_float16_saturates(ops):
     layer = Attention(1, 1, 16, 1.0)
     cache = torch.zeros(1, *ops.kv_block_shape(layer, 16), dtype=torch.float16)

@@ -14,7 +14,7 @@ import pytest
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1] / "kernels" / "csrc"
-COMMON = "-std=c++20", "-O1", "-ffp-contract=off", "-pthread", "-w", "-DTAILRACE_ISA=checked"
+COMMON = "-std=c++20", "-ffp-contract=off", "-pthread", "-w", "-DTAILRACE_ISA=checked"
 
 
 def results(folder, compiler, *flags, runner=()):
@@ -38,7 +38,11 @@ def portable(tmp_path_factory):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the baseline is built for x86-64")
 @pytest.mark.parametrize(
     ("build", "runner"),
-    [(["g++", "-DTAILRACE_WIDE"], []), (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"])],
+    # Without AVX-512, 16 lanes are spelt out one by one, and optimizing that takes minutes.
+    [
+        (["g++", "-DTAILRACE_WIDE"], []),
+        (["aarch64-linux-gnu-g++", "-static", "-O1"], ["qemu-aarch64"]),
+    ],
     ids=["16 lanes", "NEON"],
 )
 def test_the_same_numbers(tmp_path, portable, build, runner):

@@ -74,4 +74,5 @@ def test_a_plain_script_leaves_no_process(tiny, tmp_path):
     run = subprocess.run([sys.executable, script, tiny], capture_output=True, text=True, check=True)
     finished, core = run.stdout.split()
     assert (finished, "Traceback" in run.stderr) == ("True", False)
+    assert "PyTorch" not in run.stderr  # the core hides it from Transformers
     wait_for(lambda: not psutil.pid_exists(int(core)), 5)

@@ -1,6 +1,6 @@
-"""A step's token ids, positions and rows, at the fixed addresses that a captured pass reads."""
+"""A step's tokens, at the fixed addresses that a captured pass reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
 from torch import Tensor
@@ -14,18 +14,23 @@ class Inputs:
     """Padding is position 0 of the spare row."""
 
     def __init__(self, state: DeviceState, most: int, padded: Callable[[int], int]) -> None:
-        self._state, self._padded, size = state, padded, padded(most)
-        table = upload([[0] * size, [0] * size, [state.spare_row] * size], state.tokens.device)
-        token_ids, positions, rows = table
-        self.batch = Batch(token_ids, positions, rows, state.block_tables, state.adapters)
+        self._state, self._padded = state, padded
+        fillers = 0, 0, state.spare_row, 0
+        table = upload([[each] * padded(most) for each in fillers], state.tokens.device)
+        token_ids, positions, rows, wanted = table
+        self.batch = Batch(token_ids, positions, rows, state.block_tables, state.adapters, wanted)
         # On a CPU each step empties the caches, and then even a slice takes tens of microseconds.
         self._views = lru_cache(maxsize=512)(partial(first_columns, table))
 
-    def fill(self, rows: list[int], positions: list[int]) -> None:
-        state, padding = self._state, self._padded(len(rows)) - len(rows)
-        places, token_ids, at, owners = self._views(len(rows) + padding)
-        values = [positions + [0] * padding, rows + [state.spare_row] * padding]
-        places.copy_(upload(values, places.device))
+    def fill(self, rows: list[int], positions: list[int], wanted: Iterable[int]) -> None:
+        """`wanted` are the indexes of the tokens whose results will be read."""
+        state, size = self._state, self._padded(len(rows))
+        padding, flags = size - len(rows), [0] * size
+        for index in wanted:
+            flags[index] = 1
+        uploaded, token_ids, at, owners = self._views(size)
+        values = [positions + [0] * padding, rows + [state.spare_row] * padding, flags]
+        uploaded.copy_(upload(values, uploaded.device))
         token_ids.copy_(state.tokens[owners, at])
 
     def first(self, count: int) -> tuple[Tensor, Tensor]:
@@ -35,4 +40,4 @@ class Inputs:
 
 
 def first_columns(table: Tensor, count: int) -> tuple[Tensor, ...]:
-    return table[1:, :count], *table[:, :count]
+    return table[1:, :count], *table[:3, :count]

@@ -66,7 +66,8 @@ class ModelRunner:
             positions += range(start, start + size)
             wanted += range(len(rows) - num_logits, len(rows))
         count = len(rows)
-        self._inputs.fill(rows, positions)
+        to_score = [origins[row] + at for row, scored in plan.scored.items() for at in scored]
+        self._inputs.fill(rows, positions, wanted + to_score)
 
         hidden = self._forward(count)
         self._draws = [Draw(rows[index], positions[index]) for index in wanted]

@@ -58,10 +58,12 @@ class Decoder(Generic[Packed]):
             update = ops.embed(batch.positions, self.position_embedding)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.qkv(ops, ops.norm(hidden, layer.attention_norm, update), batch)
-            x = ops.attention(x, layer.attention, cache, batch)
-            update = self._summed(layer.output(ops, x, batch))
-            x = layer.up(ops, ops.norm(hidden, layer.mlp_norm, update), batch)
-            update = self._summed(layer.down(ops, x, batch))
+            # Of the last layer, most of a prompt needs only its keys and values.
+            with ops.only(batch.wanted if layer is self.layers[-1] else None):
+                x = ops.attention(x, layer.attention, cache, batch)
+                update = self._summed(layer.output(ops, x, batch))
+                x = layer.up(ops, ops.norm(hidden, layer.mlp_norm, update), batch)
+                update = self._summed(layer.down(ops, x, batch))
         return ops.norm(hidden, self.final_norm, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
