@@ -115,11 +115,12 @@ void attend_tile(const HeadCache<T> cache, int dim, int chunk, const float* quer
         value = opaque(i ? value + cache.dim : cache.value(chunk + run) + d);
         return [&](int c) INLINE_LAMBDA { return load(value + c * kLanes); };
       };
-      const auto output = [&](int r, int c) INLINE_LAMBDA { return outputs + r * cache.dim + d + c * kLanes; };
+      const auto at = [&](int r, int c) INLINE_LAMBDA { return outputs + r * cache.dim + d + c * kLanes; };
       Vec sums[Rows][Vectors];
-      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA { sums[r][c] = load(output(r, c)) * shrink[r]; });
+      for_each_sum<Rows, Vectors>(
+          [&](int r, int c) INLINE_LAMBDA { sums[r][c] = load(at(r, c)) * shrink[r]; });
       multiply_tile(scores, kChunk, count, next_values, sums);
-      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA { store(output(r, c), sums[r][c]); });
+      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA { store(at(r, c), sums[r][c]); });
     });
 }
 
@@ -156,7 +157,8 @@ void attend_tokens(const Attention& op, int kv_head, int from, int to, const Chu
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
       const float share = 1 / sum_lanes(softmax[q].totals);
       float* out = op.out + (token * op.heads + head) * dim;
-      for (int d = 0; d < dim; d += kLanes) store_first(out + d, load(outputs + q * padded + d) * share, dim - d);
+      for (int d = 0; d < dim; d += kLanes)
+        store_first(out + d, load(outputs + q * padded + d) * share, dim - d);
     }
 }
 
