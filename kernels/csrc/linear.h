@@ -21,6 +21,7 @@ void linear_tile(const Linear& op, const Place& place) {
   };
   Vec sums[Rows][2 * Panels] = {}, stored[Rows][2 * Panels];
   multiply_tile(op.x + place.row * depth, depth, depth, next_weights, sums);
+  // A copy, because sums whose address is taken go through the stack more often.
   for_each_sum<Rows, 2 * Panels>([&](int r, int c) INLINE_LAMBDA { stored[r][c] = sums[r][c]; });
   finish_tile(op, place, stored);
 }
