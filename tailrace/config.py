@@ -6,6 +6,7 @@ from typing import Literal
 from tailrace_engine.settings import Dtype, KvDtype
 from tailrace_gateway.settings import (
     AccessSettings,
+    ClientSettings,
     FrontendSettings,
     PipelineSettings,
     ServerSettings,
@@ -30,6 +31,7 @@ class CommonConfig(Settings):
 @dataclass(frozen=True)
 class ServiceConfig(CommonConfig):
     access: AccessSettings
+    clients: ClientSettings
     telemetry: TelemetrySettings
 
 

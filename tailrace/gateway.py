@@ -13,6 +13,7 @@ from tailrace.config import GatewayConfig, ServiceConfig
 from tailrace.lifecycle import hide_torch, running
 from tailrace.report import say
 from tailrace_gateway.access import Access
+from tailrace_gateway.frontend.budget import MemoryBudget
 from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.http.app import Routes
@@ -45,6 +46,13 @@ class Gateway:
         self._grpc = None
         if grpc_port is not None:
             self._grpc = stack.enter_context(bind(host, grpc_port, "--grpc-port"))
+        self._budget = MemoryBudget(config.server.max_buffered_bytes)
+        watch(
+            registry,
+            "tailrace:buffered_bytes",
+            "Held by open calls, of --max-buffered-bytes.",
+            lambda: self._budget.limit - self._budget.free,
+        )
         self._pipelines: asyncio.Task[None] | None = None
 
     def load(self, checkpoints: Sequence[Checkpoint]) -> None:
@@ -75,14 +83,17 @@ class Gateway:
     async def open(self, live: Callable[[], bool] = lambda: True) -> None:
         frontend, access = self._frontend, self._access
         app = base_app(access, self._registry, lambda: readiness(frontend.catalog), live)
-        app.include_router(Routes(frontend, access).router)
-        url = await self._stack.enter_async_context(serve_http(app, self._http, access.settings))
+        clients = self._common.clients
+        app.include_router(Routes(frontend, access, self._budget).router)
+        url = await self._stack.enter_async_context(
+            serve_http(app, self._http, access.settings, clients)
+        )
         self._stack.push_async_callback(frontend.drain, 0)
         if self._grpc:
             from tailrace_gateway.grpc.server import serve_grpc
 
             address = await self._stack.enter_async_context(
-                serve_grpc(frontend, self._grpc, access)
+                serve_grpc(frontend, self._grpc, access, self._budget, clients)
             )
             say("gRPC", address)
         self._stack.callback(self._stop_pipelines)

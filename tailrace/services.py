@@ -107,7 +107,8 @@ async def engine(
         worker = stack.enter_context(closing(launch(bus, checkpoint, settings, registry)))
         if listener:
             app = base_app(access, registry, readiness, worker.is_alive)
-            url = await stack.enter_async_context(serve_http(app, listener, common.access))
+            server = serve_http(app, listener, common.access, common.clients)
+            url = await stack.enter_async_context(server)
             say("Metrics", f"{url}/metrics")
         describe(checkpoint, await worker.ready())
         gc.freeze()

@@ -62,6 +62,12 @@ class LifetimeSettings(Settings):
     resume_window: float = setting(
         600.0, "Seconds for which a resumable stream is kept after it ends.", least=0, most=604800
     )
+    max_resume_bytes: int = setting(
+        256 << 20,
+        "With no broker: memory for resumable streams. Past it, the oldest are forgotten.",
+        least=0,
+        size=True,
+    )
 
     @property
     def retention(self) -> float:

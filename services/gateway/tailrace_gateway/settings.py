@@ -12,6 +12,22 @@ from tailrace_shared.settings import Settings, setting
 class LimitSettings(Settings):
     max_body_bytes: int = setting(16 << 20, "Size of a request or a job.", least=1024, size=True)
     max_json_depth: int = setting(64, "Nesting of a request or a schema.", least=4, most=120)
+    max_json_objects: int = setting(
+        131072, "Most objects and arrays in a request or a schema.", least=16
+    )
+    max_tokenize_bytes: int = setting(
+        4 << 20,
+        "Longest text that is tokenized or detokenized. Long texts take turns, so that no more "
+        "than this is in progress for a model.",
+        least=1024,
+        size=True,
+    )
+    max_response_bytes: int = setting(
+        256 << 20,
+        "Largest answer that one call may ask for, estimated from its tokens and logprobs.",
+        least=1024,
+        size=True,
+    )
     max_n: int = setting(128, "Samples of one prompt.", least=1)
     max_prompts: int = setting(2048, "Prompts in one request, times their samples.", least=1)
     max_stop_strings: int = setting(64, "Stop strings of a request; and bad words.", least=1)
@@ -20,7 +36,10 @@ class LimitSettings(Settings):
     )
     max_num_queued_reqs: int = setting(16384, "Open sequences in this gateway.", least=1)
     max_tenant_requests: int = setting(
-        256, "With several keys: open sequences of one key, for each engine.", least=1
+        256,
+        "With several keys: sequences that one key may have open in this gateway before its next "
+        "call is refused, for each engine.",
+        least=1,
     )
 
 
@@ -63,11 +82,34 @@ class AccessSettings(Settings):
 
 
 @dataclass(frozen=True)
+class ClientSettings(Settings):
+    client_timeout: float = setting(
+        60.0,
+        "Seconds to wait for a client that has stopped sending its request or reading its answer.",
+        least=0.1,
+        most=604800,
+    )
+    max_header_bytes: int = setting(
+        64 << 10, "Largest size of an HTTP request's URL and headers.", least=1024, size=True
+    )
+    max_connections: int = setting(
+        32768, "Most open connections on a port, and most open RPCs.", least=1, most=2**31 - 1
+    )
+
+
+@dataclass(frozen=True)
 class ServerSettings(Settings):
     port: int = setting(8000, "HTTP port; 0 picks a free one.", least=0, most=65535)
     grpc_port: int | None = setting(None, "Also serve gRPC, on this port.", least=0, most=65535)
     shutdown_timeout: float = setting(
         30.0, "Seconds that open streams get to finish after SIGTERM.", least=0
+    )
+    max_buffered_bytes: int = setting(
+        1 << 30,
+        "Memory for the bodies, prompts and unsent answers of all HTTP and gRPC calls. One call "
+        "may take half.",
+        least=1 << 20,
+        size=True,
     )
 
 
@@ -79,5 +121,7 @@ class PipelineSettings(Settings):
         None, "How a job's reply-topic header must begin. Default: PREFIX.results."
     )
     max_open_jobs: int = setting(
-        256, "Most jobs that this gateway runs at once. The rest wait in Kafka.", least=1
+        256,
+        "Most jobs that this gateway runs at once for each model. The rest wait in Kafka.",
+        least=1,
     )

@@ -3,25 +3,40 @@
 import asyncio
 import contextlib
 import os
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from tailrace_shared.bus.interface import Sink, Worker
-from tailrace_shared.errors import ExpiredStreamError, UnavailableError, UnknownStreamError
+from tailrace_shared.errors import (
+    ExpiredStreamError,
+    RequestError,
+    UnavailableError,
+    UnknownStreamError,
+)
 from tailrace_shared.events import History, now_ms
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import EngineStatus, Event, Position, Request
 
 REPLAY_BATCH = 256
+# What each takes in memory, beside its serialized bytes.
+CALL_BYTES = 4096
+REQUEST_BYTES = 128
+EVENT_BYTES = 56
 
 
 @dataclass(slots=True)
 class CallLog:
-    """The events of a resumable call."""
+    """A resumable call. It is kept serialized, since a small message takes a kilobyte."""
 
     offset: int
-    requests: Sequence[Request]
-    events: list[Event] = field(default_factory=list)
+    first_request: bytes
+    request_ids: list[bytes]
+    size: int = 0
+    is_dropped: bool = False
+    expiry: asyncio.TimerHandle | None = None  # set once the call has ended
+    events: list[bytes] = field(default_factory=list)
     grew: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -31,12 +46,15 @@ class MemoryBus:
     def __init__(self, lifetime: LifetimeSettings) -> None:
         self.serving = asyncio.Event()
         self._resume_window = lifetime.resume_window
+        self._max_resume_bytes = lifetime.max_resume_bytes
         self._workers: dict[str, Worker] = {}
         self._sinks: dict[bytes, Sink] = {}
         self._topic = f"memory-{os.urandom(4).hex()}"  # tells this run's streams from earlier ones
         self._calls = 0
         self._log_at: dict[int, CallLog] = {}
         self._log_of: dict[bytes, CallLog] = {}
+        self._ended = OrderedDict[int, CallLog]()  # in the order that they ended
+        self._log_bytes = 0
 
     def engines(self, model_key: str) -> Sequence[EngineStatus]:
         worker = self._worker(model_key)
@@ -47,8 +65,7 @@ class MemoryBus:
         position = Position(topic=self._topic, offset=self._calls)
         self._calls += 1
         if requests[0].context:
-            log = self._log_at[position.offset] = CallLog(position.offset, requests)
-            self._log_of.update((request.id, log) for request in requests)
+            self._open_log(position.offset, requests)
         self._sinks.update((request.id, sink) for request in requests)
         for request in requests:
             worker.start(request, History())
@@ -62,13 +79,16 @@ class MemoryBus:
     def release(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._sinks.pop(request.id, None)
-        if log := self._log_of.get(requests[0].id):
-            asyncio.get_running_loop().call_later(self._resume_window, self._forget, log)
+        log = self._log_of.get(requests[0].id)
+        if log and not log.expiry:
+            loop = asyncio.get_running_loop()
+            log.expiry = loop.call_later(self._resume_window, self._forget, log)
+            self._ended[log.offset] = log
 
     async def lookup(self, position: Position) -> Request:
         if position.topic == self._topic:
             if log := self._log_at.get(position.offset):
-                return log.requests[0]
+                return Request.FromString(log.first_request)
             if position.offset >= self._calls:
                 raise UnknownStreamError
         raise ExpiredStreamError if position.topic.startswith("memory-") else UnknownStreamError
@@ -77,10 +97,15 @@ class MemoryBus:
         if not (log := self._log_of.get(request.id)):
             raise ExpiredStreamError
         done = 0
-        while done < len(log.events) or now_ms() < request.deadline_ms:
+        while log.is_dropped or done < len(log.events) or now_ms() < request.deadline_ms:
+            if log.is_dropped:
+                raise RequestError(
+                    "the stream was dropped to make room for others (--max-resume-bytes)",
+                    status=HTTPStatus.GONE,
+                )
             if events := log.events[done : done + REPLAY_BATCH]:
                 done += len(events)
-                yield events
+                yield list(map(Event.FromString, events))
                 continue
             log.grew.clear()
             with contextlib.suppress(TimeoutError):
@@ -102,8 +127,9 @@ class MemoryBus:
         for event in events:
             request_id = event.request_id
             if log := self._log_of.get(request_id):
-                log.events.append(event)
+                log.events.append(event.SerializeToString())
                 log.grew.set()
+                self._grow(log, EVENT_BYTES + len(log.events[-1]))
             if sink := self._sinks.get(request_id):
                 sink(event)
 
@@ -116,7 +142,34 @@ class MemoryBus:
             raise UnavailableError(f"no engine is serving {model_key}")
         return self._workers[model_key]
 
+    def _open_log(self, offset: int, requests: Sequence[Request]) -> None:
+        log = CallLog(offset, requests[0].SerializeToString(), [each.id for each in requests])
+        self._log_at[offset] = log
+        self._log_of.update(dict.fromkeys(log.request_ids, log))
+        self._grow(log, CALL_BYTES + len(log.first_request) + REQUEST_BYTES * len(requests))
+
+    def _grow(self, log: CallLog, size: int) -> None:
+        """Makes room by dropping the calls that ended first, and then the largest that run."""
+        log.size += size
+        self._log_bytes += size
+        while self._log_bytes > self._max_resume_bytes:
+            if self._ended:
+                self._drop(next(iter(self._ended.values())))
+            else:
+                self._drop(max(self._log_at.values(), key=lambda each: each.size))
+
+    def _drop(self, log: CallLog) -> None:
+        """A reader in the middle of it must not keep it in memory either."""
+        self._forget(log)
+        log.is_dropped = True
+        log.events.clear()
+        log.grew.set()
+
     def _forget(self, log: CallLog) -> None:
-        self._log_at.pop(log.offset, None)
-        for request in log.requests:
-            self._log_of.pop(request.id, None)
+        del self._log_at[log.offset]
+        self._ended.pop(log.offset, None)
+        for request_id in log.request_ids:
+            self._log_of.pop(request_id, None)
+        self._log_bytes -= log.size
+        if log.expiry:
+            log.expiry.cancel()

@@ -29,11 +29,15 @@ def check_copies(size: int, limits: LimitSettings) -> None:
 
 
 def check_depth(value: object, limits: LimitSettings, param: str | None = None) -> None:
+    """Checks how deep JSON nests, and how many objects and arrays it has."""
     level = [value]
+    objects = 0
     for _ in range(limits.max_json_depth + 1):
         containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:
             return
+        objects += len(containers)
+        check_objects(objects, limits, param)
         level = [
             x for each in containers for x in (each.values() if isinstance(each, dict) else each)
         ]
@@ -42,6 +46,26 @@ def check_depth(value: object, limits: LimitSettings, param: str | None = None) 
         "(--max-json-depth)",
         param,
     )
+
+
+def check_objects(count: int, limits: LimitSettings, param: str | None = None) -> None:
+    if count > limits.max_json_objects:
+        raise RequestError(
+            f"{param or 'the request'} must have at most {limits.max_json_objects} objects and "
+            "arrays (--max-json-objects)",
+            param,
+            HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+        )
+
+
+def check_response(size: int, limits: LimitSettings) -> None:
+    if size > limits.max_response_bytes:
+        raise RequestError(
+            f"the answer must be at most {limits.max_response_bytes} bytes "
+            f"(--max-response-bytes), and this one could take {size}: ask for fewer prompts, "
+            "samples (n), tokens (max_tokens) or logprobs",
+            status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+        )
 
 
 def check_counts(options: Options, prompts: int, limits: LimitSettings) -> None:

@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    GetCoreSchemaHandler,
     StrictInt,
     StrictStr,
     ValidationError,
@@ -40,11 +41,30 @@ def one_of(forms: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def stop_at_first_error(schema: Any) -> None:
+    """Pydantic would make an error for each of a million bad items, and only one is shown."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for key, each in schema.items():
+            if key not in ("default", "metadata"):
+                stop_at_first_error(each)
+    elif isinstance(schema, list | tuple):
+        for each in schema:
+            stop_at_first_error(each)
+
+
 class Body(BaseModel):
     """Unknown fields are ignored, null means absent, and known ones that we lack are refused."""
 
     # Each with the values that ask for nothing.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        stop_at_first_error(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -12,9 +12,10 @@ from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.chat import Chat, Tool
 from tailrace_gateway.frontend.choice import Decoding
 from tailrace_gateway.frontend.grammar import build_grammar, forces_a_call
-from tailrace_gateway.frontend.limits import check_copies, check_counts
+from tailrace_gateway.frontend.limits import check_copies, check_counts, check_response
 from tailrace_gateway.frontend.options import EmbeddingOptions, Options
 from tailrace_gateway.frontend.prompts import Source, fit
+from tailrace_gateway.frontend.sizes import generated_token_size, repeated_prompts_size
 from tailrace_gateway.frontend.tool_calls import MARKERS, ToolParsing
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
@@ -44,7 +45,7 @@ class Preparation:
         self._check_task()
         check_counts(options, 1 if isinstance(source, Chat) else len(source), limits)
         tools = self._tool_parsing()
-        prompts, were_cut = await fit(self.model.tokenizer, source, options, card)
+        prompts, were_cut = await fit(self.model.tokenizer, source, options, card, limits)
         sampling = await self._sampling(limits)
         template = Request(
             version=FORMAT_VERSION,
@@ -72,6 +73,7 @@ class Preparation:
                 request.MergeFrom(first)
                 request.sampling.seed = (seed + sample) % 2**64
         shown = self._presentation(requests[0], prompts, were_cut)
+        self._bound_answer(requests, prompts, shown, limits)
         return Call(
             self.model,
             prompts,
@@ -80,6 +82,36 @@ class Preparation:
             shown,
             seconds,
         )
+
+    def _bound_answer(
+        self,
+        requests: list[Request],
+        prompts: list[list[int]],
+        shown: Presentation,
+        limits: LimitSettings,
+    ) -> None:
+        """Refuses an answer that could be too large, or lowers a max_tokens that was not given."""
+        options = self.options
+        sampling = requests[0].sampling
+        size = options.n * repeated_prompts_size(prompts, sampling, shown)
+        # A stream's tokens leave as they come, but a job's result holds them all again.
+        if options.embeds or (options.stream and self.caller.door in ("http", "grpc")):
+            check_response(size, limits)
+            return
+        token_size = generated_token_size(sampling)
+        if options.ignore_eos:
+            tokens = sum(request.sampling.max_tokens for request in requests)
+        else:
+            tokens = max(1, options.min_tokens) * len(requests)
+        # Offline, the caller's own memory is at stake, so only what it is sure to get counts.
+        if self.caller.door != "local" and not options.ignore_eos:
+            if options.max_tokens is None:
+                room = (limits.max_response_bytes - size) // (token_size * len(requests))
+                for request in requests:
+                    request.sampling.max_tokens = max(0, min(request.sampling.max_tokens, room))
+            else:
+                tokens = options.max_tokens * len(requests)
+        check_response(size + token_size * tokens, limits)
 
     def _check_task(self) -> None:
         name = self.model.names[0]

@@ -7,14 +7,39 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 
+from tailrace_gateway.frontend.budget import Claim
 from tailrace_gateway.frontend.chat import Chat
-from tailrace_gateway.frontend.limits import check_depth
+from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits import check_depth, check_objects
 from tailrace_gateway.frontend.options import Options
 from tailrace_gateway.frontend.prompts import Source
+from tailrace_gateway.frontend.sizes import parsed_size
+from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.openai_api.requests import parse_json
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1 import inference_pb2 as pb
+
+
+def admit(request: Message, claim: Claim, limits: LimitSettings) -> None:
+    """Claims the memory that parsing takes, or raises RequestError."""
+    values = 0
+    objects = 1
+    unvisited = [request]
+    while unvisited:
+        for field, value in unvisited.pop().ListFields():
+            members = value if field.is_repeated else [value]
+            if isinstance(members, Mapping):
+                values += len(members)
+                members = members.values()
+            values += len(members)
+            if isinstance(next(iter(members), None), Message):
+                objects += len(members)
+                check_objects(objects, limits)
+                unvisited += members
+    length = request.ByteSize()
+    claim.resize(parsed_size(length, values, objects))
+    claim.request_size = parsed_size(length, objects=objects)
 
 
 def plain(value: Any) -> Any:
@@ -40,6 +65,15 @@ def whole_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [whole_numbers(each) for each in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+async def open_request(
+    frontend: Frontend, request: pb.GenerateRequest, claim: Claim, *, stream: bool
+) -> Stream:
+    source, options = parse_request(request, frontend.limits, stream=stream)
+    opened = await frontend.open(source, options, claim.caller)
+    claim.follow(opened)
+    return opened
 
 
 def parse_request(

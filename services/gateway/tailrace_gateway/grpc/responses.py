@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from grpc import StatusCode
 
+from tailrace_gateway.frontend.budget import Claim
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.delta import Delta
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST, Stream
@@ -18,6 +19,7 @@ CODES: dict[int, StatusCode] = {
     HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
     HTTPStatus.UNAUTHORIZED: StatusCode.UNAUTHENTICATED,
     HTTPStatus.NOT_FOUND: StatusCode.NOT_FOUND,
+    HTTPStatus.REQUEST_TIMEOUT: StatusCode.DEADLINE_EXCEEDED,
     HTTPStatus.CONFLICT: StatusCode.ALREADY_EXISTS,
     HTTPStatus.GONE: StatusCode.OUT_OF_RANGE,
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
@@ -72,14 +74,16 @@ class Answer:
         return response
 
 
-async def responses(stream: Stream, seen: int = 0) -> AsyncGenerator[GenerateResponse, None]:
+async def responses(
+    stream: Stream, claim: Claim, seen: int = 0
+) -> AsyncGenerator[GenerateResponse, None]:
     """A resumable stream's event id is its count of deltas; the first `seen` are left out."""
     answer, count = Answer(stream.call), 0
     if stream.id:
         opening = answer.message([])
         opening.stream_id, opening.event_id = stream.id, seen
         yield opening
-    async for deltas in stream:
+    async for deltas in claim.read(stream):
         old = max(0, seen - count)
         count += len(deltas)
         for delta in deltas[:old]:

@@ -12,10 +12,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.frontend.budget import MemoryBudget
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.grpc.callers import KeyCheck
+from tailrace_gateway.grpc.exchange import Exchange
 from tailrace_gateway.grpc.service import Inference
 from tailrace_gateway.ports import address_of
+from tailrace_gateway.settings import ClientSettings
 from tailrace_shared.errors import StartupError
 from tailrace_shared.v1 import inference_pb2, inference_pb2_grpc
 
@@ -32,15 +35,28 @@ OPTIONS = [
 
 @contextlib.asynccontextmanager
 async def serve_grpc(
-    frontend: Frontend, placeholder: socket.socket, access: Access
+    frontend: Frontend,
+    placeholder: socket.socket,
+    access: Access,
+    budget: MemoryBudget,
+    clients: ClientSettings,
 ) -> AsyncIterator[str]:
     """Yields the address. gRPC cannot adopt a socket, so `placeholder` only held the port."""
+    timeout_ms = round(clients.client_timeout * 1000)
     limits = [
         ("grpc.max_receive_message_length", frontend.limits.max_body_bytes),
         ("grpc.max_concurrent_streams", frontend.limits.max_session_streams),
+        ("grpc.max_allowed_incoming_connections", clients.max_connections),
+        ("grpc.server_handshake_timeout_ms", timeout_ms),
+        ("grpc.max_connection_idle_ms", timeout_ms),  # a channel reconnects when it is next used
     ]
-    server = grpc.aio.server(interceptors=[KeyCheck(access)], options=OPTIONS + limits)
-    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(frontend, access), server)
+    server = grpc.aio.server(
+        interceptors=[KeyCheck(access), Exchange(clients.client_timeout)],
+        options=OPTIONS + limits,
+        maximum_concurrent_rpcs=clients.max_connections,
+    )
+    inference = Inference(frontend, access, budget, clients.client_timeout)
+    inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
     statuses = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(statuses, server)
     names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -1,6 +1,5 @@
 """The gateway's HTTP routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -10,12 +9,15 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.frontend.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.chat import Chat
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits import check_depth, check_size
+from tailrace_gateway.frontend.long_texts import detokenize
 from tailrace_gateway.frontend.options import Body
 from tailrace_gateway.frontend.prompts import tokenize
+from tailrace_gateway.frontend.sizes import parsed_size
 from tailrace_gateway.frontend.stream import cancelled
 from tailrace_gateway.http.responses import GenerationResponse, json_response
 from tailrace_gateway.openai_api.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
@@ -24,8 +26,9 @@ from tailrace_shared.validation import check_token_ids
 
 
 class Routes:
-    def __init__(self, frontend: Frontend, access: Access) -> None:
+    def __init__(self, frontend: Frontend, access: Access, budget: MemoryBudget) -> None:
         self._frontend, self._catalog, self._access = frontend, frontend.catalog, access
+        self._budget = budget
         self._started = int(time.time())
         self.router = router = APIRouter()
         for path, body in BODIES.items():
@@ -37,42 +40,51 @@ class Routes:
         router.get("/v1/models")(self.models)
 
     async def generate(self, request: Request) -> Response:
-        data = await self._read(request)
+        claim = self._claim(request)
+        data = await self._read(request, claim)
         if isinstance(data, dict) and (request_id := request.headers.get("x-request-id")):
             data["request_id"] = request_id
         body = BODIES[request.scope["route"].path].parse(data)
-        stream = await self._frontend.open(body.source(), body, self._caller(request))
-        return GenerationResponse(stream, sse=body.stream)
+        stream = await self._frontend.open(body.source(), body, claim.caller)
+        return GenerationResponse(stream, claim, sse=body.stream)
 
     async def resume(self, stream_id: str, request: Request) -> Response:
         seen = request.headers.get("last-event-id") or "0"
         if not (seen.isascii() and seen.isdigit() and len(seen) < 20):
             raise RequestError("Last-Event-ID must be the id of one of the stream's events")
-        stream = await self._frontend.resume(stream_id, self._caller(request))
-        return GenerationResponse(stream, sse=True, last_event_id=int(seen))
+        claim = self._claim(request)
+        stream = await self._frontend.resume(stream_id, claim.caller)
+        return GenerationResponse(stream, claim, sse=True, last_event_id=int(seen))
 
     async def cancel(self, stream_id: str, request: Request) -> Response:
         await self._frontend.cancel(stream_id, self._caller(request))
         return Response(status_code=HTTPStatus.NO_CONTENT)
 
     async def tokenize(self, request: Request) -> Response:
-        body = TokenizeBody.parse(data := await self._read(request))
+        claim = self._claim(request)
+        data = await self._read(request, claim)
+        body = TokenizeBody.parse(data)
         model = self._catalog.find(body.model)[0]
-        source = Chat.parse(data) if body.prompt is None else [body.prompt]
-        [tokens] = await tokenize(model.tokenizer, source, body.add_special_tokens)
+        source = Chat.parse(data) if body.prompt is None else body.prompt
+        limits = self._frontend.limits
+        tokens = await tokenize(model.tokenizer, source, body.add_special_tokens, limits)
         texts = list(map(model.tokenizer.token_text, tokens)) if body.return_token_strs else None
         limit = self._catalog.card(model).max_model_len
-        return json_response(
+        response = json_response(
             {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
         )
+        claim.resize(len(response.body))
+        return response
 
     async def detokenize(self, request: Request) -> Response:
-        body = DetokenizeBody.parse(await self._read(request))
+        claim = self._claim(request)
+        body = DetokenizeBody.parse(await self._read(request, claim))
         model = self._catalog.find(body.model)[0]
         check_token_ids(body.tokens, self._catalog.card(model), "tokens")
-        return json_response(
-            {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}
-        )
+        text = await detokenize(model.tokenizer, body.tokens, self._frontend.limits)
+        response = json_response({"prompt": text})
+        claim.resize(len(response.body))
+        return response
 
     async def models(self) -> Response:
         entry = {"object": "model", "created": self._started, "owned_by": "tailrace"}
@@ -97,14 +109,24 @@ class Routes:
         trace = request.headers.get("traceparent"), request.headers.get("tracestate")
         return Caller("http", request.scope["tenant"], *trace, is_capped=self._access.is_shared)
 
-    async def _read(self, request: Request) -> Any:
+    def _claim(self, request: Request) -> Claim:
+        claim = self._budget.claim(self._caller(request))
+        request.scope["cleanup"].callback(claim.release)
+        return claim
+
+    async def _read(self, request: Request, claim: Claim) -> Any:
         body, limits = bytearray(), self._frontend.limits
         check_size(int(request.headers.get("content-length", 0)), limits)
         try:
             async for piece in request.stream():
                 body += piece
                 check_size(len(body), limits)
+                claim.resize(parsed_size(len(body)))
         except ClientDisconnect:
             raise cancelled() from None
-        check_depth(data := parse_json(bytes(body)), limits)
+        # Those inside strings count too, which only errs on the safe side.
+        objects = body.count(b"{") + body.count(b"[")
+        claim.resize(parsed_size(len(body), body.count(b","), objects))
+        data = parse_json(bytes(body))
+        check_depth(data, limits)
         return data

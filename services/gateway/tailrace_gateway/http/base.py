@@ -1,6 +1,7 @@
 """What both services' HTTP apps have: keys, errors, metrics and probes."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -35,6 +36,17 @@ class KeyCheck:
         return await self._app(scope, receive, send)
 
 
+class Cleanup:
+    """Gives each request an ExitStack, scope["cleanup"], that closes once its response is sent."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope["cleanup"]:
+            await self._app(scope, receive, send)
+
+
 def base_app(
     access: Access, registry: CollectorRegistry, ready: Probe, live: Callable[[], bool]
 ) -> FastAPI:
@@ -45,6 +57,7 @@ def base_app(
         redoc_url=None,
         telemetry=QUIET,
     )
+    app.add_middleware(Cleanup)
     app.add_middleware(KeyCheck, access)
 
     @app.get("/health")

@@ -8,11 +8,13 @@ import orjson
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from tailrace_gateway.frontend.budget import Claim
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.openai_api.encoding import Json, error_body, one_line
 from tailrace_gateway.openai_api.responses import Answer
 from tailrace_shared.errors import RequestError
 
+WRITE_BYTES = 128 << 10
 DONE = b"data: [DONE]\n\n"
 HEADER_SAFE = "".join(map(chr, range(0x21, 0x7F)))
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
@@ -23,8 +25,17 @@ SSE_HEADERS = [
 ]
 
 
+class PacedResponse(Response):
+    """Sends its body as the client reads it, so that it counts as held until it has left."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        await write(send, bytes(self.body), last=True)
+
+
 def json_response(content: Json, status: int = 200) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
+    return PacedResponse(orjson.dumps(content), status, media_type="application/json")
 
 
 def error_response(error: RequestError) -> Response:
@@ -40,7 +51,9 @@ def frames(chunks: Iterable[Json]) -> bytes:
 class GenerationResponse(Response):
     """Plain ASGI: StreamingResponse's task group and generator cost more than a token does."""
 
-    def __init__(self, stream: Stream, *, sse: bool, last_event_id: int = 0) -> None:
+    def __init__(self, stream: Stream, claim: Claim, *, sse: bool, last_event_id: int = 0) -> None:
+        claim.follow(stream)
+        self._claim = claim
         self._stream, self._answer, self._sse = stream, Answer(stream.call), sse
         self._count, self._last_event_id = 0, last_event_id
         self.background = None
@@ -75,12 +88,12 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(send, self._numbered(answer.opening()))
         try:
-            async for deltas in self._stream:
+            async for deltas in self._claim.read(self._stream):
                 await write(send, self._numbered(answer.chunks(deltas)))
             closing = self._numbered(answer.closing())
         except RequestError as error:
             closing = frames([error_body(error)])  # no id: it may be this connection's alone
-        await send({"type": "http.response.body", "body": closing + DONE})
+        await write(send, closing + DONE, last=True)
 
     def _numbered(self, chunks: list[Json]) -> bytes:
         """A resumable stream's frames have their ordinals as ids; those seen are left out."""
@@ -94,6 +107,9 @@ class GenerationResponse(Response):
         )
 
 
-async def write(send: Send, body: bytes) -> None:
-    if body:
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+async def write(send: Send, body: bytes, *, last: bool = False) -> None:
+    """In pieces, since the server takes any piece whole, however little the client has read."""
+    for start in range(0, len(body), WRITE_BYTES):
+        end = start + WRITE_BYTES
+        more = not last or end < len(body)
+        await send({"type": "http.response.body", "body": body[start:end], "more_body": more})

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
+from tailrace_gateway.http.connection import Connection
 from tailrace_gateway.ports import address_of, port_errors
-from tailrace_gateway.settings import AccessSettings
+from tailrace_gateway.settings import AccessSettings, ClientSettings
 
 BACKLOG = 4096
 ACCEPTORS = 16  # each takes one connection in a pass of the event loop, and a busy pass is long
@@ -24,17 +27,18 @@ class Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    app: FastAPI, listener: socket.socket, access: AccessSettings
+    app: FastAPI, listener: socket.socket, access: AccessSettings, clients: ClientSettings
 ) -> AsyncIterator[str]:
     """Yields the URL."""
     host, port = listener.getsockname()[:2]
     with port_errors(host, port, "--port"):
         listener.listen(BACKLOG)
+    protocol: Any = functools.partial(Connection, clients)
     config = uvicorn.Config(
         app,
         ssl_certfile=access.ssl_certfile,
         ssl_keyfile=access.ssl_keyfile,
-        http="httptools",
+        http=protocol,
         ws="none",
         lifespan="off",
         log_config=None,

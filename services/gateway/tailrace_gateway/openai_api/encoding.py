@@ -1,5 +1,6 @@
 """JSON as it goes out, and errors in it."""
 
+from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
@@ -25,6 +26,17 @@ def one_line(content: Json) -> bytes:
         for character in "\x85\u2028\u2029":
             line = line.replace(character.encode(), b"\\u%04x" % ord(character))
     return line
+
+
+def json_array(items: Iterable[object]) -> orjson.Fragment:
+    """Encodes each item as it is made, since objects take several times the memory of JSON."""
+    text = bytearray(b"[")
+    for item in items:
+        if len(text) > 1:
+            text += b","
+        text += orjson.dumps(item)
+    text += b"]"
+    return orjson.Fragment(bytes(text))
 
 
 def error_body(error: RequestError) -> Json:

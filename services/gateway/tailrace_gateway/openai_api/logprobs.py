@@ -1,10 +1,12 @@
 """Scores in the three shapes that clients know."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
+
+from orjson import Fragment
 
 from tailrace_gateway.frontend.tokenizer import Tokenizer
-from tailrace_gateway.openai_api.encoding import Json
+from tailrace_gateway.openai_api.encoding import Json, json_array
 from tailrace_shared.v1.events_pb2 import Score
 
 
@@ -21,10 +23,10 @@ def for_chat(tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[Score
         return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": raw}
 
     return {
-        "content": [
+        "content": json_array(
             entry(token, s.logprob) | {"top_logprobs": list(map(entry, s.top_ids, s.top_logprobs))}
             for token, s in zip(tokens, scores, strict=True)
-        ]
+        )
     }
 
 
@@ -50,14 +52,14 @@ def for_completion(
     return {
         "tokens": list(map(tokenizer.token_text, tokens)),
         "token_logprobs": [score and score.logprob for score in scores],
-        "top_logprobs": [s and top(token, s) for token, s in zip(tokens, scores, strict=True)],
+        "top_logprobs": json_array(
+            s and top(token, s) for token, s in zip(tokens, scores, strict=True)
+        ),
         "text_offset": offsets,
     }, end
 
 
-def for_prompt(
-    tokenizer: Tokenizer, prompt: Sequence[int], scores: Sequence[Score]
-) -> list[Json | None]:
+def for_prompt(tokenizer: Tokenizer, prompt: Sequence[int], scores: Sequence[Score]) -> Fragment:
     def entry(token: int, score: Score) -> Json:
         return {
             str(each): {
@@ -68,4 +70,4 @@ def for_prompt(
             for each, (logprob, rank) in ranked(token, score).items()
         }
 
-    return [None, *map(entry, prompt[1:], scores)]
+    return json_array(chain([None], map(entry, prompt[1:], scores)))

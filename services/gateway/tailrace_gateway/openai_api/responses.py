@@ -8,7 +8,7 @@ from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.delta import Delta, ToolCall
 from tailrace_gateway.frontend.usage import Usage
 from tailrace_gateway.openai_api import logprobs
-from tailrace_gateway.openai_api.encoding import Json
+from tailrace_gateway.openai_api.encoding import Json, json_array
 
 
 class Answer:
@@ -115,7 +115,9 @@ class Answer:
                 return list(whole.embedding)
             return base64.b64encode(array("f", whole.embedding)).decode()
 
-        data = [{"object": "embedding", "index": w.index, "embedding": encoded(w)} for w in wholes]
+        data = json_array(
+            {"object": "embedding", "index": w.index, "embedding": encoded(w)} for w in wholes
+        )
         head = {**self._head, "id": f"embd-{self._shown.request_id}", "object": "list"}
         return {**head, "data": data, "usage": self._usage_json()}
 
