@@ -24,6 +24,7 @@ x-service: &service
 services:
   kafka:
     image: apache/kafka:4.1.0
+    restart: unless-stopped
     ports: [127.0.0.1:9092:19092]
     volumes: [kafka:/var/lib/kafka/data]
     environment:
@@ -65,11 +66,13 @@ services:
   jaeger:
     image: jaegertracing/all-in-one:1.72.0
     profiles: [monitoring]
+    restart: unless-stopped
     ports: [127.0.0.1:16686:16686]
 
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
+    restart: unless-stopped
     ports: [127.0.0.1:9090:9090]
     volumes:
       - ./ops/monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
@@ -78,6 +81,7 @@ services:
   grafana:
     image: grafana/grafana:12.1.0
     profiles: [monitoring]
+    restart: unless-stopped
     ports: [127.0.0.1:3000:3000]
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"

@@ -1,8 +1,11 @@
-# Needs KEDA, and the Prometheus operator.
+# Needs KEDA, and a Prometheus of the Prometheus operator that selects the PodMonitor below.
+# A query cannot ask which namespace it is for, so the ScaledObject names its own: to deploy
+# elsewhere, replace each `default`. Replace each `monitoring` by the namespace of Prometheus.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   name: tailrace-engine
+  namespace: default
 spec:
   scaleTargetRef: {name: tailrace-engine}
   minReplicaCount: 1  # with none, gateways refuse requests, and nothing would wait
@@ -10,14 +13,18 @@ spec:
   triggers:
     - type: prometheus
       metadata:
-        serverAddress: http://prometheus-operated:9090
-        query: sum(vllm:num_requests_waiting)
+        # KEDA makes this call, from its own namespace.
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        # The job is the PodMonitor's namespace and name. Other servers export these names too.
+        query: sum(vllm:num_requests_waiting{job="default/tailrace"})
         threshold: "8"
+        ignoreNullValues: "false"  # no series is an error, and not an idle fleet
     - type: prometheus  # or engines that just keep up would be taken away
       metadata:
-        serverAddress: http://prometheus-operated:9090
-        query: sum(vllm:num_requests_running)
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: sum(vllm:num_requests_running{job="default/tailrace"})
         threshold: "32"
+        ignoreNullValues: "false"
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
