@@ -78,6 +78,18 @@ def test_min_tokens_bans_stop_tokens_until_it_is_reached(history, token):
     assert run(history, min_tokens=2, stop_token_ids=frozenset([0, 1]))[0].item() == token
 
 
+def test_each_row_of_a_batch_has_its_own_lists_and_mask():
+    kinds = [{}, {"allowed_token_ids": (4, 6)}, {"logit_bias": {7: 100.0}}, {}]
+    sampler = Sampler(load_ops("cpu", 1), torch.zeros((4, 1), dtype=torch.int32))
+    for row, options in enumerate(kinds):
+        sampler.admit(Admission(row, [0], 1, Sampling(9, **options)))
+    rows = torch.tensor([3, 2, 1, 0], dtype=torch.int32)
+    draws = [Draw(row, 0) for row in rows.tolist()]
+    masks = {1: bytes([0b11100000]), 3: bytes([0b1100])}
+    tokens = sampler.sample(LOGITS.repeat(4, 1), draws, rows, torch.zeros_like(rows), masks)
+    assert tokens.tolist() == [2, 7, 6, 0]
+
+
 def test_allowed_tokens_and_masks():
     assert run(allowed_token_ids=(4, 6))[0].item() == 4
     assert run(allowed_token_ids=(4, 6), mask=bytes([0b11100000]))[0].item() == 6

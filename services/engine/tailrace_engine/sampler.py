@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace_engine.messages import Sampling
@@ -23,6 +24,21 @@ class Draw(NamedTuple):
     position: int
 
 
+class TokenLists:
+    """A request's lists as arrays, made once: each may be as long as the vocabulary."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.biased = np.fromiter(sampling.logit_bias, np.int64)
+        self.biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self.stops = np.fromiter(sampling.stop_token_ids, np.int64)
+        self._allowed = np.fromiter(sampling.allowed_token_ids, np.int64)
+
+    def allowed_mask(self, vocab_size: int) -> bytes:
+        is_allowed = np.zeros(vocab_size, bool)
+        is_allowed[self._allowed] = True
+        return np.packbits(is_allowed, bitorder="little").tobytes()
+
+
 class Sampler:
     """Works from the rows' tokens at each step, so there is no state to lose or rebuild."""
 
@@ -31,6 +47,7 @@ class Sampler:
         self._ops, self._tokens, self._device = ops, tokens, ops.device
         self.sampling = [Sampling(1)] * len(tokens)
         self._prompt_lengths = [0] * len(tokens)
+        self._lists = [TokenLists(Sampling(1))] * len(tokens)
         kinds = np.float32, np.float32, np.float32, np.int32, np.int64
         self._options: list[Any] = [np.zeros(len(tokens), kind) for kind in kinds]
         self._table: SamplingTable | None = None
@@ -38,6 +55,7 @@ class Sampler:
     def admit(self, admission: Admission) -> None:
         row, s = admission.row, admission.sampling
         self.sampling[row], self._prompt_lengths[row] = s, admission.num_prompt_tokens
+        self._lists[row] = TokenLists(s)
         temperature = 0 if s.temperature < GREEDY_BELOW else s.temperature
         values = temperature, s.top_p, s.min_p, max(0, s.top_k), (s.seed + 2**63) % 2**64 - 2**63
         for column, value in zip(self._options, values, strict=True):
@@ -59,17 +77,23 @@ class Sampler:
         return self._ops.sample(logits, self._table, rows, positions)
 
     def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
-        biases: dict[int, float] = {}
+        places: list[NDArray[np.int64]] = []
+        values: list[NDArray[np.float32]] = []
         for index, (row, position) in enumerate(draws):
             s, base = self.sampling[row], index * logits.shape[1]
+            lists = self._lists[row]
             if s.logit_bias:
-                biases |= {base + token: bias for token, bias in s.logit_bias.items()}
+                places.append(base + lists.biased)
+                values.append(lists.biases)
             if position + 1 - self._prompt_lengths[row] < s.min_tokens:
-                biases |= {base + token: -math.inf for token in s.stop_token_ids}
-        if biases:
-            places = upload(list(biases), self._device, np.int64)
-            values = upload(list(biases.values()), self._device, np.float32)
-            logits.view(-1).index_add_(0, places, values)
+                places.append(base + lists.stops)
+                values.append(np.full(len(lists.stops), -math.inf, np.float32))
+        if places:
+            logits.view(-1).index_add_(
+                0,
+                upload(np.concatenate(places), self._device, np.int64),
+                upload(np.concatenate(values), self._device, np.float32),
+            )
 
     def _penalise(self, logits: Tensor, draws: list[Draw], indexes: list[int]) -> None:
         chosen = [(index, *draws[index]) for index in indexes]
@@ -94,18 +118,28 @@ class Sampler:
             flat[output] = flat[output] - presence * (last >= prompt)
 
     def _mask(self, logits: Tensor, draws: list[Draw], masks: Masks) -> None:
-        vocab, banned = logits.shape[1], {}
+        listed: dict[int, bytes] = {}
+        masked: dict[int, bytes] = {}
         for index, (row, _) in enumerate(draws):
-            if allowed := self.sampling[row].allowed_token_ids:
-                banned[index] = np.ones(vocab, bool)
-                banned[index][list(allowed)] = False
+            if self.sampling[row].allowed_token_ids:
+                listed[index] = self._lists[row].allowed_mask(logits.shape[1])
             if mask := masks.get(row):
-                bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=vocab, bitorder="little")
-                banned[index] = (bits == 0) | banned.get(index, False)
-        if banned:
-            indexes = upload(list(banned), self._device, np.int64)
-            bans = upload(list(banned.values()), self._device, bool)
-            logits.index_copy_(0, indexes, logits[indexes].masked_fill_(bans, -math.inf))
+                masked[index] = mask
+        for each in listed, masked:
+            if each:
+                self._ban_all_but(logits, each)
+
+    def _ban_all_but(self, logits: Tensor, masks: dict[int, bytes]) -> None:
+        """`masks` are by row of `logits`, in order."""
+        allowed = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
+        bits = np.unpackbits(~allowed, axis=1, count=logits.shape[1], bitorder="little")
+        banned = upload(bits.view(bool), self._device, bool)
+        if len(masks) == len(logits):
+            logits.masked_fill_(banned, -math.inf)
+            return
+        indexes = upload(list(masks), self._device, np.int64)
+        chosen = logits.index_select(0, indexes)
+        logits.index_copy_(0, indexes, chosen.masked_fill_(banned, -math.inf))
 
 
 def is_penalised(s: Sampling) -> bool:
