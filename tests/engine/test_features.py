@@ -1,5 +1,6 @@
 """Speculation, quantization and constraints, on a real core."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -91,6 +92,30 @@ def test_a_grammar_survives_preemption_overlap_and_a_new_core(tiny):
     assert tight.scheduler.num_preemptions
     rest = generate(core_of(tiny), [replace(add, generated=want[add.id][:9]) for add in adds])
     assert rest == {i: tokens[9:] for i, tokens in want.items()}
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_a_draw_made_again_for_a_late_mask_has_the_same_token_and_score(tiny, overlap):
+    grammar = grammar_from("regex", "([a-c]{3}-){20}")
+    sampling = Sampling(40, temperature=1, frequency_penalty=0.5, logprobs=1, grammar=grammar)
+    adds = [Add(i, [i] * 15, replace(sampling, seed=i)) for i in range(3)]
+    late = core_of(tiny, overlap)
+    constraints = late._constraints
+    unwanted = itertools.cycle([True, False])
+    real_mask = constraints.mask
+
+    def mask(request_id):
+        made = real_mask(request_id)
+        if made and next(unwanted):
+            constraints._finish(constraints._requests[request_id], made)
+            return None
+        return made
+
+    constraints.mask = mask
+    want, got = (
+        sorted(outputs(core, adds), key=lambda output: output.id) for core in (core_of(tiny), late)
+    )
+    assert got == want
 
 
 def test_a_grammar_waits_for_a_thought_to_close(tiny):

@@ -15,18 +15,13 @@ from tailrace_engine.core import Core
 from tailrace_engine.drafter import Drafter, Speculation
 from tailrace_engine.messages import Abort, Add, Sampling
 from tailrace_engine.scheduler import Limits, Scheduler
+from tests.support.engines import audit_blocks
 from tests.support.fakes import FakeRunner, expected_output
 
 
 def make(limits, vocab=1000, overlap=0, audit=True, drafts=False):
     drafter = Drafter(Speculation(3, 3, 1)) if drafts else None
     return Core(Scheduler(limits, drafter), FakeRunner(limits, vocab, audit=audit), overlap)
-
-
-def audit_blocks(scheduler):
-    held = Counter(block for request in scheduler.running for block in request.seat.blocks)
-    assert scheduler.pool.num_used == len(held)
-    assert {block: n for block, n in enumerate(scheduler.pool._references) if n} == held
 
 
 def random_request(rng, request_id, capacity):

@@ -1,7 +1,7 @@
 """Drives runners and cores directly."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 
@@ -54,6 +54,12 @@ class RecordingRunner(ModelRunner):
 def make_core(model, limits, kv_dtype=torch.float16, overlap=0, **options):
     runner = RecordingRunner(model, limits, 512, kv_dtype, **options)
     return Core(Scheduler(limits), runner, overlap)
+
+
+def audit_blocks(scheduler):
+    held = Counter(block for request in scheduler.running for block in request.seat.blocks)
+    assert scheduler.pool.num_used == len(held)
+    assert {block: n for block, n in enumerate(scheduler.pool._references) if n} == held
 
 
 def generate(core, adds):

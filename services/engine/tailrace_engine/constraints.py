@@ -1,104 +1,202 @@
-"""Grammars and bad words: which tokens a request may draw next, given those that it has."""
+"""Makes each request's masks on other threads, so that a slow grammar delays only its request."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
+from tailrace_engine.lanes import LaneKind, Lanes
+from tailrace_engine.masks import Constraint, Matcher
 from tailrace_engine.messages import Add
 from tailrace_shared.errors import first_line
 
-IDLE_SECONDS = 0.005
-COMPILERS = 4
+SLOW_SECONDS = 0.002  # of CPU time for a mask, on average; a JSON schema takes far less
+MASKS_AVERAGED = 8
+# How long a step waits for masks that are usually quick: this much, and more for each of them.
+WAIT_SECONDS = 0.001
+WAIT_SECONDS_PER_MASK = 0.0002
+IDLE_SECONDS = 0.005  # new commands are not read while the core waits
+REPLAY_SLICE_SECONDS = 0.001
+REPLAY_PAUSE_SECONDS = 0.0001  # lets the core's thread have the GIL
+
+COMPILING = LaneKind("compiling", width=4, overdue_seconds=0.1)
+QUICK = LaneKind("quick masks", width=1, overdue_seconds=0.01)
 
 
-class ConstraintError(Exception):
-    """Fails one request."""
+def lane_for(seconds: float) -> LaneKind:
+    """Slow masks have a lane for each power of ten, so none queues behind much slower ones."""
+    if seconds < SLOW_SECONDS:
+        return QUICK
+    scale = 10 ** (1 + int(math.log10(seconds / SLOW_SECONDS)))
+    return LaneKind("slow masks", 1, QUICK.overdue_seconds * scale, in_background=True)
 
 
-class Constraint:
-    """A set of tokens is an integer with a bit for each. All state follows from the tokens."""
+@dataclass(slots=True, eq=False)
+class Progress:
+    """One request's way through its constraint. At most one thread works on it at a time."""
 
-    def __init__(self, add: Add, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._sampling, self._vocab_size = matcher, add.sampling, vocab_size
-        self._start = self._seen = len(add.prompt)
-        self._stops = sum(1 << token for token in add.sampling.stop_token_ids)
-        marks = [token for token in add.prompt if token in add.sampling.thinking]
-        self._is_thinking = bool(marks) and marks[-1] == add.sampling.thinking[0]
-        # A template turns thinking off with an empty thought at the prompt's end.
-        self._may_think = (
-            bool(add.sampling.thinking) and add.sampling.thinking[1] not in add.prompt[-4:]
-        )
-        if matcher:
-            self._follow(add.prompt + add.generated)
+    add: Add
+    unread: deque[int]  # tokens that the constraint has yet to take
+    constraint: Constraint = field(init=False)
+    mask: bytes | None = None  # for the next token
+    error: str = ""
+    seconds: float = 0  # the moving average for a mask
+    was_slow: bool = False
+    is_new: bool = True  # the scheduler does not have it yet
+    is_removed: bool = False
 
-    def mask(self, tokens: list[int]) -> bytes:
-        allowed = (1 << self._vocab_size) - 1
-        if self._matcher:
-            self._follow(tokens)
-            allowed &= ~self._stops if self._is_thinking else self._grammatical(len(tokens))
-        for *before, last in self._sampling.bad_words:
-            if (at := len(tokens) - len(before)) >= self._start and tokens[at:] == before:
-                allowed &= ~(1 << last)
-        if not allowed:
-            raise ConstraintError("no token can follow: the constraints exclude one another")
-        return allowed.to_bytes(-(-self._vocab_size // 8), "little")
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.mask or self.error)
 
-    def _grammatical(self, length: int) -> int:
-        allowed = int.from_bytes(self._matcher.compute_bitmask(), "little")
-        self._check()
-        if self._matcher.is_stopped():
-            return self._stops
-        if self._matcher.is_accepting():
-            allowed |= self._stops
-        if self._may_think and length == self._start:
-            allowed |= 1 << self._sampling.thinking[0]
-        return allowed
+    def take_token(self) -> None:
+        # A mask tries every token, so taking one is quick if the masks so far were.
+        self.constraint.append(self.unread.popleft(), may_be_slow=self.was_slow)
 
-    def _follow(self, tokens: list[int]) -> None:
-        for at, token in enumerate(tokens[self._seen :], self._seen):
-            if self._is_thinking:
-                self._is_thinking = token != self._sampling.thinking[1]
-            elif self._may_think and at == self._start and token == self._sampling.thinking[0]:
-                self._is_thinking = True
-            elif token not in self._sampling.stop_token_ids:
-                self._matcher.consume_token(token)
-        self._seen = len(tokens)
-        self._check()
+    def count(self, seconds: float) -> None:
+        self.seconds += (seconds - self.seconds) / MASKS_AVERAGED
+        self.was_slow |= self.seconds >= SLOW_SECONDS
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ConstraintError(f"the grammar failed: {self._matcher.get_error().strip()[:300]}")
+
+class Ready(NamedTuple):
+    """A request that has its next mask, or has failed."""
+
+    add: Add
+    is_new: bool
+    error: str
 
 
 class Constraints:
-    """Compiles on other threads; a request joins the scheduler only once its grammar is ready."""
+    """Public methods are for the core's thread, and only those named `wait` block it."""
 
-    def __init__(self, compile_grammar: Callable[[str], Any], vocab_size: int) -> None:
-        self._compile, self._vocab_size = compile_grammar, vocab_size
-        self._threads = ThreadPoolExecutor(COMPILERS)
-        self.pending: dict[int, tuple[Add, Future[Constraint]]] = {}
-        self.active: dict[int, Constraint] = {}
+    def __init__(self, compile_grammar: Callable[[str], Matcher], vocab_size: int) -> None:
+        self._compile_grammar = compile_grammar
+        self._vocab_size = vocab_size
+        self._lanes = Lanes()
+        self._requests: dict[int, Progress] = {}
+        self._all_made = threading.Condition()  # guards the next two
+        self._awaited: set[Progress] = set()
+        self._finished: dict[Progress, None] = {}  # an ordered set
+        self.num_new = 0
 
-    def prepare(self, add: Add) -> None:
-        self.pending[add.id] = add, self._threads.submit(self._build, add)
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._requests
+
+    def add(self, add: Add) -> None:
+        """Start on a request's first mask. It joins the scheduler once that is ready."""
+        progress = Progress(add, deque(add.generated))
+        self._requests[add.id] = progress
+        self.num_new += 1
+        self._submit(progress, COMPILING, self._compile)
+
+    def extend(self, request_id: int, tokens: list[int]) -> None:
+        """Start on the mask that follows `tokens`, which were drawn under the last one."""
+        progress = self._requests[request_id]
+        progress.mask = None
+        progress.unread += tokens
+        self._submit(progress, lane_for(progress.seconds), self._make_mask)
 
     def remove(self, request_id: int) -> None:
-        self.active.pop(request_id, None)
-        if entry := self.pending.pop(request_id, None):
-            entry[1].cancel()
+        if progress := self._requests.pop(request_id, None):
+            progress.is_removed = True
+            self.num_new -= progress.is_new
 
-    def ready(self, *, idle: bool) -> Iterator[tuple[Add, str]]:
-        """Each request that is compiled, with its error if it has one."""
-        if idle and self.pending:
-            wait([future for _, future in self.pending.values()], IDLE_SECONDS, FIRST_COMPLETED)
-        for add, future in [entry for entry in self.pending.values() if entry[1].done()]:
-            del self.pending[add.id]
-            if error := future.exception():
-                yield add, first_line(error)
-            else:
-                self.active[add.id] = future.result()
-                yield add, ""
+    def is_slow(self, request_id: int) -> bool:
+        return self._requests[request_id].seconds >= SLOW_SECONDS
 
-    def _build(self, add: Add) -> Constraint:
-        grammar = add.sampling.grammar
-        return Constraint(add, self._compile(grammar) if grammar else None, self._vocab_size)
+    def mask(self, request_id: int) -> bytes | None:
+        """None if it is not ready. `ready` will then report the request."""
+        return self._requests[request_id].mask
+
+    def ready(self) -> list[Ready]:
+        """The requests that have become ready since the last call."""
+        self._lanes.tend()
+        with self._all_made:
+            finished = self._finished
+            self._finished = {}
+        ready = []
+        for progress in finished:
+            # A mask that came in time has been used, and the next may be under way.
+            if progress.is_ready and not progress.is_removed:
+                ready.append(Ready(progress.add, progress.is_new, progress.error))
+                self.num_new -= progress.is_new
+                progress.is_new = False
+        return ready
+
+    def wait_for_masks(self, request_ids: Iterable[int]) -> None:
+        """Wait briefly for those that are usually quick."""
+        self._lanes.tend()
+        quick = [self._requests[each] for each in request_ids if not self.is_slow(each)]
+        with self._all_made:
+            self._awaited = {progress for progress in quick if not progress.is_ready}
+            if self._awaited:
+                self._all_made.wait(WAIT_SECONDS + WAIT_SECONDS_PER_MASK * len(self._awaited))
+                self._awaited.clear()
+
+    def wait_for_any(self) -> None:
+        """Wait briefly, when the core has nothing else to do."""
+        with self._all_made:
+            if self._requests and not self._finished:
+                self._all_made.wait(IDLE_SECONDS)
+
+    def _submit(self, progress: Progress, lane: LaneKind, task: Callable[[Progress], None]) -> None:
+        add = progress.add
+        work = partial(self._run, progress, task)
+        if add.sampling.grammar:
+            # The choices of one call share a grammar, and so take one turn between them.
+            self._lanes.submit(add.tenant, lane, hash(add.sampling.grammar), work)
+        else:
+            work()  # bad words alone cost less than a change of thread
+
+    def _run(self, progress: Progress, task: Callable[[Progress], None]) -> None:
+        if progress.is_removed:
+            return
+        try:
+            task(progress)
+        except BaseException as error:  # a panic in Rust is no Exception
+            self._finish(progress, None, first_line(error))
+
+    def _compile(self, progress: Progress) -> None:
+        grammar = progress.add.sampling.grammar
+        matcher = self._compile_grammar(grammar) if grammar else None
+        progress.constraint = Constraint(progress.add, matcher, self._vocab_size)
+        if matcher:
+            self._replay(progress)
+        else:
+            self._make_mask(progress)
+
+    def _replay(self, progress: Progress) -> None:
+        """Take the output that a request arrived with, in slices, so that others get turns."""
+        deadline = time.monotonic() + REPLAY_SLICE_SECONDS
+        while progress.unread:
+            began = time.thread_time()
+            progress.take_token()
+            if not progress.was_slow:  # from then on, the time is spent on llguidance's thread
+                progress.count(time.thread_time() - began)
+            if time.monotonic() > deadline:
+                time.sleep(REPLAY_PAUSE_SECONDS)
+                lane = lane_for(progress.seconds) if progress.was_slow else COMPILING
+                self._submit(progress, lane, self._replay)
+                return
+        self._make_mask(progress)
+
+    def _make_mask(self, progress: Progress) -> None:
+        began = time.thread_time()
+        while progress.unread:
+            progress.take_token()
+        mask = progress.constraint.mask()
+        progress.count(time.thread_time() - began)
+        self._finish(progress, mask)
+
+    def _finish(self, progress: Progress, mask: bytes | None, error: str = "") -> None:
+        with self._all_made:
+            progress.mask = mask
+            progress.error = error
+            self._finished[progress] = None
+            self._awaited.discard(progress)
+            if not self._awaited:  # waking the core for each would cost more than the masks do
+                self._all_made.notify()

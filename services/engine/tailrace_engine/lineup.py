@@ -10,9 +10,13 @@ from tailrace_engine.waiting import WaitingQueue
 class Lineup:
     """Tenants take turns, a request each. Priorities order only a tenant's own requests."""
 
-    def __init__(self, running: Iterable[Request], waiting: WaitingQueue, turn: int) -> None:
+    def __init__(
+        self, running: Iterable[Request], idle: list[Request], waiting: WaitingQueue, turn: int
+    ) -> None:
+        """`idle` requests have a seat that they cannot use, and give way to anyone."""
+        self._idle = idle
         self._waiting = waiting
-        # Running, and not yet in this step: these alone may be preempted.
+        # Running, and not yet in this step: apart from idle ones, these alone may be preempted.
         self._rest: dict[str, deque[Request]] = {tenant: deque() for tenant in waiting.tenants()}
         for request in running:
             self._rest.setdefault(request.source.tenant, deque()).append(request)
@@ -43,6 +47,8 @@ class Lineup:
 
     def victim(self, request: Request) -> Request | None:
         """Whom to preempt for `request`. A newcomer must have the better claim."""
+        if self._idle:
+            return self._idle.pop()
         last = [rest[-1] for rest in self._rest.values() if rest]
         own = request.source
         if not request.seat:

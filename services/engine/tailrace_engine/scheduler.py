@@ -15,6 +15,7 @@ from tailrace_engine.waiting import WaitingQueue
 
 HEAD_START = 2**62
 BEHIND_EVERY_PRIORITY = 2**64
+PAUSED_STEPS_WITH_A_SEAT = 8  # after these, any request that needs the seat may take it
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     owners: list[tuple[Request, Seat]] = field(default_factory=list)  # of the plan's chunks
     started: list[int] = field(default_factory=list)
+    discarded: set[int] = field(default_factory=set)  # rows whose drawn token does not count
 
 
 class Scheduler:
@@ -47,7 +49,10 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.num_preemptions = 0
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self._arrivals, self._turns = itertools.count(), itertools.count()
+        self._arrivals = itertools.count()
+        self._turn = 0
+        # The turn at which each was paused. One that has no seat is not in `waiting` either.
+        self._paused: dict[int, int] = {}
 
     def add(self, add: Add) -> list[Output]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
@@ -64,12 +69,43 @@ class Scheduler:
         if request := self.requests.pop(request_id, None):
             if request.seat:
                 self._unseat(request, request.seat)
-            else:
+            elif request_id not in self._paused:
                 self.waiting.remove(request)
+            self._paused.pop(request_id, None)
+
+    def pause(self, request_id: int) -> None:
+        """Leave a running request out of every step until it is resumed."""
+        self._paused[request_id] = self._turn
+
+    def resume(self, request_id: int) -> None:
+        """Does nothing to a request that is not paused."""
+        if self._paused.pop(request_id, None) is None:
+            return
+        request = self.requests[request_id]
+        if not request.seat:
+            # It queues as a new arrival, or slow requests would take every seat that comes free.
+            request.urgency = request.urgency[0], next(self._arrivals)
+            self.waiting.push(request)
+
+    def discard_draw(self, step: Step, request: Request) -> None:
+        """Ignore the token that `step` draws for a request. Its next step draws that one again."""
+        seat = request.seat
+        assert seat
+        assert not seat.draft
+        step.discarded.add(seat.row)
+        seat.num_computed_tokens -= 1
+        seat.num_in_flight -= 1
 
     def schedule(self) -> Step:
         step = Step(self.limits.max_num_batched_tokens)
-        lineup = Lineup(self.running, self.waiting, next(self._turns))
+        long_ago = self._turn - PAUSED_STEPS_WITH_A_SEAT
+        active: list[Request] = []
+        idle: list[Request] = []
+        for request in self.running:
+            is_idle = self._paused.get(request.id, self._turn) <= long_ago
+            (idle if is_idle else active).append(request)
+        lineup = Lineup(active, idle, self.waiting, self._turn)
+        self._turn += 1
         for request in lineup:
             if not (self._advance if request.seat else self._admit)(request, step, lineup):
                 lineup.close(request)
@@ -82,6 +118,8 @@ class Scheduler:
         for (request, seat), (tokens, scores, prompt_scores) in zip(
             step.owners, results, strict=True
         ):
+            if seat.row in step.discarded:
+                continue
             # A request that ended or was preempted after this step's launch has left its seat.
             if not (tokens or prompt_scores) or request.seat is not seat:
                 continue
@@ -152,6 +190,8 @@ class Scheduler:
         """Put a running request's next tokens in the step. False if it lost its seat instead."""
         seat = request.seat
         assert seat
+        if request.id in self._paused:
+            return True
         length, start = len(request.token_ids) + seat.num_in_flight, seat.num_computed_tokens
         # The last token of all is never computed: nothing follows it.
         end = min(length, request.max_len - 1, start + step.budget)
@@ -167,7 +207,8 @@ class Scheduler:
             capacity = (len(seat.blocks) + self.pool.num_free) * self.limits.block_size
             spare = step.budget - len(self.running)
             room = min(spare, capacity - end, request.max_len - 1 - end)
-            if draft := self._drafter.propose(request, room, len(self.requests)):
+            batch_size = len(self.requests) - len(self._paused)
+            if draft := self._drafter.propose(request, room, batch_size):
                 step.plan.drafts.append(Draft(seat.row, end, draft))
                 seat.draft, end = draft, end + len(draft)
         if (missing := self._missing_blocks(seat, end)) > 0:
@@ -201,7 +242,8 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         assert request.seat
         self._unseat(request, request.seat)
-        self.waiting.push(request)
+        if request.id not in self._paused:
+            self.waiting.push(request)
         self.num_preemptions += 1
 
     def _unseat(self, request: Request, seat: Seat) -> None:

@@ -1,0 +1,81 @@
+"""Grammars and bad words: which tokens a request may draw next, given those that it has."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Protocol
+
+from tailrace_engine.messages import Add
+
+
+class ConstraintError(Exception):
+    """Fails one request."""
+
+
+class Matcher(Protocol):
+    """A place in a grammar. Both methods raise ConstraintError if the grammar fails."""
+
+    def consume(self, token: int, *, may_be_slow: bool) -> None: ...
+
+    def allowed(self) -> tuple[int, bool]:
+        """A bit for each token that may follow, and whether the text may end here."""
+
+
+class Constraint:
+    """A set of tokens is an integer with a bit for each. All state follows from the tokens."""
+
+    def __init__(self, add: Add, matcher: Matcher | None, vocab_size: int) -> None:
+        sampling = add.sampling
+        self._matcher = matcher
+        self._sampling = sampling
+        self._vocab_size = vocab_size
+        self._stops = bits_of(sampling.stop_token_ids, vocab_size)
+        # Tokens are packed so that a long bad word is compared in one call.
+        self._output = bytearray()
+        self._bad_words = [(packed(word[:-1]), word[-1]) for word in sampling.bad_words]
+        self._is_thinking = False
+        self._may_think = False
+        if sampling.thinking:
+            opens, closes = sampling.thinking
+            marks = (token for token in reversed(add.prompt) if token in sampling.thinking)
+            self._is_thinking = next(marks, None) == opens
+            # A template turns thinking off with an empty thought at the prompt's end.
+            self._may_think = closes not in add.prompt[-4:]
+
+    def append(self, token: int, *, may_be_slow: bool) -> None:
+        if self._is_thinking:
+            self._is_thinking = token != self._sampling.thinking[1]
+        elif self._may_think and token == self._sampling.thinking[0]:
+            self._is_thinking = True
+        elif self._matcher and token not in self._sampling.stop_token_ids:
+            self._matcher.consume(token, may_be_slow=may_be_slow)
+        self._may_think = False
+        self._output += packed([token])
+
+    def mask(self) -> bytes:
+        allowed = (1 << self._vocab_size) - 1
+        if self._matcher:
+            allowed &= ~self._stops if self._is_thinking else self._grammatical(self._matcher)
+        banned = [last for before, last in self._bad_words if self._output.endswith(before)]
+        if banned:
+            allowed &= ~bits_of(banned, self._vocab_size)
+        if not allowed:
+            raise ConstraintError("no token can follow: the constraints exclude one another")
+        return allowed.to_bytes(-(-self._vocab_size // 8), "little")
+
+    def _grammatical(self, matcher: Matcher) -> int:
+        allowed, may_end = matcher.allowed()
+        if allowed and self._may_think:
+            allowed |= 1 << self._sampling.thinking[0]
+        return allowed | self._stops if may_end else allowed
+
+
+def packed(tokens: Iterable[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+def bits_of(tokens: Iterable[int], vocab_size: int) -> int:
+    bits = bytearray(-(-vocab_size // 8))
+    for token in tokens:
+        if token < vocab_size:
+            bits[token // 8] |= 1 << token % 8
+    return int.from_bytes(bits, "little")
