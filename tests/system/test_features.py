@@ -141,6 +141,7 @@ async def test_200_seeded_samples_validate(server):
     [
         ({"structured_outputs": {"regex": "[0-9]{3}x"}}, "[0-9]{3}x"),
         ({"guided_choice": ["🌊", 'a"\n']}, '🌊|a"\n'),
+        ({"guided_choice": [f"label {i}" for i in range(2500)]}, "label [0-9]+"),
         ({"guided_json": json.dumps(SIZE)}, '{"size": "[SM]"}'),
         ({"structured_outputs": {"grammar": 'root ::= "a" ("b" | "c")'}}, "a[bc]"),
         ({"structured_outputs": {"grammar": 'start: "a" /[bc]/'}, "ignore_eos": True}, "a[bc]"),

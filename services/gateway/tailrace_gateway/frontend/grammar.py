@@ -6,7 +6,7 @@ from typing import Any
 from llguidance import LLMatcher, grammar_from
 
 from tailrace_gateway.frontend.chat import Chat, Function, Tool
-from tailrace_gateway.frontend.grammar_check import problem_with
+from tailrace_gateway.frontend.grammar_check import problem_with, to_lark
 from tailrace_gateway.frontend.limits import check_depth
 from tailrace_gateway.frontend.options import Options, StructuredOutputs
 from tailrace_gateway.settings import LimitSettings
@@ -31,8 +31,7 @@ def build_grammar(options: Options, chat: Chat | None, limits: LimitSettings) ->
             grammar = tool_grammar(chat)
         else:
             grammar = output_grammar(wanted, limits)
-        if len(grammar) > MAX_GRAMMAR_LENGTH:
-            raise ValueError(f"its grammar is longer than {MAX_GRAMMAR_LENGTH} characters")
+        check_length(grammar)
         if grammar and (problem := problem_with(grammar)):
             raise ValueError(problem)
     except (ValueError, RecursionError) as error:
@@ -41,6 +40,11 @@ def build_grammar(options: Options, chat: Chat | None, limits: LimitSettings) ->
     if grammar and options.min_tokens:
         raise RequestError(f"min_tokens cannot be combined with {param}", "min_tokens")
     return grammar
+
+
+def check_length(grammar: str) -> None:
+    if len(grammar) > MAX_GRAMMAR_LENGTH:
+        raise ValueError(f"its grammar is longer than {MAX_GRAMMAR_LENGTH} characters")
 
 
 def output_grammar(wanted: StructuredOutputs, limits: LimitSettings) -> str:
@@ -55,8 +59,13 @@ def output_grammar(wanted: StructuredOutputs, limits: LimitSettings) -> str:
     if wanted.regex is not None:
         return grammar_from("regex", wanted.regex)
     if wanted.choice is not None:
-        return grammar_from("lark", f"start: {' | '.join(map(literal, wanted.choice))}")
-    return "" if wanted.grammar is None else grammar_from("grammar", wanted.grammar)
+        # As one terminal the labels cost the parser one item, where a rule would cost one each.
+        labels = " | ".join(map(literal, wanted.choice))
+        return grammar_from("lark", f"start: LABEL\nLABEL: {labels}")
+    if wanted.grammar is None:
+        return ""
+    check_length(wanted.grammar)
+    return to_lark(wanted.grammar)
 
 
 def tool_grammar(chat: Chat) -> str:
@@ -88,4 +97,5 @@ def styled(schema: Any, style: dict[str, Any]) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """A JSON string that is a Lark string too: Lark refuses a bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,43 +1,74 @@
-"""Finds what is wrong with a grammar. It is also the script that does so in a process of its own.
+"""Converts and checks grammars. It is also the script that does so in a process of its own.
 
 llguidance recurses once for each link of a chain of rules, and a stack overflow in native code
-would end the gateway.
+would end the gateway. Its reader of GBNF holds the GIL, for a time that grows with the square of
+the text's length.
 """
 
 import functools
+import json
 import resource
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, grammar_from
 
-SHORT = 8192  # too few characters to spell a dangerous chain
+SHORT_TO_CHECK = 8192  # too few characters to spell a dangerous chain
+SHORT_TO_CONVERT = 1024
 SMALL_STACK = 1 << 20  # what passes here has room to spare in an engine
 SECONDS = 20
+
+TASKS: dict[str, Callable[[str], str]] = {
+    "check": LLMatcher.validate_grammar,
+    "convert": functools.partial(grammar_from, "grammar"),
+}
+
+
+@functools.lru_cache(64)
+def to_lark(text: str) -> str:
+    """Takes Lark or GBNF. Raises ValueError if it cannot be converted."""
+    return TASKS["convert"](text) if len(text) <= SHORT_TO_CONVERT else run_apart("convert", text)
 
 
 @functools.lru_cache(64)
 def problem_with(grammar: str) -> str:
-    if len(grammar) <= SHORT:
-        return LLMatcher.validate_grammar(grammar)
+    if len(grammar) <= SHORT_TO_CHECK:
+        return TASKS["check"](grammar)
+    try:
+        return run_apart("check", grammar)
+    except ValueError as error:
+        return str(error)
+
+
+def run_apart(task: str, text: str) -> str:
     try:
         done = subprocess.run(
-            [sys.executable, "-P", __file__],
-            input=grammar.encode(),
+            [sys.executable, "-P", __file__, task],
+            input=text.encode(),
             capture_output=True,
             timeout=SECONDS,
             check=True,
         )
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired):
-        return "it is too deep or too complex"
-    return done.stdout.decode().strip()
+        raise ValueError("it is too deep or too complex") from None
+    answer: dict[str, str] = json.loads(done.stdout)
+    if "error" in answer:
+        raise ValueError(answer["error"])
+    return answer["result"]
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(SMALL_STACK)
+    work = ThreadPoolExecutor(1).submit(TASKS[sys.argv[1]], sys.stdin.buffer.read().decode())
+    try:
+        json.dump({"result": work.result()}, sys.stdout)
+    except ValueError as error:
+        json.dump({"error": str(error)}, sys.stdout)
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(SMALL_STACK)
-    text = sys.stdin.buffer.read().decode()
-    threading.Thread(
-        target=lambda: sys.stdout.buffer.write(LLMatcher.validate_grammar(text).encode())
-    ).start()
+    main()
