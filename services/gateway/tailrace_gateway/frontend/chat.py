@@ -2,17 +2,25 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, WrapValidator, model_validator
 
+from tailrace_gateway.frontend.content_forms import ContentForms
 from tailrace_gateway.frontend.options import Body, one_of
 from tailrace_shared.errors import RequestError
 
 
-def join_parts(content: Any) -> Any:
+class JoinedParts(str):
+    """A content that came as a list, whose parts some templates take one by one."""
+
+    parts: list[str]
+
+
+def join_parts(content: Any, check_string: Callable[[Any], str]) -> str:
     if not isinstance(content, list):
-        return content
+        return check_string(content)
     texts: list[Any] = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else "text"
@@ -21,19 +29,23 @@ def join_parts(content: Any) -> Any:
         texts.append(part.get("text") if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("a text part must hold a string")
-    return "\n".join(texts)
+    joined = JoinedParts(check_string("\n".join(texts)))
+    joined.parts = texts
+    return joined
 
 
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
 
     role: str = Field(min_length=1)
-    content: Annotated[str, BeforeValidator(join_parts)] = ""
+    content: Annotated[str, WrapValidator(join_parts)] = ""
     tool_calls: list[dict[str, Any]] = Field(default=[])
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, forms: ContentForms) -> dict[str, Any]:
         """Templates test whether `tool_calls` is there, and expect arguments as objects."""
         message = self.model_dump()
+        parts = self.content.parts if isinstance(self.content, JoinedParts) else None
+        message["content"] = forms[self.role].content(str(self.content), parts)
         if not self.tool_calls:
             del message["tool_calls"]
         for call in message.get("tool_calls", ()):

@@ -4,36 +4,15 @@ import asyncio
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from tailrace_gateway.frontend.chat import Chat
+from tailrace_gateway.frontend.sentences import SentenceFrame
+from tailrace_gateway.frontend.templates import ChatTemplates, read_template
 from tailrace_shared.checkpoint import Checkpoint
-from tailrace_shared.errors import RequestError, StartupError, first_line
+from tailrace_shared.sentence_config import SentenceConfig
 
 OFF_LOOP_CHARACTERS = 4096
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Arguments of apply_chat_template itself, which a caller's template variables must not reach.
-RESERVED = frozenset(
-    [
-        "self",
-        "conversation",
-        "conversations",
-        "messages",
-        "tools",
-        "documents",
-        "chat_template",
-        "tokenize",
-        "padding",
-        "truncation",
-        "max_length",
-        "return_tensors",
-        "return_dict",
-        "return_assistant_tokens_mask",
-        "tokenizer_kwargs",
-        "add_generation_prompt",
-        "continue_final_message",
-    ]
-)
 
 
 def byte_level_alphabet() -> dict[str, int]:
@@ -48,9 +27,10 @@ BYTE_OF = byte_level_alphabet()
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        self._template = read_template(chat_template)
-        self._wrapper = checkpoint.load_tokenizer()
-        self._backend = backend = self._wrapper.backend_tokenizer
+        own_template = read_template(chat_template)
+        wrapper = checkpoint.load_tokenizer()
+        self._templates = ChatTemplates(wrapper, own_template)
+        self._backend = backend = wrapper.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
         self._added = backend.get_added_tokens_decoder()
@@ -60,53 +40,40 @@ class Tokenizer:
         self._anchor = backend.encode("a", add_special_tokens=False).ids
         self.size: int = backend.get_vocab_size()
         self._bytes: dict[int, bytes] = {}
+        self._frame: SentenceFrame | None = None
+        self._closing: list[int] = []
+        if checkpoint.embeds:
+            config = SentenceConfig.read(checkpoint)
+            config.adapt(backend)
+            self._frame = SentenceFrame(config, self._templates)
+            self._closing = self._frame.closing(backend)
 
     async def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """A text to embed gets the model's default prompt, and its template if it uses one."""
+        frame = self._frame
+        special = add_special_tokens and not (frame and frame.is_chat)
+
         def run() -> list[list[int]]:
-            encodings = self._backend.encode_batch_fast(
-                texts, add_special_tokens=add_special_tokens
-            )
+            framed = [frame.around(text) for text in texts] if frame else texts
+            encodings = self._backend.encode_batch_fast(framed, add_special_tokens=special)
             return [encoding.ids for encoding in encodings]
 
         long = sum(map(len, texts)) > OFF_LOOP_CHARACTERS
         return await asyncio.to_thread(run) if long else run()
 
     def render(self, chat: Chat) -> str:
-        if not (self._template or self._wrapper.chat_template):
-            raise RequestError(
-                "this model has no chat template: use /v1/completions, or serve it with "
-                "--chat-template",
-                "messages",
-            )
-        if reserved := RESERVED & chat.chat_template_kwargs.keys():
-            raise RequestError(
-                f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs"
-            )
-        if chat.add_generation_prompt and chat.continue_final_message:
-            raise RequestError(
-                "add_generation_prompt and continue_final_message cannot both be true",
-                "continue_final_message",
-            )
-        opens_reply = chat.add_generation_prompt is not False and not chat.continue_final_message
-        try:
-            text: str = self._wrapper.apply_chat_template(
-                [message.for_template() for message in chat.messages],
-                tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=opens_reply,
-                continue_final_message=chat.continue_final_message,
-                **chat.chat_template_kwargs,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the chat template refused the messages: {first_line(error)}", "messages"
-            ) from error
-        return text
+        return self._templates.render(chat)
 
     @property
     def template(self) -> str:
-        return str(self._template or self._wrapper.chat_template)
+        """Every template that a chat may go through, and any frame around a text to embed."""
+        return self._templates.source + (str(self._frame) if self._frame else "")
+
+    def closing(self, ids: Sequence[int]) -> list[int]:
+        """The last tokens of a text to embed, which must stay when its end is cut."""
+        if self._closing and list(ids[-len(self._closing) :]) == self._closing:
+            return list(self._closing)
+        return [ids[-1]] if ids[-1] in self.special_ids else []
 
     def ids_of(self, *tokens: str) -> list[int]:
         """Of those that the vocabulary has."""
@@ -141,14 +108,3 @@ class Tokenizer:
         # After an anchor, because decoders drop the space that opens a text.
         before, after = (self._backend.decode(self._anchor + ids) for ids in ([], [token]))
         return str(after[len(before) :]).encode()
-
-
-def read_template(template: str | None) -> str | None:
-    if template is None or "{{" in template or "{%" in template:
-        return template
-    try:
-        return Path(template).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(
-            f"--chat-template must be a Jinja template or a UTF-8 file that holds one ({error})"
-        ) from error

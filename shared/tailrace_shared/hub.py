@@ -1,0 +1,75 @@
+"""Downloads from the Hugging Face hub, or finds what its cache holds when it cannot be reached."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from tailrace_shared.errors import StartupError, first_line
+
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.py", "merges.txt", "vocab.txt"]
+
+
+class NotCachedError(StartupError):
+    """The hub is out of reach, and the cache lacks a file that the repository is known to have."""
+
+
+def download_small_files(repository: str, revision: str | None) -> Path:
+    """Offline, any of them may be missing: Transformers caches only the files that it reads."""
+    try:
+        with disable_progress_bars():
+            return download(repository, revision, SMALL_FILES, ignored=["*/*"])
+    except NotCachedError:
+        return cached_folder(repository, revision)
+
+
+def download(
+    repository: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None
+) -> Path:
+    """The folder that holds every file of the repository that matches a pattern."""
+    try:
+        folder = snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
+        )
+    except GatedRepoError as error:
+        raise StartupError(f"{repository} is gated: accept its licence and set HF_TOKEN") from error
+    except RevisionNotFoundError as error:
+        raise StartupError(
+            f"{repository} has no revision {revision!r}: check --revision"
+        ) from error
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        is_out_of_reach = isinstance(error, LocalEntryNotFoundError)
+        if is_out_of_reach and (missing := not_cached(repository, revision, patterns)):
+            raise NotCachedError(
+                f"the cache lacks {missing[0]} of {repository}, and the hub is out of reach: "
+                "start once online"
+            ) from error
+        raise StartupError(
+            f"cannot get {repository!r} from the Hugging Face hub, and no such folder exists: "
+            f"check the name, the network and, for a private model, HF_TOKEN ({first_line(error)})"
+        ) from error
+    return Path(folder)
+
+
+def not_cached(repository: str, revision: str | None, patterns: list[str]) -> list[str]:
+    """Going by the listing that a download leaves in the cache. With none, nothing is known."""
+    try:
+        listed = [file.path for file in get_cached_repo_tree(repository, revision=revision)]
+        folder = cached_folder(repository, revision)
+    except (CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
+        return []
+    wanted = (name for name in listed if any(fnmatch(name, pattern) for pattern in patterns))
+    return [name for name in wanted if not (folder / name).is_file()]
+
+
+def cached_folder(repository: str, revision: str | None) -> Path:
+    return Path(
+        snapshot_download(repository, revision=revision, ignore_patterns="*", local_files_only=True)
+    )
