@@ -11,8 +11,8 @@ def base(model):
 
 def save_adapter(model, folder, seed=0, **options):
     torch.manual_seed(seed)
-    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
-    tuned = peft.get_peft_model(base(model), peft.LoraConfig(init_lora_weights=False, **options))
+    usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+    tuned = peft.get_peft_model(base(model), peft.LoraConfig(**usual | options))
     tuned.save_pretrained(folder)
     return folder
 

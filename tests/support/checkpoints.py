@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tailrace_shared.checkpoint import Checkpoint
@@ -104,3 +105,10 @@ def oracle_logits(model, tokens):
     )
     with torch.no_grad():
         return oracle(torch.tensor([tokens])).logits[0]
+
+
+def edit_tensors(folder, change, name="model.safetensors"):
+    """`change` edits the dictionary of tensors in place."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
+    change(tensors)
+    save_file(tensors, folder / name, {"format": "pt"})

@@ -3,6 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from tailrace_engine.generation_config import (
+    from_model_config,
+    sampling_defaults,
+    warn_of_unapplied,
+)
 from tailrace_engine.messages import Capacity
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.checkpoint import Checkpoint, read_json
@@ -11,14 +16,6 @@ from tailrace_shared.settings import flag
 from tailrace_shared.v1.events_pb2 import ModelCard, SamplingDefaults
 
 GENERATION_CONFIG = "generation_config.json"
-DEFAULTS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "top_k": "top_k",
-    "repetition_penalty": "repetition_penalty",
-    "max_tokens": "max_new_tokens",
-}
 
 
 def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
@@ -30,14 +27,19 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
             raise StartupError(f"{flag(name)} does not apply to an embedding model")
     if checkpoint.embeds and settings.tensor_parallel_size > 1:
         raise StartupError("--tensor-parallel-size does not apply to an embedding model")
-    generation_config = settings.generation_config
-    own = checkpoint.folder / GENERATION_CONFIG
-    model_config = read_json(own) if own.is_file() else {}
-    if generation_config in ("auto", "vllm"):
-        chosen = model_config if generation_config == "auto" else {}
+    model_config = read_json(checkpoint.folder / "config.json")
+    own = {} if checkpoint.embeds else checkpoint.optional_config(GENERATION_CONFIG)
+    if own is None:
+        own = from_model_config(model_config)
+    if settings.generation_config == "auto":
+        chosen = own
+    elif settings.generation_config == "vllm":
+        chosen = {}
     else:
-        chosen = read_json(Path(generation_config) / GENERATION_CONFIG)
-    configs = read_json(checkpoint.folder / "config.json"), model_config, chosen
+        chosen = read_json(Path(settings.generation_config) / GENERATION_CONFIG)
+    context = model_config.get("max_position_embeddings") or model_config.get("n_positions")
+    warn_of_unapplied(chosen, context)
+    configs = model_config, own, chosen
     try:
         return ModelCard(
             key=checkpoint.key(),
@@ -45,7 +47,7 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
             adapters=settings.adapters,
             embeds=checkpoint.embeds,
             eos_token_ids=sorted({token for config in configs for token in eos_ids(config)}),
-            defaults=SamplingDefaults(**{ours: chosen.get(its) for ours, its in DEFAULTS.items()}),
+            defaults=SamplingDefaults(**sampling_defaults(chosen)),
         )
     except (TypeError, ValueError) as error:
         raise StartupError(

@@ -13,6 +13,8 @@ from tailrace_engine.models.shard import Shard
 from tailrace_engine.models.weights import Weights
 from tailrace_kernels.ops import Activation, Norm, Ops, Packed
 
+HEAD = "lm_head"
+
 
 class Part(NamedTuple):
     """The outputs that this rank keeps of a module's matrix."""
@@ -38,21 +40,29 @@ class Assembler(Generic[Packed]):
         return Norm(vector("weight"), eps, vector("bias") if centred else None)
 
     def widening(
-        self, parts: list[Part], inputs: int, activation: Activation = "none"
+        self, parts: list[Part], inputs: int, activation: Activation = "none", *, biased: bool
     ) -> Projection[Packed]:
         """Each rank computes some of the outputs."""
-        return self._projection(parts, inputs, range(inputs), activation, biased=True)
+        return self._projection(parts, inputs, range(inputs), activation, self._bias(parts, biased))
 
-    def narrowing(self, module: str, inputs: int, kept: range, outputs: int) -> Projection[Packed]:
+    def narrowing(
+        self, module: str, inputs: int, kept: range, outputs: int, *, biased: bool
+    ) -> Projection[Packed]:
         """Each rank has some of the inputs, and the ranks' results are summed."""
         parts = [Part(module, outputs, range(outputs))]
-        return self._projection(parts, inputs, kept, "none", biased=self.shard.rank == 0)
+        bias = self._bias(parts, biased)
+        return self._projection(parts, inputs, kept, "none", bias if self.shard.rank == 0 else None)
 
     def table(self, module: str, rows: int, width: int) -> Packed:
         return self.ops.pack(self.weights.matrix(f"{module}.weight", rows, width))
 
-    def vocabulary(self, embedding: str, head: str, size: int, width: int) -> tuple[Packed, Packed]:
+    def vocabulary(
+        self, embedding: str, size: int, width: int, *, tied: bool
+    ) -> tuple[Packed, Packed]:
         """The head stays at 8 bits when the rest has 4: it is the most sensitive matrix."""
+        head = HEAD
+        if tied:
+            embedding, head = self._tie(embedding)
         kept = self.shard.part(size)
 
         def read(module: str) -> Tensor:
@@ -67,19 +77,30 @@ class Assembler(Generic[Packed]):
             return table, table
         return table, self.ops.pack(read(head), bits=8 if self.bits else None)
 
+    def _tie(self, embedding: str) -> tuple[str, str]:
+        """As in Transformers, either stands for both, but a head with values of its own is kept."""
+        if f"{HEAD}.weight" not in self.weights:
+            return embedding, embedding
+        if f"{embedding}.weight" not in self.weights:
+            return HEAD, HEAD
+        if self.weights.is_copy(f"{HEAD}.weight", f"{embedding}.weight"):
+            return embedding, embedding
+        return embedding, HEAD
+
+    def _bias(self, parts: list[Part], biased: bool) -> Tensor | None:
+        if not biased:
+            return None
+        return torch.cat([self.weights.bias(f"{p.module}.bias", p.outputs)[p.kept] for p in parts])
+
     def _projection(
         self,
         parts: list[Part],
         inputs: int,
         columns: range,
         activation: Activation,
-        *,
-        biased: bool,
+        bias: Tensor | None,
     ) -> Projection[Packed]:
-        matrix, bias = torch.cat([self._read(part, inputs, columns) for part in parts]), None
-        if biased and f"{parts[0].module}.bias" in self.weights:
-            vectors = (self.weights.vector(f"{p.module}.bias", p.outputs)[p.kept] for p in parts)
-            bias = torch.cat(list(vectors))
+        matrix = torch.cat([self._read(part, inputs, columns) for part in parts])
         lows, highs, owners = [], [], []
         for module, outputs in {part.module: part.outputs for part in parts}.items():
             for adapter, a, b in self.adapters.take(module, outputs, inputs):

@@ -35,17 +35,16 @@ def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[P
         qkv = [Part(f"{name}.attn.c_attn", 3 * width, third) for third in thirds]
         return Layer(
             attention_norm=norm(f"{name}.ln_1"),
-            qkv=make.widening(qkv, width),
+            qkv=make.widening(qkv, width, biased=True),
             attention=Attention(heads, heads, dim, scale),
-            output=make.narrowing(f"{name}.attn.c_proj", width, channels, width),
+            output=make.narrowing(f"{name}.attn.c_proj", width, channels, width, biased=True),
             mlp_norm=norm(f"{name}.ln_2"),
-            up=make.widening([Part(f"{name}.mlp.c_fc", inner, own)], width, "gelu"),
-            down=make.narrowing(f"{name}.mlp.c_proj", inner, own, width),
+            up=make.widening([Part(f"{name}.mlp.c_fc", inner, own)], width, "gelu", biased=True),
+            down=make.narrowing(f"{name}.mlp.c_proj", inner, own, width, biased=True),
         )
 
     layers = [layer(index) for index in progress(range(config.n_layer))]
-    head = "wte" if config.tie_word_embeddings else "lm_head"
-    tables = make.vocabulary("wte", head, vocab_size, width)
+    tables = make.vocabulary("wte", vocab_size, width, tied=config.tie_word_embeddings)
     positions = make.table("wpe", config.n_positions, width)
     return Decoder(
         make.ops, make.shard, vocab_size, max_positions, layers, norm("ln_f"), *tables, positions

@@ -14,6 +14,12 @@ def check(config: Any) -> None:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported: use a SiLU model")
     check_rope(config.rope_parameters)
+    for kind in getattr(config, "layer_types", None) or ():
+        if kind not in ("full_attention", "sliding_attention"):
+            raise StartupError(
+                f"layer_types has {kind!r}, which is not supported: use a model with only "
+                "full_attention and sliding_attention"
+            )
 
 
 def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[Packed]:
@@ -26,6 +32,10 @@ def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[P
         make.shard.heads(kv_heads, dim),
         make.shard.part(inner),
     )
+    # Each family has only some of these keys, and Transformers ignores the rest.
+    output_bias = config.model_type in ("llama", "qwen3") and config.attention_bias
+    qkv_bias = output_bias or config.model_type == "qwen2"
+    mlp_bias = config.model_type == "llama" and config.mlp_bias
 
     def norm(name: str, size: int = width) -> Norm:
         return make.norm(name, size, config.rms_norm_eps)
@@ -43,21 +53,18 @@ def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[P
         window = sliding_window(config, index)
         return Layer(
             attention_norm=norm(f"{name}.input_layernorm"),
-            qkv=make.widening(qkv, width),
+            qkv=make.widening(qkv, width, biased=qkv_bias),
             attention=Attention(
                 len(q) // dim, len(kv) // dim, dim, dim**-0.5, window, rope, q_norm, k_norm
             ),
-            output=make.narrowing(f"{attn}.o_proj", heads * dim, q, width),
+            output=make.narrowing(f"{attn}.o_proj", heads * dim, q, width, biased=output_bias),
             mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            up=make.widening(gate_up, width, "swiglu"),
-            down=make.narrowing(f"{mlp}.down_proj", inner, own, width),
+            up=make.widening(gate_up, width, "swiglu", biased=mlp_bias),
+            down=make.narrowing(f"{mlp}.down_proj", inner, own, width, biased=mlp_bias),
         )
 
     layers = [layer(index) for index in progress(range(config.num_hidden_layers))]
-    names = ["embed_tokens", "lm_head"]
-    if config.tie_word_embeddings:
-        names = [names[0] if "embed_tokens.weight" in make.weights else names[1]] * 2
-    tables = make.vocabulary(names[0], names[1], vocab_size, width)
+    tables = make.vocabulary("embed_tokens", vocab_size, width, tied=config.tie_word_embeddings)
     return Decoder(make.ops, make.shard, vocab_size, max_positions, layers, norm("norm"), *tables)
 
 

@@ -1,20 +1,23 @@
 """Reads PEFT's LoRA adapters."""
 
-import math
+import logging
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from tailrace_engine.models.lora_config import LoraConfig, unsupported
 from tailrace_shared.checkpoint import fetch_adapter, read_json
 from tailrace_shared.errors import StartupError, first_line
 
-TENSOR = re.compile(r"base_model\.model\.(?:model\.|transformer\.)?(.+)\.lora_([AB])\.weight")
-UNSUPPORTED = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication")
+log = logging.getLogger(__name__)
+
+TENSOR = re.compile(
+    r"base_model\.model\.(?P<prefix>model\.|transformer\.|)(?P<module>.+)\.lora_(?P<half>[AB])\.weight"
+)
 
 
 class Update(NamedTuple):
@@ -25,55 +28,104 @@ class Update(NamedTuple):
     b: Tensor
 
 
-class Adapters:
-    def __init__(self, sources: Sequence[str] = ()) -> None:
-        self._sources = sources
-        self._updates: dict[str, list[Update]] = {}
-        for number, source in enumerate(sources, 1):
-            self._read(number, source, fetch_adapter(source))
-
-    def take(self, module: str, outputs: int, inputs: int) -> list[Update]:
-        updates = self._updates.pop(module, [])
-        for adapter, a, b in updates:
-            if (b.shape, a.shape) != ((outputs, len(a)), (len(a), inputs)):
-                raise StartupError(
-                    f"the adapter {self._sources[adapter - 1]} has another shape for {module}: "
-                    "serve it with the model that it was trained on"
-                )
-        return updates
-
-    def check_all_taken(self) -> None:
-        for module, (update, *_) in self._updates.items():
-            raise unsupported(self._sources[update.adapter - 1], module)
-
-    def _read(self, number: int, source: str, folder: Path) -> None:
-        config = read_json(folder / "adapter_config.json")
-        if config.get("peft_type") != "LORA":
-            raise unsupported(source, f"peft_type {config.get('peft_type')}")
-        for option in filter(config.get, UNSUPPORTED):
-            raise unsupported(source, option)
+class Adapter:
+    def __init__(self, number: int, source: str) -> None:
+        self._number = number
+        self._source = source
+        folder = fetch_adapter(source)
+        self._config = LoraConfig(source, read_json(folder / "adapter_config.json"))
         try:
             tensors = load_file(folder / "adapter_model.safetensors")
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read the adapter {source}: {first_line(error)}") from error
-        for name, a in tensors.items():
-            other = re.sub(r"lora_[AB]", "lora_B" if "lora_A" in name else "lora_A", name)
-            if not (match := TENSOR.fullmatch(name)) or other not in tensors:
-                raise unsupported(source, name)
-            if match[2] == "A":
-                b = tensors[other].float() * scaling(config, name.rsplit(".", 2)[0], len(a))
-                self._updates.setdefault(match[1], []).append(Update(number, a.float(), b))
+        if not tensors:
+            raise StartupError(f"the adapter {source} has no tensors: save it again")
+        self._prefix = ""  # of the modules' names in Transformers
+        self._updates: dict[str, Update] = {}
+        self._unchanged: list[str] = []
+        try:
+            for name in tensors:
+                self._read(name, tensors)
+        except (re.error, TypeError, ValueError, AttributeError) as error:
+            raise StartupError(
+                f"the adapter {source} has a bad value in adapter_config.json: {first_line(error)}"
+            ) from error
+
+    def take(self, module: str, outputs: int, inputs: int) -> Update | None:
+        update = self._updates.pop(module, None)
+        if update is None:
+            if self._config.targets(self._prefix + module):
+                self._unchanged.append(module)
+            return None
+        rank = len(update.a)
+        if update.a.shape != (rank, inputs) or update.b.shape != (outputs, rank):
+            raise StartupError(
+                f"the adapter {self._source} has another shape for {module}: "
+                "serve it with the model that it was trained on"
+            )
+        return update
+
+    def check_all_taken(self) -> None:
+        if self._updates:
+            raise unsupported(self._source, min(self._updates))
+        if self._unchanged and self._config.starts_random:
+            raise StartupError(
+                f"the adapter {self._source} has no tensors for {self._unchanged[0]}, which PEFT "
+                "would fill at random: save it again"
+            )
+
+    def warn(self) -> None:
+        if self._unchanged:
+            log.warning(
+                "The adapter %s has no tensors for %d of its target_modules, such as %s. They stay "
+                "unchanged, as in PEFT.",
+                self._source,
+                len(self._unchanged),
+                self._unchanged[0],
+            )
+        if self._config.ignored_keys:
+            log.warning(
+                "The config of the adapter %s has %s, which Tailrace ignores.",
+                self._source,
+                ", ".join(self._config.ignored_keys),
+            )
+
+    def _read(self, name: str, tensors: dict[str, Tensor]) -> None:
+        match = TENSOR.fullmatch(name)
+        other = re.sub(r"lora_[AB]", "lora_B" if "lora_A" in name else "lora_A", name)
+        if not match or other not in tensors or not tensors[name].is_floating_point():
+            raise unsupported(self._source, name)
+        if match["half"] == "B":
+            return
+        self._prefix = match["prefix"]
+        module = match["prefix"] + match["module"]
+        if not self._config.targets(module) or match["module"] in self._updates:
+            raise StartupError(
+                f"the adapter {self._source} has tensors for {module}, which PEFT would not load: "
+                "check target_modules, exclude_modules and layers_to_transform"
+            )
+        a = tensors[name].float()
+        if len(a) != self._config.rank(module):
+            raise StartupError(
+                f"the adapter {self._source} has the rank {len(a)} for {module}, but its r and "
+                f"rank_pattern give {self._config.rank(module)}: check that they belong together"
+            )
+        b = tensors[other].float() * self._config.scaling(module)
+        self._updates[match["module"]] = Update(self._number, a, b)
 
 
-def scaling(config: dict[str, Any], module: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    alpha = next(own, config.get("lora_alpha", 8))
-    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+class Adapters:
+    def __init__(self, sources: Sequence[str] = ()) -> None:
+        self._adapters = [Adapter(number, source) for number, source in enumerate(sources, 1)]
 
+    def take(self, module: str, outputs: int, inputs: int) -> list[Update]:
+        updates = (adapter.take(module, outputs, inputs) for adapter in self._adapters)
+        return [update for update in updates if update]
 
-def unsupported(source: str, what: str) -> StartupError:
-    return StartupError(
-        f"the adapter {source} uses {what}: only plain LoRA on the attention and MLP matrices is "
-        "supported; merge it into the model instead"
-    )
+    def check_all_taken(self) -> None:
+        for adapter in self._adapters:
+            adapter.check_all_taken()
+
+    def warn(self) -> None:
+        for adapter in self._adapters:
+            adapter.warn()

@@ -12,6 +12,8 @@ SCALINGS = ("default", "linear", "llama3")
 
 
 def check_rope(parameters: dict[str, Any]) -> None:
+    if any(isinstance(value, dict) for value in parameters.values()):
+        raise StartupError("rope_parameters for each type of layer are not supported")
     if (kind := parameters.get("rope_type", "default")) not in SCALINGS:
         raise StartupError(
             f"RoPE scaling {kind!r} is not supported: use a model with one of {', '.join(SCALINGS)}"
