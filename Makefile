@@ -1,10 +1,12 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 KAFKA_PORT ?= 9092
+RELEASE ?= 920afdb
 BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
 
-.PHONY: install serve kafka test chaos soak gpu-check lint format proto constraints
+.PHONY: install serve kafka test chaos soak upgrade-check record-release gpu-check lint format \
+	proto constraints
 
 install: .venv/installed
 
@@ -22,6 +24,12 @@ chaos: install
 
 soak: install
 	$(BIN)/python -m tests.load.soak
+
+upgrade-check: install .tools/release-$(RELEASE)/installed
+	$(BIN)/python -m tests.release.upgrade $(RELEASE) $(ARGS)
+
+record-release: install .tools/release-$(RELEASE)/installed
+	$(BIN)/python -m tests.release.record $(RELEASE)
 
 # A GPU host may have no network, so this installs nothing.
 gpu-check:
@@ -50,6 +58,17 @@ constraints: | $(UV)
 	test -x $(BIN)/python || $(UV) venv --python '>=3.11' .venv
 	$(UV) pip install --python $(BIN)/python --constraints constraints.txt \
 		--compile-bytecode --reinstall-package tailrace --editable '.[dev]'
+	touch $@
+
+# A released commit, with its own kernels and the versions that it pinned.
+.tools/release-%/installed: | .venv/installed $(UV)
+	rm -rf $(@D)
+	mkdir -p $(@D)/source
+	git archive --output $(@D)/source.tar $*
+	tar -xf $(@D)/source.tar -C $(@D)/source
+	$(UV) venv --quiet --python $(BIN)/python $(@D)/venv
+	$(UV) pip install --quiet --python $(@D)/venv/bin/python \
+		--constraints $(@D)/source/constraints.txt $(@D)/source
 	touch $@
 
 # pip's --target needs no venv module, and a venv needs no system pip: one of the two is there.

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,7 +73,8 @@ class Fleet(contextlib.ExitStack):
 
     def gateway(self, build, *flags):
         model = f"--model={MODEL_NAME}={self.models / 'model'}"
-        arguments = "gateway", model, "--port=0", "--max-reply-topics=2", *self.flags, *flags
+        own = "--port=0", "--max-reply-topics=2", "--no-log-requests"
+        arguments = "gateway", model, *own, *self.flags, *flags
         # By vLLM's variable, which is part of the surface too.
         return self.enter_context(build.start(*arguments, VLLM_API_KEY=API_KEY))
 
@@ -93,11 +95,13 @@ def wait_until_serving(gateway, engines=1):
     """Wait until the gateway knows of so many engines, and they have taken their partitions."""
 
     def is_serving():
-        health = httpx.get(f"{gateway.url}/health", headers=AUTHORIZATION, timeout=60).json()
+        time.sleep(0.2)  # asking without a pause would slow the start that is waited for
+        health = http.get("/health").json()
         found = [engine for model in health["models"].values() for engine in model["engines"]]
         return len(found) == engines and all(engine["partitions"] for engine in found)
 
-    wait_for(is_serving, 180, f"{engines} engines")
+    with httpx.Client(base_url=gateway.url, headers=AUTHORIZATION, timeout=60) as http:
+        wait_for(is_serving, 180, f"{engines} engines")
 
 
 def finish(process):

@@ -59,12 +59,14 @@ def inspect(build):
 
 
 def describe_service(url, calls):
-    with httpx.Client(base_url=url, headers=builds.AUTHORIZATION, timeout=120) as http:
+    with (
+        httpx.Client(base_url=url, headers=builds.AUTHORIZATION, timeout=120) as http,
+        httpx.Client(base_url=url, timeout=120) as stranger,
+    ):
         routes = describe_routes(http.get("/openapi.json").json())
         for route, facts in routes.items():
             method, path = route.split()
-            refusal = httpx.request(method, url + path, timeout=120)
-            facts["needs a key"] = refusal.status_code == 401
+            facts["needs a key"] = stranger.request(method, path).status_code == 401
         answers = {
             name: describe_answer(http.request(method, path, json=body))
             for name, (method, path, body) in calls.items()
