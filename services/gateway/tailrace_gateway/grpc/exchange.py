@@ -1,9 +1,11 @@
 """One RPC's reads and writes, under the limits on its client's time and memory."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 from grpc.aio import ServerInterceptor
@@ -11,6 +13,10 @@ from grpc.aio import ServerInterceptor
 from tailrace_gateway.grpc.callers import Context
 from tailrace_gateway.grpc.responses import status_of
 from tailrace_shared.errors import RequestError
+
+# gRPC takes in all of a message before its size is known, so a connection's requests take turns.
+READS_AT_ONCE = 4
+TURN_SECONDS = 1  # after which a slow request no longer holds up the next
 
 
 def stalled(what: str, seconds: float) -> RequestError:
@@ -38,13 +44,14 @@ class Exchange(ServerInterceptor):
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
+        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()  # by connection
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         handler = await continuation(handler_call_details)
-        if handler is None:
-            return None
+        if handler is None or handler_call_details.method.startswith("/grpc.reflection."):
+            return handler  # reflection streams its requests, and raises no RequestError
 
         async def serve(requests: Any, context: Any) -> Any:
             try:
@@ -57,8 +64,6 @@ class Exchange(ServerInterceptor):
             # After the error is let go, with all that it holds: this waits for the client to read.
             return await context.abort(*status)
 
-        if handler_call_details.method.startswith("/grpc.reflection."):
-            return handler  # its methods are generators, and they stream their requests
         codecs = handler.request_deserializer, handler.response_serializer
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(serve, *codecs)
@@ -66,10 +71,22 @@ class Exchange(ServerInterceptor):
 
     async def _read(self, context: Context) -> Any:
         try:
-            async with asyncio.timeout(self._seconds):
+            async with self._turn(context.peer()), asyncio.timeout(self._seconds):
                 request = await context.read()
         except TimeoutError:
             raise stalled("send its request", self._seconds) from None
         if request is grpc.aio.EOF:
             raise RequestError("the RPC ended with no request")
         return request
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, peer: str) -> AsyncIterator[None]:
+        turns = self._turns.setdefault(peer, asyncio.Semaphore(READS_AT_ONCE))
+        with contextlib.ExitStack() as held:
+            await turns.acquire()
+            held.callback(turns.release)
+            lapse = asyncio.get_running_loop().call_later(TURN_SECONDS, held.close)
+            try:
+                yield
+            finally:
+                lapse.cancel()

@@ -30,6 +30,7 @@ OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),  # finds clients that vanished, to free their requests
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.bdp_probe", 0),  # or each RPC that waits for its turn could buffer megabytes
 ]
 
 
