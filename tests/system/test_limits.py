@@ -119,6 +119,7 @@ def test_what_is_too_large_gets_413_and_the_flags_name(server, path, body, flag)
     [
         ({"token_ids": {"ids": [5] * 8000}, "options": SCORED}, "--max-response-bytes"),
         ({"token_ids": {"ids": [5] * 300_000}}, "--max-buffered-bytes"),
+        ({"chat": {"tools": [{"parameters": str([[]] * 30_000)}]}}, "--max-buffered-bytes"),
         ({"chat": {"messages": [{}] * 1000}}, "--max-json-objects"),
         ({"chat": {"chat_template_kwargs": {"a": [None] * 1000}}}, "--max-json-objects"),
     ],

@@ -21,7 +21,7 @@ print(llm.generate("the")[0].finished, psutil.Process().children()[0].pid)
 @pytest.fixture(scope="module")
 def llm(tiny):
     options = {"speculative_config": {"method": "ngram"}, "kv_cache_dtype": "float32"}
-    with LLM(model=tiny, max_model_len=100, **options) as made:
+    with LLM(model=tiny, max_model_len=100, max_response_bytes="1MiB", **options) as made:
         yield made
     with pytest.raises(RuntimeError, match="closed"):
         made.generate("a")
@@ -63,6 +63,8 @@ def test_mistakes_are_named_and_leave_it_working(llm, tiny):
         llm.generate(["a", "x" * 200])
     with pytest.raises(ValueError, match="2 sampling_params for 1"):
         llm.generate("a", [SamplingParams()] * 2)
+    with pytest.raises(ValueError, match="--max-response-bytes"):
+        llm.generate("x" * 50, SamplingParams(n=128, prompt_logprobs=20))
     with pytest.raises(TypeError, match="swap_space"):
         LLM(tiny, swap_space=4)
     assert llm.generate([]) == []

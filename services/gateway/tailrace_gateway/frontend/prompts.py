@@ -93,10 +93,10 @@ async def check_text_length(
     tokenizer: Tokenizer, prompt: Prompt, card: ModelCard, param: str
 ) -> None:
     """Refuses a text that is far too long, without tokenizing all of it."""
-    context = card.max_model_len
-    suspect = max(SHORT_BYTES, context * USUAL_CHARACTERS_A_TOKEN)
     if not isinstance(prompt, str):
         return
+    context = card.max_model_len
+    suspect = max(SHORT_BYTES, context * USUAL_CHARACTERS_A_TOKEN)
     if len(prompt) > context * CHARACTERS_A_TOKEN or (
         len(prompt) > suspect and await surely_has_more_tokens(tokenizer, prompt, context)
     ):

@@ -26,6 +26,11 @@ def parsed_size(length: int, values: int = 0, objects: int = 0) -> int:
     return BODY_COPIES * length + VALUE_BYTES * values + OBJECT_BYTES * objects
 
 
+def parsed_json_size(text: bytes | bytearray) -> int:
+    """Brackets and commas inside strings count too, since some strings are parsed in turn."""
+    return parsed_size(len(text), text.count(b","), text.count(b"{") + text.count(b"["))
+
+
 def generated_token_size(sampling: SamplingParams) -> int:
     """What each generated token adds to a response."""
     if not sampling.HasField("logprobs"):

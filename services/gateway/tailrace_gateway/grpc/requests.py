@@ -13,7 +13,7 @@ from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits import check_depth, check_objects
 from tailrace_gateway.frontend.options import Options
 from tailrace_gateway.frontend.prompts import Source
-from tailrace_gateway.frontend.sizes import parsed_size
+from tailrace_gateway.frontend.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.openai_api.requests import parse_json
 from tailrace_gateway.settings import LimitSettings
@@ -37,9 +37,9 @@ def admit(request: Message, claim: Claim, limits: LimitSettings) -> None:
                 objects += len(members)
                 check_objects(objects, limits)
                 unvisited += members
-    length = request.ByteSize()
-    claim.resize(parsed_size(length, values, objects))
-    claim.request_size = parsed_size(length, objects=objects)
+    raw = request.SerializeToString()  # schemas and tool arguments are JSON inside it
+    claim.resize(parsed_json_size(raw) + parsed_size(0, values, objects))
+    claim.request_size = parsed_size(len(raw), objects=objects)
 
 
 def plain(value: Any) -> Any:

@@ -17,7 +17,7 @@ from tailrace_gateway.frontend.limits import check_depth, check_size
 from tailrace_gateway.frontend.long_texts import detokenize
 from tailrace_gateway.frontend.options import Body
 from tailrace_gateway.frontend.prompts import tokenize
-from tailrace_gateway.frontend.sizes import parsed_size
+from tailrace_gateway.frontend.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.stream import cancelled
 from tailrace_gateway.http.responses import GenerationResponse, json_response
 from tailrace_gateway.openai_api.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
@@ -124,9 +124,7 @@ class Routes:
                 claim.resize(parsed_size(len(body)))
         except ClientDisconnect:
             raise cancelled() from None
-        # Those inside strings count too, which only errs on the safe side.
-        objects = body.count(b"{") + body.count(b"[")
-        claim.resize(parsed_size(len(body), body.count(b","), objects))
+        claim.resize(parsed_json_size(body))
         data = parse_json(bytes(body))
         check_depth(data, limits)
         return data

@@ -52,7 +52,7 @@ class Connection(HttpToolsProtocol):
         while start < len(data) and not self.transport.is_closing():
             piece = data[start : start + most - self._header_bytes]
             start += len(piece)
-            self._header_bytes += len(piece)  # the parser's callbacks reset it if they were not
+            self._header_bytes += len(piece)  # the parser's callbacks reset it past the headers
             super().data_received(piece)
             if self._header_bytes >= most:
                 message = f"the headers must be at most {most} bytes (--max-header-bytes)"
