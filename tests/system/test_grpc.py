@@ -17,6 +17,7 @@ from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
 from tests.support.api import Api, text_of
 from tests.support.deployment import launcher
 from tests.support.processes import Service
+from tests.support.rpcs import drain, failure
 from tests.support.streams import until
 
 Code = grpc.StatusCode
@@ -50,16 +51,6 @@ def texts(responses):
     indexes = sorted({choice.index for choice in choices})
     assert sorted(choice.index for choice in choices if choice.finish_reason) == indexes
     return ["".join(c.text for c in choices if c.index == index) for index in indexes]
-
-
-async def failure(call):
-    with pytest.raises(grpc.aio.AioRpcError) as caught:
-        await call
-    return caught.value.code(), caught.value.details()
-
-
-async def drain(call):
-    return [each async for each in call]
 
 
 def test_every_option_of_http_is_in_the_proto():

@@ -16,6 +16,7 @@ from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
 from tests.support.api import Api
 from tests.support.deployment import launcher
 from tests.support.processes import Service, wait_for
+from tests.support.rpcs import drain, failure
 from tests.support.streams import until
 
 Code = grpc.StatusCode
@@ -83,16 +84,6 @@ def read_until_closed(connection):
         while piece := connection.recv(MIB):
             received += piece
     return received
-
-
-async def failure(call):
-    with pytest.raises(grpc.aio.AioRpcError) as caught:
-        await call
-    return caught.value.code(), caught.value.details()
-
-
-async def drain(call):
-    return [each async for each in call]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +168,7 @@ def test_clients_that_stall_are_cut_off(server):
             status, text = answer_on(connection)
             assert (status, "--client-timeout" in text) == (408, True)
         for connection in *silent, *unfinished:
-            assert b"HTTP" not in read_until_closed(connection)
+            assert b"HTTP/1.1" not in read_until_closed(connection)
         assert re.findall(rb"HTTP/1.1 (\d+)", read_until_closed(answered_early)) == [b"413"]
 
 

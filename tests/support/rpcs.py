@@ -1,0 +1,14 @@
+"""Reads the outcome of a gRPC call."""
+
+import grpc
+import pytest
+
+
+async def failure(call):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await call
+    return caught.value.code(), caught.value.details()
+
+
+async def drain(call):
+    return [each async for each in call]
