@@ -134,10 +134,10 @@ def kept_tokens(options: Options, card: ModelCard) -> int | None:
 def truncate(
     prompt: list[int], keep: int | None, card: ModelCard, tokenizer: Tokenizer
 ) -> list[int]:
-    """Generation keeps the end. An embedding keeps the start and the closing token."""
+    """Generation keeps the end. An embedding keeps the start and the closing tokens."""
     if not keep or len(prompt) <= keep:
         return prompt
     if not card.embeds:
         return prompt[-keep:]
-    closing = prompt[-1:] if prompt[-1] in tokenizer.special_ids else []
-    return prompt[: keep - len(closing)] + closing
+    closing = tokenizer.closing(prompt)
+    return (prompt[: max(0, keep - len(closing))] + closing)[-keep:]
