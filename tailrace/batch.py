@@ -6,12 +6,14 @@ from pathlib import Path
 
 from tailrace.lifecycle import hide_torch, running, until_signalled
 from tailrace.report import describe, say
+from tailrace_engine.card import draft_card
+from tailrace_engine.fingerprint import fingerprints, short_hash
 from tailrace_engine.launch import launch
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.runner import BatchRun
 from tailrace_gateway.batch_files.source import Source
-from tailrace_gateway.frontend.catalog import load_model
+from tailrace_gateway.frontend.catalog import Model, load_model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.memory import MemoryBus
@@ -35,16 +37,23 @@ async def run(
         results = stack.enter_context(closing(Results(output)))
         batch = BatchRun(jobs, results, checkpoint.key(), settings.seed)
         earlier = batch.done
+        if results.made_with:
+            results.check(made_with(checkpoint, load_model(checkpoint, settings), engine))
+        elif earlier:
+            say("Note", f"{output} does not say which weights made it, so that is not checked")
         if earlier < jobs.count:
             bus = MemoryBus(PATIENT)
             worker = stack.enter_context(closing(launch(bus, checkpoint, engine)))
-            frontend = Frontend(
-                bus, [load_model(checkpoint, settings)], settings.offline(), PATIENT
-            )
+            served = load_model(checkpoint, settings)
+            frontend = Frontend(bus, [served], settings.offline(), PATIENT)
             describe(checkpoint, await worker.ready())
+            origin = made_with(checkpoint, served, engine)
             async with running(worker.run()):
                 await bus.serving.wait()
-                async with running(batch.run(frontend)) as work, running(until_signalled()) as stop:
+                async with (
+                    running(batch.run(frontend, origin)) as work,
+                    running(until_signalled()) as stop,
+                ):
                     await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
         if batch.done < jobs.count:
             raise StartupError(
@@ -52,3 +61,14 @@ async def run(
             )
         kept = f", beside {earlier:,} of an earlier run" if earlier else ""
         say("Done", f"{batch.done - earlier:,} results ({batch.failed:,} errors) in {output}{kept}")
+
+
+def made_with(checkpoint: Checkpoint, model: Model, engine: EngineSettings) -> dict[str, str]:
+    """Hashes of what makes an answer, beside the name, config and tokenizer that its id has."""
+    card = draft_card(checkpoint, engine)
+    defaults = {field.name: value for field, value in card.defaults.ListFields()}
+    return {
+        "weights": short_hash(fingerprints(checkpoint, engine)),
+        "template": short_hash([model.tokenizer.template, model.tool_format, model.reasons]),
+        "generation_config": short_hash([defaults, list(card.eos_token_ids)]),
+    }

@@ -54,6 +54,7 @@ class Gateway:
             lambda: self._budget.limit - self._budget.free,
         )
         self._pipelines: asyncio.Task[None] | None = None
+        self._problem: Callable[[], str | None] = lambda: None
 
     def load(self, checkpoints: Sequence[Checkpoint]) -> None:
         hide_torch(self._common.source)
@@ -72,9 +73,11 @@ class Gateway:
         self.use(bus)
         bus.replies.publish(self._registry)
         await self._stack.enter_async_context(running(bus.run()))
+        await self._stack.enter_async_context(running(self._frontend.catalog.watch()))
         if self._config.pipelines.pipelines:
-            door = Pipelines(self._frontend, connection, bus.topics, self._config.pipelines)
-            watch(self._registry, "tailrace:jobs_waiting", "In Kafka.", lambda: door.queue.backlog)
+            door = Pipelines(self._frontend, connection, bus.watch, self._config.pipelines)
+            self._problem = lambda: door.problem
+            watch(self._registry, "tailrace:jobs_waiting", "In Kafka.", lambda: door.backlog)
             self._pipelines = await self._stack.enter_async_context(running(door.run()))
 
     def ready(self) -> bool:
@@ -82,7 +85,9 @@ class Gateway:
 
     async def open(self, live: Callable[[], bool] = lambda: True) -> None:
         frontend, access = self._frontend, self._access
-        app = base_app(access, self._registry, lambda: readiness(frontend.catalog), live)
+        app = base_app(
+            access, self._registry, lambda: readiness(frontend.catalog, self._problem()), live
+        )
         clients = self._common.clients
         app.include_router(Routes(frontend, access, self._budget).router)
         url = await self._stack.enter_async_context(

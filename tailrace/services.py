@@ -39,6 +39,12 @@ def observe(
     watch(registry, "tailrace:tasks", "On the event loop.", lambda: len(asyncio.all_tasks()))
     if connection:
         watch(registry, "tailrace:dead_letters_total", "Written.", lambda: connection.dead_letters)
+        watch(
+            registry,
+            "tailrace:kafka_losses_total",
+            "Times that a topic was deleted, or lost records that were not yet read.",
+            lambda: connection.losses,
+        )
         watch(registry, "tailrace:kafka_up", "0 after a failure.", lambda: not connection.problem)
     return registry
 
@@ -57,6 +63,8 @@ async def serve(
         checkpoint = Checkpoint.find(model, common.source)
         memory = MemoryBus(common.lifetime)
         bus = KafkaEngineBus(connection, common.lifetime, intake) if connection else memory
+        if isinstance(bus, KafkaEngineBus):
+            bus.publish(registry)
         worker = stack.enter_context(closing(launch(bus, checkpoint, settings, registry)))
         front.load([checkpoint])  # while the model loads in the core's process
         describe(checkpoint, await worker.ready())
@@ -102,6 +110,7 @@ async def engine(
 
     async with AsyncExitStack() as stack:
         registry = observe(stack, "tailrace-engine", common, connection)
+        bus.publish(registry)
         listener = None if port is None else stack.enter_context(bind(common.access.host, port))
         checkpoint = Checkpoint.find(model, common.source)
         worker = stack.enter_context(closing(launch(bus, checkpoint, settings, registry)))

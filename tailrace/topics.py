@@ -58,7 +58,7 @@ def create(
     """Create what a gateway with these flags and its engines need, where they may not."""
     if not replies.gateway_id:
         raise StartupError("reply topics are named for their gateway: give its --gateway-id")
-    keys = [checkpoint.key() for checkpoint in find_models(models, common.source)]
+    keys = {each.names[0]: each.key() for each in find_models(models, common.source)}
     with_upkeep(
         common.kafka,
         common.lifetime,

@@ -13,6 +13,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A service cannot use Kafka. Its log and /health name the cause.
+      - alert: TailraceKafkaLoss
+        expr: increase(tailrace:kafka_losses_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A topic was deleted, or lost unread records. The service's log names it.
       - alert: TailraceErrors
         expr: sum(rate(tailrace:calls_total{status=~"5.."}[5m])) / sum(rate(tailrace:calls_total[5m])) > 0.02
         for: 5m

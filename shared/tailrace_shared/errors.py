@@ -22,6 +22,11 @@ class UnavailableError(RequestError):
         super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
 
+class TooLargeError(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
 class ExpiredStreamError(RequestError):
     def __init__(self) -> None:
         super().__init__("the stream has expired", status=HTTPStatus.GONE)

@@ -12,9 +12,11 @@ from tailrace_shared.v1.events_pb2 import (
     Error,
     Event,
     Fence,
+    Request,
 )
 
 FORMAT_VERSION = 1
+CONTINUATION_VERSION = 2  # of a request that goes on from what another one made
 ID_BYTES = 16
 ABRUPT = (FINISH_REASON_CANCELLED, FINISH_REASON_ERROR)
 
@@ -63,6 +65,11 @@ class History:
     tokens: list[int] = field(default_factory=list)
     deaths: int = 0
     deaths_alone: int = 0
+    fingerprint: str = ""  # of the weights that it must stay with
+
+    @classmethod
+    def of(cls, request: Request) -> "History":
+        return cls(list(request.generated), fingerprint=request.fingerprint)
 
     def fence(self, request_id: bytes, *, release: bool) -> Event:
         """To let go of the request, or to count a death in advance before it runs alone."""
@@ -81,14 +88,25 @@ class HistoryFold:
     history: History = field(default_factory=History)
     fold: Fold = field(default_factory=Fold)
     released: bool = False
+    holder: int = 0  # the engine whose fence opened the latest epoch, if one did
+
+    @classmethod
+    def of(cls, request: Request) -> "HistoryFold":
+        return cls(History.of(request), Fold(count=len(request.generated)))
 
     def accept(self, event: Event) -> None:
         if event.fence.takeover:
             if event.epoch > self.fold.epoch:
                 self.history.deaths += not self.released
-                self.fold.epoch, self.released = event.epoch, False
-        elif self.fold.accept(event):
+                self.fold.epoch = event.epoch
+                self.holder = event.fence.holder
+                self.released = False
+            return
+        if event.epoch > self.fold.epoch:
+            self.holder = 0
+        if self.fold.accept(event):
             self.released = event.fence.release
+            self.history.fingerprint = event.fingerprint or self.history.fingerprint
             if event.tokens.ids:
                 self.history.extend(event.tokens.ids)
             elif event.HasField("fence"):

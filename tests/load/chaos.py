@@ -1,9 +1,13 @@
-"""`make chaos`: streams and jobs through random faults, compared with an undisturbed run."""
+"""`make chaos`: streams and jobs through random faults, compared with an undisturbed run.
+
+Processes are killed and frozen, topics are deleted, truncated and grown, and unlike engines join.
+"""
 
 import argparse
 import asyncio
 import contextlib
 import json
+import math
 import os
 import random
 import signal
@@ -18,9 +22,10 @@ from ops.kafka.cluster import Cluster, free_ports
 from tests.support import checkpoints, jobs, kafka
 from tests.support.deployment import Deployment, connect
 from tests.support.processes import Service
-from tests.support.streams import Reader, client, outcome_of_whole, undisturbed
+from tests.support.streams import Reader, client, outcome_of_whole, undisturbed, until
+from tests.support.tuning import fine_tune
 
-LIMIT_SECONDS = 1500
+LIMIT_SECONDS = 2400
 CONCURRENCY = 24
 FAULTS = [
     "kill engine",
@@ -30,6 +35,14 @@ FAULTS = [
     "kill gateway",
     "terminate gateway",
     "kill leader",
+    "delete requests",
+    "delete replies",
+    "delete control",
+    "delete jobs",
+    "truncate requests",
+    "grow jobs",
+    "join shorter",
+    "join tuned",
 ]
 
 
@@ -40,7 +53,8 @@ def body(index):
 
 
 class Chaos:
-    def __init__(self, cluster, fleet, options):
+    def __init__(self, cluster, fleet, tuned, options):
+        self.tuned = tuned
         self.cluster, self.fleet, self.options = cluster, fleet, options
         self.random = random.Random(options.seed)
         self.gateways, self.engines = (
@@ -51,6 +65,12 @@ class Chaos:
         self.readers, self.faults, self.job_count = [], Counter(), 0
         self.stalls = defaultdict(list)
         self.calm = False
+        self.unresumable = 0
+        self.deleted_at = -math.inf
+        self.jobs_lock = asyncio.Lock()
+        self.job_partitions = 8
+        self.may_begin = asyncio.Event()
+        self.may_begin.set()
 
     async def run(self):
         async with client() as http, asyncio.TaskGroup() as tasks:
@@ -65,12 +85,19 @@ class Chaos:
 
     async def stream(self, http):
         while not self.calm or len(self.readers) < self.options.count:
-            self.readers.append(reader := Reader(body(len(self.readers)) | {"resumable": True}))
+            await self.may_begin.wait()
+            index, began = len(self.readers), time.monotonic()
+            self.readers.append(reader := Reader(body(index) | {"resumable": True}))
             while not reader.done:
                 await (reader.resume if reader.accepted else reader.start)(
                     http, self.random.choice(self.urls)
                 )
-                if reader.error:
+                if reader.error and reader.error["code"] in (410, 499):
+                    # Its records were deleted, and then it lost the gateway that carried it on.
+                    assert began < self.deleted_at + 10, reader.error
+                    self.unresumable += 1
+                    reader.__init__(reader.body)
+                elif reader.error:
                     assert reader.error["code"] in (None, 503), reader.error
                     await asyncio.sleep(0.1)
 
@@ -78,9 +105,10 @@ class Chaos:
         async with kafka.producer(self.fleet.broker, acks="all") as producer:
             while not self.calm or self.job_count < self.options.count:
                 line = jobs.job(str(self.job_count), **body(self.job_count), return_token_ids=True)
-                with contextlib.suppress(KafkaError):
-                    await producer.send_and_wait(f"{self.fleet.prefix}.jobs", line)
-                    self.job_count += 1
+                async with self.jobs_lock:
+                    with contextlib.suppress(KafkaError):
+                        await producer.send_and_wait(f"{self.fleet.prefix}.jobs", line)
+                        self.job_count += 1
                 await asyncio.sleep(0.02 if self.calm else 0.2)
 
     async def inflict(self, fault):
@@ -91,6 +119,10 @@ class Chaos:
         number = signal.SIGKILL if action == "kill" else signal.SIGTERM
         if target == "leader":
             await self.kill_leader()
+        elif action in ("delete", "truncate", "grow"):
+            await self.disturb_topics(action, target)
+        elif action == "join":
+            await self.join_and_leave(target)
         elif target == "core":
             self.engines[index].children()[0].kill()
         elif action == "freeze":
@@ -114,6 +146,46 @@ class Chaos:
         self.faults[fault] += 1
         print(f"{fault}: longest stall {self.stalls[fault][-1]:.1f} s", flush=True)
 
+    async def disturb_topics(self, action, kind):
+        broker = self.fleet.broker
+        topics = await kafka.topics(broker, f"{self.fleet.prefix}.{kind}")
+        self.deleted_at = time.monotonic()
+        if action == "grow":
+            self.job_partitions += 2
+            await kafka.grow_topic(broker, topics[0], self.job_partitions)
+        elif action == "truncate":
+            await kafka.truncate_topic(broker, topics[0])
+        elif kind == "jobs":
+            # A job that is deleted unread is gone by the operator's own hand, so none is left.
+            async with self.jobs_lock:
+                await self.results()
+                await kafka.delete_topics(broker, *topics)
+                await kafka.create_topic(broker, topics[0], 8, replicas=3)
+                self.job_partitions = 8
+        else:
+            await kafka.delete_topics(broker, *topics)
+        await asyncio.sleep(5)
+
+    async def join_and_leave(self, kind):
+        """The engine takes over running streams that it cannot serve, and must hand them back."""
+        if kind == "tuned":
+            engine = self.fleet.engine(f"--served-model-name={self.fleet.model}", model=self.tuned)
+        else:
+            engine = self.fleet.engine("--max-model-len=100")
+        await asyncio.to_thread(engine.says, "Serving")
+        await asyncio.sleep(8)
+        # Streams that began with its weights cannot go on once it has left, so they end first.
+        self.may_begin.clear()
+        await until(lambda: all(reader.done for reader in self.readers), 120)
+        await asyncio.to_thread(engine.stop)
+        self.may_begin.set()
+
+    async def results(self):
+        def has_all(found):
+            return len({record.key for record in found}) >= self.job_count
+
+        return await kafka.read(self.fleet.broker, f"{self.fleet.prefix}.results", has_all, 300)
+
     async def kill_leader(self):
         async with kafka.admin(self.fleet.broker) as admin:
             [topic] = await admin.describe_topics([f"{self.fleet.prefix}.control"])
@@ -125,34 +197,39 @@ class Chaos:
         await asyncio.sleep(5)
 
 
+async def answers(model, count):
+    found = []
+    with Service("serve", model, "--port=0") as server:
+        for start in range(0, count, 100):
+            found += await undisturbed(server.url, [body(i) for i in range(start, start + 100)])
+    return found
+
+
 async def main(folder, options):
     model = checkpoints.save(folder / "model", "served")
+    tuned = fine_tune(model, folder / "tuned")
     with (
         Cluster(folder, free_ports(3)) as cluster,
         Deployment(cluster.address, model, core="paced", delay=0.01) as fleet,
     ):
-        chaos = Chaos(cluster, fleet, options)
+        chaos = Chaos(cluster, fleet, tuned, options)
         await chaos.run()
-        records = await kafka.read(
-            cluster.address,
-            f"{fleet.prefix}.results",
-            lambda found: len({record.key for record in found}) >= chaos.job_count,
-            300,
-        )
-    want, count = [], max(len(chaos.readers), chaos.job_count)
-    with Service("serve", model, "--port=0") as server:
-        for start in range(0, count, 100):
-            want += await undisturbed(server.url, [body(i) for i in range(start, start + 100)])
-    changed = [i for i, reader in enumerate(chaos.readers) if reader.outcome != want[i]]
+        records = await chaos.results()
+    count = max(len(chaos.readers), chaos.job_count)
+    # An answer may come from either set of weights, but all of it from one.
+    want = list(zip(await answers(model, count), await answers(tuned, count), strict=True))
+    changed = [i for i, reader in enumerate(chaos.readers) if reader.outcome not in want[i]]
     for record in records:
         result = json.loads(record.value)
-        if result["error"] or outcome_of_whole(result["response"]["body"]) != want[int(record.key)]:
+        own = want[int(record.key)]
+        if result["error"] or outcome_of_whole(result["response"]["body"]) not in own:
             changed.append(result)
     for fault, stalls in sorted(chaos.stalls.items()):
         print(f"{fault:<18} {len(stalls)} times, longest stall {max(stalls):.1f} s")
     print(
         f"{len(chaos.readers)} streams and {chaos.job_count} jobs ended through "
-        f"{chaos.faults.total()} faults; {len(changed)} differ from an undisturbed run"
+        f"{chaos.faults.total()} faults; {len(changed)} differ from an undisturbed run, and "
+        f"{chaos.unresumable} streams could not be resumed after their records were deleted"
     )
     assert not changed, changed[:5]
 
@@ -160,7 +237,7 @@ async def main(folder, options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=int(time.time()))
-    parser.add_argument("--faults", type=int, default=21)
+    parser.add_argument("--faults", type=int, default=2 * len(FAULTS))
     parser.add_argument("--count", type=int, default=1000, help="the fewest streams, and jobs")
     print(arguments := parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 
 from tests.support.api import Api
 from tests.support.processes import Service, wait_for
@@ -29,14 +30,26 @@ class Deployment(contextlib.ExitStack):
         arguments = "gateway", "--model", self.model, "--port=0", "--max-reply-topics=8", *flags
         return self.enter_context(Service(*arguments, *self.flags, **options))
 
-    def engine(self, *flags, **options):
-        arguments = "engine", self.model, "--threads=1", *flags, *self.flags
+    def engine(self, *flags, model=None, **options):
+        arguments = "engine", model or self.model, "--threads=1", *flags, *self.flags
         return self.enter_context(Service(*arguments, launcher=self.launcher, **options))
 
 
-def connect(gateway, engines):
+@contextlib.contextmanager
+def frozen(service):
+    os.killpg(service.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(service.process.pid, signal.SIGCONT)
+
+
+def connect(gateway, engines, key=None):
     """The gateway's API, once it sees so many engines and each has partitions."""
     api = Api(gateway.url)
+    if key:
+        api.http.headers["authorization"] = f"Bearer {key}"
 
     def settled():
         found = api.engines()

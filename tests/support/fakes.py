@@ -21,13 +21,20 @@ def next_token(state, seed, vocab):
     return hash((state, seed)) // 7 % vocab
 
 
+def allowed_token(state, sampling, made, vocab):
+    token = next_token(state, sampling.seed, vocab)
+    while made < sampling.min_tokens and token in sampling.stop_token_ids:
+        token = (token + 1) % vocab
+    return token
+
+
 def expected_output(prompt, sampling, vocab):
     """The oracle: no blocks, no batches."""
     state, output = 0, []
     for token in prompt:
         state = digest(state, token)
     while len(output) < sampling.max_tokens:
-        output.append(next_token(state, sampling.seed, vocab))
+        output.append(allowed_token(state, sampling, len(output), vocab))
         if output[-1] in sampling.stop_token_ids:
             break
         state = digest(state, output[-1])
@@ -88,12 +95,13 @@ class FakeRunner:
     def draw(self, row, length):
         admission = self.admissions[row]
         seed = admission.sampling.seed
-        if length - admission.num_prompt_tokens == 2:
+        made = length - admission.num_prompt_tokens
+        if made == 2:
             if seed == CRASH_SEED:
                 os._exit(1)
             if seed == HANG_SEED:
                 time.sleep(60)
-        token = next_token(self.state_before(row, length), seed, self.vocab)
+        token = allowed_token(self.state_before(row, length), admission.sampling, made, self.vocab)
         self.tokens[row][length : length + 1] = [token]
         return token
 
@@ -105,11 +113,12 @@ class FakeCoreFactory:
     vocab: int = 301
     delay: float = 0.001
     max_num_seqs: int = 64
+    max_model_len: int = 8192
 
     def __call__(self, previous):
         limits = Limits(100_000, 16, self.max_num_seqs, 512)
         runner = FakeRunner(limits, self.vocab, self.delay, audit=False)
-        capacity = Capacity("fake", self.vocab, 8192, 512, limits.num_blocks, 16, 1)
+        capacity = Capacity("fake", self.vocab, self.max_model_len, 512, limits.num_blocks, 16, 1)
         return Core(Scheduler(limits), runner), capacity
 
 

@@ -2,17 +2,27 @@
 
 import json
 
+from tests.support import kafka
+
 
 def job(custom_id, url="/v1/completions", **body):
     line = {"custom_id": custom_id, "method": "POST", "url": url, "body": {"prompt": "the"} | body}
     return json.dumps(line, ensure_ascii=False).encode()
 
 
+def is_final(record):
+    return dict(record.headers)["final"] == b"true"
+
+
+def names(stem, count):
+    return [f"{stem}-{index}" for index in range(count)]
+
+
 def finals(records):
     """The first whole result for each custom_id."""
     found = {}
     for record in records:
-        if dict(record.headers)["final"] == b"true":
+        if is_final(record):
             found.setdefault(record.key.decode(), json.loads(record.value))
     return found
 
@@ -20,3 +30,43 @@ def finals(records):
 def text(result):
     assert result["error"] is None, result
     return result["response"]["body"]["choices"][0]["text"]
+
+
+class Pipeline:
+    def __init__(self, deployment):
+        self.broker, self.prefix = deployment.broker, deployment.prefix
+        self.jobs = f"{self.prefix}.jobs"
+
+    async def send(self, *values, headers=(), partition=None, **options):
+        async with kafka.producer(self.broker, **options) as producer:
+            for value in values:
+                await producer.send(self.jobs, value, b"key", partition, headers=list(headers))
+
+    async def spread(self, names, partitions=8, **body):
+        """A short job for each name, over all the partitions."""
+        async with kafka.producer(self.broker) as producer:
+            for index, name in enumerate(names):
+                line = job(name, **{"max_tokens": 2} | body)
+                await producer.send(self.jobs, line, partition=index % partitions)
+
+    async def answers(self, names):
+        """Each job's text. None may have failed."""
+        return {name: text(result) for name, result in (await self.results(*names)).items()}
+
+    async def records(self, *ids, topic="results"):
+        ids = set(ids)
+
+        def enough(records):
+            return ids <= {each.key.decode() for each in records if is_final(each)}
+
+        records = await kafka.read(self.broker, f"{self.prefix}.{topic}", enough)
+        return [record for record in records if record.key.decode() in ids]
+
+    async def results(self, *ids, **options):
+        return finals(await self.records(*ids, **options))
+
+    async def dead_letter(self, marker):
+        def ours(records):
+            return [record for record in records if ("marker", marker) in record.headers]
+
+        return ours(await kafka.read(self.broker, f"{self.prefix}.dead-letters", ours))[0]

@@ -7,13 +7,14 @@ import time
 
 import docker
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, RecordsToDelete
 from testcontainers.core.container import DockerContainer
 from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
 from ops.kafka.cluster import HOST, PROPERTIES, Cluster, free_ports
 
 IMAGE = "apache/kafka:4.1.0"
+TO_THE_END = RecordsToDelete(before_offset=-1)
 
 
 def docker_answers():
@@ -61,12 +62,37 @@ async def admin(address):
         await client.close()
 
 
-async def create_topic(address, name, **config):
+async def create_topic(address, name, partitions=1, replicas=1, **config):
     config = {key.replace("_", "."): str(value) for key, value in config.items()}
     async with admin(address) as client:
-        await client.create_topics([NewTopic(name, 1, 1, topic_configs=config)])
+        await client.create_topics([NewTopic(name, partitions, replicas, topic_configs=config)])
         while name not in await client.list_topics():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+
+async def topics(address, prefix):
+    async with admin(address) as client:
+        return sorted(name for name in await client.list_topics() if name.startswith(prefix))
+
+
+async def delete_topics(address, *names):
+    async with admin(address) as client:
+        await client.delete_topics(list(names))
+        while set(names) & set(await client.list_topics()):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+async def grow_topic(address, name, partitions):
+    async with admin(address) as client:
+        await client.create_partitions({name: NewPartitions(partitions)})
+
+
+async def truncate_topic(address, name):
+    """Delete every record that it has."""
+    async with admin(address) as client:
+        [described] = await client.describe_topics([name])
+        for each in described["partitions"]:
+            await client.delete_records({TopicPartition(name, each["partition"]): TO_THE_END})
 
 
 def producer(address, **options):
@@ -78,6 +104,9 @@ async def read(address, topic, enough, seconds=60):
     done = enough if callable(enough) else lambda records: len(records) >= enough
     records, deadline = [], time.monotonic() + seconds
     async with admin(address) as client:
+        while topic not in await client.list_topics():
+            assert time.monotonic() < deadline, f"{topic} does not exist"
+            await asyncio.sleep(0.1)
         [described] = await client.describe_topics([topic])
     async with AIOKafkaConsumer(
         bootstrap_servers=address, auto_offset_reset="earliest", fetch_max_wait_ms=50

@@ -11,36 +11,9 @@ from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from tests.support import kafka
 from tests.support.deployment import Deployment, connect
-from tests.support.jobs import finals, job, text
+from tests.support.jobs import Pipeline, finals, job, text
 from tests.support.processes import Service
 from tests.support.streams import until
-
-
-class Pipeline:
-    def __init__(self, deployment):
-        self.broker, self.prefix = deployment.broker, deployment.prefix
-        self.jobs = f"{self.prefix}.jobs"
-
-    async def send(self, *values, headers=(), partition=None, **options):
-        async with kafka.producer(self.broker, **options) as producer:
-            for value in values:
-                await producer.send(self.jobs, value, b"key", partition, headers=list(headers))
-
-    async def records(self, *ids, topic="results"):
-        def enough(records):
-            return finals(records).keys() >= set(ids)
-
-        records = await kafka.read(self.broker, f"{self.prefix}.{topic}", enough)
-        return [record for record in records if record.key.decode() in ids]
-
-    async def results(self, *ids, **options):
-        return finals(await self.records(*ids, **options))
-
-    async def dead_letter(self, marker):
-        def ours(records):
-            return [record for record in records if ("marker", marker) in record.headers]
-
-        return ours(await kafka.read(self.broker, f"{self.prefix}.dead-letters", ours))[0]
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +79,7 @@ async def test_invalid_jobs_get_error_results(pipeline):
         (None, None, "empty"),
         (b"[1]", None, "JSON object"),
         (b'{"custom_id": 7}', None, "custom_id"),
-        (b"x" * (8 << 20), None, "not valid JSON"),
+        (b"x" * ((8 << 20) - 1024), None, "not valid JSON"),
         (job("x"), "{}.results.missing", "does not exist"),
         (job("x"), "{}.control", "forbidden"),
         (job("x"), "{}.results\nforged", "not a legal"),

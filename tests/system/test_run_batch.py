@@ -1,6 +1,7 @@
 """`tailrace run-batch`."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -11,12 +12,13 @@ from tailrace_shared.errors import StartupError
 from tests.support.deployment import launcher
 from tests.support.jobs import job, text
 from tests.support.processes import Service, wait_for
+from tests.support.tuning import fine_tune
 
 CLEAN = "".join(job(f"é{i}", prompt="a\u2028b \U0001f30a").decode() + "\n" for i in range(3))
 
 
-def run(tiny, lines, results, core="fake"):
-    flags = "-i", lines, "-o", results, "--model", tiny
+def run(tiny, lines, results, *more, core="fake"):
+    flags = "-i", lines, "-o", results, "--model", tiny, *more
     return Service("run-batch", *flags, launcher=launcher(core, 0.002))
 
 
@@ -95,6 +97,21 @@ def test_an_interrupted_run_continues_and_gives_the_same_results(tiny, tmp_path)
         (str(i), text(result)) for i, result in enumerate(load(whole))
     ]
     assert "0 results" in finish(tiny, lines, pieces)
+
+
+def test_a_run_is_not_continued_by_another_model(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    lines, results = tmp_path / "in", tmp_path / "out"
+    lines.write_bytes(job("a"))
+    finish(model, lines, results)
+    begun = results.read_bytes()
+    lines.write_bytes(job("a") + b"\n" + job("b"))
+    causes = {"--quantization=int8": "quantization", "--chat-template={{ 1 }}": "chat template"}
+    for flag, cause in causes.items():
+        assert cause in finish(model, lines, results, flag, status=1)
+    fine_tune(tiny, model)
+    assert "other weights" in finish(model, lines, results, status=1)
+    assert results.read_bytes() == begun
 
 
 @pytest.mark.parametrize("content", [b"my notes", b"my notes\n", job("a") + b"\n"])

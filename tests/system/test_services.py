@@ -151,7 +151,8 @@ def test_topics_are_created_listed_and_pruned(fleet, tiny):
     flags, prefix = fleet[0].flags, fleet[0].prefix
     gone = [f"{prefix}.replies.gone.{lease}" for lease in ("shared", 0, 1)]
     create = "topics", "create", "--model", tiny, "--gateway-id=gone", "--max-reply-topics=2"
-    assert command(*create, *flags) == gone
+    waiting, *created = command(*create, *flags)
+    assert (waiting.startswith(f"{prefix}.waiting."), created) == (True, gone)
     assert f"{gone[0]}\tpartitions=4\treplicas=1" in command("topics", "list", *flags)
     assert command("topics", "prune", "--dry-run", *flags) == sorted(gone)
     assert command("topics", "prune", *flags) == sorted(gone)

@@ -3,12 +3,14 @@
 import os
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any, cast
 
 from prometheus_client import CollectorRegistry
 
 from tailrace_engine.card import draft_card
+from tailrace_engine.fingerprint import fingerprints
 from tailrace_engine.messages import Capacity, Loop
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker import EngineWorker
@@ -52,4 +54,6 @@ def launch(
     registry: CollectorRegistry | None = None,
 ) -> EngineWorker:
     draft = draft_card(checkpoint, settings)
-    return EngineWorker(bus, ModelCoreFactory(checkpoint, settings), draft, settings, registry)
+    build = ModelCoreFactory(checkpoint, settings)
+    identify = partial(fingerprints, checkpoint, settings)
+    return EngineWorker(bus, build, draft, settings, registry, identify)

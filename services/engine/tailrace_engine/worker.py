@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable
 
 import structlog
 from prometheus_client import CollectorRegistry
@@ -10,14 +11,16 @@ from prometheus_client import CollectorRegistry
 from tailrace_engine.card import complete_card
 from tailrace_engine.core_main import CoreFactory
 from tailrace_engine.core_process import CoreProcess
+from tailrace_engine.fingerprint import Fingerprints
 from tailrace_engine.job import Job
 from tailrace_engine.messages import Abort, Capacity, Report
 from tailrace_engine.observer import EngineObserver, Timeline
 from tailrace_engine.quarantine import Quarantine
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.bus.interface import EngineBus
-from tailrace_shared.errors import RequestError
+from tailrace_shared.errors import RequestError, StartupError
 from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
+from tailrace_shared.fleet import FEATURES
 from tailrace_shared.telemetry.metrics import watch
 from tailrace_shared.v1.events_pb2 import Event, Load, ModelCard, Request
 from tailrace_shared.validation import check_request, check_token_ids
@@ -35,7 +38,9 @@ class EngineWorker:
         draft: ModelCard,
         settings: EngineSettings,
         registry: CollectorRegistry | None = None,
+        identify: Callable[[], Fingerprints] = lambda: Fingerprints("", {}),
     ) -> None:
+        self._identify = identify
         self.card, self._report = draft, Report([], 0, 0, 0)
         self.core = CoreProcess(build)
         self._bus, self._build, self._settings = bus, build, settings
@@ -81,7 +86,12 @@ class EngineWorker:
 
     async def ready(self) -> Capacity:
         capacity = self._capacity = await self.core.ready()
-        self.card, self._core_is_up = complete_card(self.card, capacity), True
+        self.fingerprints = await asyncio.to_thread(self._identify)
+        self.card = complete_card(self.card, capacity)
+        self.card.fingerprint = self.fingerprints.base
+        self.card.adapter_fingerprints.update(self.fingerprints.adapters)
+        self.card.features.extend(FEATURES)
+        self._core_is_up = True
         return capacity
 
     async def run(self) -> None:
@@ -115,7 +125,7 @@ class EngineWorker:
         job = self._jobs[request.id] = Job(
             request, expiry, history, Timeline(inherited=len(history.tokens))
         )
-        if history.tokens or history.deaths:
+        if history.deaths or len(history.tokens) > len(request.generated):
             self._observer.failovers.inc()
         self._outside[job] = None
         self._screen(job)
@@ -219,6 +229,11 @@ class EngineWorker:
             self._screen(job)
         self.core = CoreProcess(self._build, self._capacity)
         await self.core.ready()
+        if await asyncio.to_thread(self._identify) != self.fingerprints:
+            raise StartupError(
+                "the weights changed on disk while the engine ran, so its requests cannot go on "
+                "here: start it again"
+            )
         self._core_is_up = True
         self._admit()
 

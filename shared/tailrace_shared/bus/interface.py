@@ -17,7 +17,8 @@ class GatewayBus(Protocol):
     async def submit(self, model_key: str, requests: Sequence[Request], sink: Sink) -> Position:
         """Once one call's requests are accepted, return where the first is. Or raise RequestError.
 
-        `sink` gets their events until `release`, perhaps with repeats: it must fold them.
+        `sink` gets their events until `release`, perhaps with repeats: it must fold them. An
+        error with the status 410 says that the bus lost their records, and new requests may go on.
         """
 
     def cancel(self, request: Request, reason: str) -> None: ...

@@ -68,7 +68,7 @@ class MemoryBus:
             self._open_log(position.offset, requests)
         self._sinks.update((request.id, sink) for request in requests)
         for request in requests:
-            worker.start(request, History())
+            worker.start(request, History.of(request))
         return position
 
     def cancel(self, request: Request, reason: str) -> None:

@@ -74,17 +74,19 @@ class TokenSequence(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("topic", "partition", "offset")
+    __slots__ = ("topic", "partition", "offset", "topic_id")
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     PARTITION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    TOPIC_ID_FIELD_NUMBER: _ClassVar[int]
     topic: str
     partition: int
     offset: int
-    def __init__(self, topic: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    topic_id: bytes
+    def __init__(self, topic: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., topic_id: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job", "adapter", "tenant", "traceparent", "created_ms")
+    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job", "adapter", "tenant", "traceparent", "created_ms", "fingerprint", "handovers", "generated")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +101,9 @@ class Request(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    HANDOVERS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: bytes
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -113,7 +118,10 @@ class Request(_message.Message):
     tenant: str
     traceparent: str
     created_ms: int
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., created_ms: _Optional[int] = ...) -> None: ...
+    fingerprint: str
+    handovers: int
+    generated: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., created_ms: _Optional[int] = ..., fingerprint: _Optional[str] = ..., handovers: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("status", "message", "param")
@@ -162,17 +170,19 @@ class Embedding(_message.Message):
     def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Fence(_message.Message):
-    __slots__ = ("takeover", "release", "deaths_alone")
+    __slots__ = ("takeover", "release", "deaths_alone", "holder")
     TAKEOVER_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     DEATHS_ALONE_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
     takeover: bool
     release: bool
     deaths_alone: int
-    def __init__(self, takeover: _Optional[bool] = ..., release: _Optional[bool] = ..., deaths_alone: _Optional[int] = ...) -> None: ...
+    holder: int
+    def __init__(self, takeover: _Optional[bool] = ..., release: _Optional[bool] = ..., deaths_alone: _Optional[int] = ..., holder: _Optional[int] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("request_id", "epoch", "start", "finish", "tokens", "error", "fence", "prompt_scores", "embedding")
+    __slots__ = ("request_id", "epoch", "start", "finish", "tokens", "error", "fence", "prompt_scores", "embedding", "fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +192,7 @@ class Event(_message.Message):
     FENCE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: bytes
     epoch: int
     start: int
@@ -191,7 +202,8 @@ class Event(_message.Message):
     fence: Fence
     prompt_scores: PromptScores
     embedding: Embedding
-    def __init__(self, request_id: _Optional[bytes] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., embedding: _Optional[_Union[Embedding, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, request_id: _Optional[bytes] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., embedding: _Optional[_Union[Embedding, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class EventBatch(_message.Message):
     __slots__ = ("version", "events")
@@ -218,7 +230,14 @@ class SamplingDefaults(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("key", "names", "max_model_len", "vocab_size", "eos_token_ids", "defaults", "adapters", "embeds")
+    __slots__ = ("key", "names", "max_model_len", "vocab_size", "eos_token_ids", "defaults", "adapters", "embeds", "fingerprint", "adapter_fingerprints", "features")
+    class AdapterFingerprintsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     KEY_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +246,9 @@ class ModelCard(_message.Message):
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     EMBEDS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     key: str
     names: _containers.RepeatedScalarFieldContainer[str]
     max_model_len: int
@@ -235,7 +257,10 @@ class ModelCard(_message.Message):
     defaults: SamplingDefaults
     adapters: _containers.RepeatedScalarFieldContainer[str]
     embeds: bool
-    def __init__(self, key: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., embeds: _Optional[bool] = ...) -> None: ...
+    fingerprint: str
+    adapter_fingerprints: _containers.ScalarMap[str, str]
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, key: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., embeds: _Optional[bool] = ..., fingerprint: _Optional[str] = ..., adapter_fingerprints: _Optional[_Mapping[str, str]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "kv_cache_usage", "stalled")

@@ -7,13 +7,20 @@ from pathlib import Path
 
 import orjson
 
+from tailrace_gateway.openai_api.encoding import Json
 from tailrace_shared.errors import StartupError
 
 OPENING = b'{"id":"batch_req_'
+CAUSES = {
+    "weights": "other weights or adapters, or another dtype or quantization",
+    "template": "another chat template or parser",
+    "generation_config": "another generation config",
+}
 
 
 class Results:
     def __init__(self, path: Path) -> None:
+        self.made_with: Json = {}  # of the last result that says; the first release's do not
         self._path = path
         self._is_file = path.is_file() or not path.exists()  # and not a pipe or a terminal
         with self._errors():
@@ -30,14 +37,26 @@ class Results:
             for line in file:
                 if not line.endswith(b"\n") and OPENING.startswith(line[: len(OPENING)]):
                     break
-                if id_of(line) != next(ids, ""):
+                result = parse_result(line)
+                if result.get("id") != next(ids, ""):
                     raise StartupError(
                         f"line {done + 1} of {self._path} is not a result of this input and model: "
                         "remove the file, or name another with -o"
                     )
-                done, size = done + 1, size + len(line)
+                self.made_with = result.get("made_with", self.made_with)
+                done += 1
+                size += len(line)
             self._file.truncate(size)
         return done
+
+    def check(self, made_with: Json) -> None:
+        """Refuse to put the answers of two models in one file."""
+        changed = [name for name in CAUSES if made_with[name] != self.made_with.get(name)]
+        if changed:
+            raise StartupError(
+                f"the results in {self._path} were made with {CAUSES[changed[0]]}: "
+                "undo the change, remove the file, or name another with -o"
+            )
 
     def write(self, result: bytes) -> None:
         rest = memoryview(result + b"\n")
@@ -58,9 +77,9 @@ class Results:
             raise StartupError(f"cannot write {self._path}: {error.strerror}") from error
 
 
-def id_of(line: bytes) -> object:
+def parse_result(line: bytes) -> Json:
     try:
         result = orjson.loads(line)
     except orjson.JSONDecodeError:
-        return None
-    return result.get("id") if isinstance(result, dict) else None
+        return {}
+    return result if isinstance(result, dict) else {}

@@ -12,6 +12,7 @@ from tailrace_gateway.batch_files.source import Line, Source
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.openai_api.batch import Ticket, read_line, run_line
+from tailrace_gateway.openai_api.encoding import Json
 from tailrace_shared.errors import RequestError
 
 WINDOW_LINES, WINDOW_BYTES = 1024, 16 << 20
@@ -26,7 +27,7 @@ class BatchRun:
         self.done = results.resume(Ticket(None, self._digest(line)).id for line in source)
         self.failed = 0
 
-    async def run(self, frontend: Frontend) -> None:
+    async def run(self, frontend: Frontend, made_with: Json) -> None:
         window: deque[tuple[asyncio.Task[bytes], int]] = deque()
         size = 0
 
@@ -40,20 +41,21 @@ class BatchRun:
         with tqdm(total=self._source.count, initial=self.done, unit=" lines") as progress:
             async with asyncio.TaskGroup() as tasks:
                 for line in itertools.islice(self._source, self.done, None):
-                    window.append((tasks.create_task(self._answer(frontend, line)), len(line.raw)))
+                    task = tasks.create_task(self._answer(frontend, line, made_with))
+                    window.append((task, len(line.raw)))
                     size += len(line.raw)
                     while len(window) >= WINDOW_LINES or size > WINDOW_BYTES:
                         size -= await write_oldest()
                 while window:
                     await write_oldest()
 
-    async def _answer(self, frontend: Frontend, line: Line) -> bytes:
-        ticket = Ticket(None, self._digest(line))
+    async def _answer(self, frontend: Frontend, line: Line, made_with: Json) -> bytes:
+        ticket = Ticket(None, self._digest(line), made_with)
         try:
             if line.problem:
                 raise RequestError(line.problem)
             custom_id, job = read_line(line.raw)
-            ticket = Ticket(custom_id, ticket.digest)
+            ticket = Ticket(custom_id, ticket.digest, made_with)
             return ticket.result(await run_line(frontend, ticket, job, Caller()))
         except RequestError as error:
             self.failed += 1

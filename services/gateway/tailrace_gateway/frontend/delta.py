@@ -1,10 +1,10 @@
 """The pieces that an answer is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tailrace_shared.v1.events_pb2 import Score
+from tailrace_shared.v1.events_pb2 import Score, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,3 +51,19 @@ class Delta:
         self.embedding = later.embedding
         for call in later.tool_calls:
             self.add_call(call)
+
+
+class Wholes:
+    """Joins each choice's deltas."""
+
+    def __init__(self, count: int) -> None:
+        self.choices = [Delta(index) for index in range(count)]
+        self._scores = Tokens().scores
+
+    def add(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            if delta.scores:
+                # A score keeps its whole event in memory, many times its size. A copy does not.
+                self._scores.extend(delta.scores)
+                delta = replace(delta, scores=self._scores[-len(delta.scores) :])
+            self.choices[delta.index].extend(delta)

@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import hmac
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import structlog
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry
 
+from tailrace_gateway.frontend.admission import Admission, Reservation
 from tailrace_gateway.frontend.call import Call, Caller
 from tailrace_gateway.frontend.catalog import SHUTTING_DOWN, Catalog, Model
 from tailrace_gateway.frontend.chat import Chat
+from tailrace_gateway.frontend.limits import check_counts
 from tailrace_gateway.frontend.observer import GatewayMetrics, Observation
 from tailrace_gateway.frontend.options import Options
 from tailrace_gateway.frontend.prepare import Preparation
@@ -33,6 +34,7 @@ from tailrace_shared.errors import (
     UnknownStreamError,
     internal_error,
 )
+from tailrace_shared.fleet import fingerprint_for
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.telemetry import tracing
 from tailrace_shared.telemetry.metrics import watch
@@ -50,14 +52,18 @@ class Frontend:
         registry: CollectorRegistry | None = None,
     ) -> None:
         self.catalog, self.limits = Catalog(bus, models), settings.limits
-        self.streams: set[Stream] = set()
         self._bus, self._settings, self._lifetime = bus, settings, lifetime
         self._seeds = random.Random(settings.seed)
-        self._open = Counter[str]()  # sequences, by tenant
+        self._admission = Admission(self.catalog, self.limits)
+        self._reservations: dict[Stream, Reservation] = {}
         self._metrics = GatewayMetrics(registry := registry or CollectorRegistry())
         watch(
             registry, "tailrace:open_streams", "Calls in this gateway.", lambda: len(self.streams)
         )
+
+    @property
+    def streams(self) -> Collection[Stream]:
+        return self._reservations.keys()
 
     async def open(self, source: Source, options: Options, caller: Caller) -> Stream:
         """Returns once the call is accepted. Until then a door can still refuse it cleanly."""
@@ -65,7 +71,7 @@ class Frontend:
         operation = "embeddings" if options.embeds else operation
         seen = Observation(self._metrics, caller, operation, logs=self._settings.log_requests)
         try:
-            call = await self._prepare(source, options, caller)
+            call, reservation = await self._prepare(source, options, caller)
         except RequestError as error:
             seen.end(error)
             raise
@@ -73,17 +79,17 @@ class Frontend:
             log.exception("a request could not be prepared")
             seen.end(failure := internal_error())
             raise failure from error
-        return await self._start(call, caller, seen)
+        return await self._start(call, reservation, seen)
 
     async def resume(self, stream_id: str, caller: Caller) -> Stream:
         """A resumable call's deltas from the first, whichever gateway began it."""
         if self.catalog.draining:
             raise UnavailableError(SHUTTING_DOWN)
         call = await self._find_call(stream_id, caller)
-        self._check_room(call, caller)
-        stream = ReplayedStream(self._bus, call, lambda stream: self._forget(stream, caller))
+        reservation = await self._admission.reserve(call.model, caller, len(call.requests))
+        stream = ReplayedStream(self._bus, call, self._forget)
         stream.id = stream_id
-        self._remember(stream, caller)
+        self._reservations[stream] = reservation
         return stream
 
     async def cancel(self, stream_id: str, caller: Caller) -> None:
@@ -102,27 +108,47 @@ class Frontend:
             for stream in list(self.streams):
                 stream.leave(UnavailableError(SHUTTING_DOWN))
 
-    async def _prepare(self, source: Source, options: Options, caller: Caller) -> Call:
+    async def _prepare(
+        self, source: Source, options: Options, caller: Caller
+    ) -> tuple[Call, Reservation]:
+        """Room is reserved first, so a call that has none costs no tokenizing."""
         model, adapter = self.catalog.find(options.model)
+        prompts = 1 if isinstance(source, Chat) else len(source)
+        check_counts(options, prompts, self.limits)
+        reservation = await self._admission.reserve(model, caller, prompts * options.n)
+        try:
+            return await self._make_call(model, adapter, source, options, caller), reservation
+        except BaseException:
+            self._admission.release(reservation)
+            raise
+
+    async def _make_call(
+        self, model: Model, adapter: str, source: Source, options: Options, caller: Caller
+    ) -> Call:
         timeout = self._lifetime.max_request_time
         if caller.seconds_left is not None and not options.resumable:
             timeout = min(timeout, caller.seconds_left)
-        preparation = Preparation(model, adapter, self.catalog.card(model), source, options, caller)
+        card = self.catalog.card(model, adapter, can_wait=caller.is_job)
+        context = self.catalog.usual_context(model, adapter)
+        preparation = Preparation(model, adapter, card, source, options, caller, context)
         call = await preparation.call(self.limits, self._seeds, timeout)
-        self._check_room(call, caller)
+        if "generation_config" in self.catalog.differences(model):
+            # The call has this card's defaults and stop tokens, so it needs its weights too.
+            for request in call.requests:
+                request.fingerprint = fingerprint_for(request, card)
         if options.resumable:
             call.requests[0].context = context_of(call)
         return call
 
-    async def _start(self, call: Call, caller: Caller, seen: Observation) -> Stream:
+    async def _start(self, call: Call, reservation: Reservation, seen: Observation) -> Stream:
         def on_end(stream: Stream) -> None:
-            self._forget(stream, caller)
+            self._forget(stream)
             seen.end(stream.error)
 
         seen.accepted(call)
         stream = Stream(self._bus, call, on_end)
         stream.on_delta = seen.delta
-        self._remember(stream, caller)
+        self._reservations[stream] = reservation
         parent = trace.set_span_in_context(seen.span)
         sending = tracing.tracer.start_span("send requests", parent, trace.SpanKind.PRODUCER)
         if traceparent := tracing.traceparent(sending):
@@ -140,27 +166,9 @@ class Frontend:
             stream.id = format_stream_id(position, call.requests[0])
         return stream
 
-    def _check_room(self, call: Call, caller: Caller) -> None:
-        """A call larger than a limit gets in when it is alone, or it never would."""
-        count, total, own = len(call.requests), self._open.total(), self._open[caller.tenant]
-        if total and total + count > (most := self.limits.max_num_queued_reqs):
-            raise UnavailableError(f"the queue is full: {most} sequences (--max-num-queued-reqs)")
-        # A partition is first in, first out: a flood must stay within what engines read ahead.
-        if caller.is_capped and own:
-            most = self.limits.max_tenant_requests * len(self.catalog.engines(call.model))
-            if own + count > most:
-                raise UnavailableError(
-                    f"this key's queue is full: {most} sequences (--max-tenant-requests)"
-                )
-
-    def _remember(self, stream: Stream, caller: Caller) -> None:
-        self.streams.add(stream)
-        self._open[caller.tenant] += len(stream.call.requests)
-
-    def _forget(self, stream: Stream, caller: Caller) -> None:
-        if stream in self.streams:
-            self.streams.remove(stream)
-            self._open[caller.tenant] -= len(stream.call.requests)
+    def _forget(self, stream: Stream) -> None:
+        if reservation := self._reservations.pop(stream, None):
+            self._admission.release(reservation)
 
     async def _find_call(self, stream_id: str, caller: Caller) -> Call:
         parts = parse_stream_id(stream_id)

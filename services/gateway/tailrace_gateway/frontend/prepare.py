@@ -35,6 +35,7 @@ class Preparation:
     source: Source
     options: Options
     caller: Caller
+    usual_context: int = 0  # what an answer with no max_tokens may fill, if less than the card's
 
     @property
     def chat(self) -> Chat | None:
@@ -131,7 +132,10 @@ class Preparation:
                     "max_tokens must be at least 1, or 0 with echo or prompt_logprobs", "max_tokens"
                 )
             return self.options.max_tokens
-        room = max(1, self.card.max_model_len - prompt_length)
+        context = self.card.max_model_len
+        if prompt_length + self.options.min_tokens < self.usual_context:
+            context = self.usual_context
+        room = max(1, context - prompt_length)
         return min(
             room,
             (self.card.defaults.max_tokens or room)

@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.choice import ChoiceDecoder
-from tailrace_gateway.frontend.delta import Delta
+from tailrace_gateway.frontend.continuation import continuation
+from tailrace_gateway.frontend.delta import Delta, Wholes
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.errors import RequestError, UnavailableError
-from tailrace_shared.events import ABRUPT, Fold, expired
+from tailrace_shared.events import ABRUPT, Fold, expired, now_ms
 from tailrace_shared.v1.events_pb2 import Event, Request, Score
 
 CLIENT_CLOSED_REQUEST = 499
 MAX_UNREAD = 256
 MAX_UNREAD_RESUMABLE = 16384
+RESEND_PAUSES = 0.1, 0.2, 0.5, *[1.0] * 30  # seconds before each try
 
 
 def cancelled() -> RequestError:
@@ -29,6 +32,7 @@ class OpenChoice:
     fold: Fold
     decoder: ChoiceDecoder
     prompt_scores: list[Score] = field(default_factory=list)
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
 
     def decode(self, event: Event) -> Delta | None:
         finish, tokens = event.finish, event.tokens
@@ -37,6 +41,7 @@ class OpenChoice:
             self.prompt_scores += piece.scores[len(self.prompt_scores) - piece.start :]
             return None
         delta = self.decoder.feed(tokens.ids, last=bool(finish))
+        self.tokens.extend(delta.token_ids)
         delta.num_cached_tokens = tokens.num_cached_tokens
         if scores := tokens.scores:
             delta.scores = scores[: len(delta.token_ids)]
@@ -53,6 +58,9 @@ class Stream:
     Events are decoded as they come, so a stop string ends its request however slow the reader is.
     Past MAX_UNREAD deltas, new ones merge into their choice's last, and nothing is lost. A
     resumable stream's deltas must be the same for every reader, so it cuts a slow one off instead.
+
+    If the bus loses the call's records, or a job's time runs out, new requests go on from the
+    tokens that have arrived.
     """
 
     def __init__(self, bus: GatewayBus, call: Call, on_end: Callable[["Stream"], None]) -> None:
@@ -73,6 +81,7 @@ class Stream:
         self.error: RequestError | None = None
         self._news = asyncio.Event()
         self._resumable = call.resumable
+        self._fingerprint = ""  # of the weights that made its output
         self._attach()
 
     def __enter__(self) -> "Stream":
@@ -95,11 +104,10 @@ class Stream:
 
     async def collect(self) -> list[Delta]:
         """Each choice's deltas joined, in the choices' order."""
-        wholes = [Delta(index) for index in range(len(self.call.requests))]
+        wholes = Wholes(len(self.call.requests))
         async for deltas in self:
-            for delta in deltas:
-                wholes[delta.index].extend(delta)
-        return wholes
+            wholes.add(deltas)
+        return wholes.choices
 
     def leave(self, error: RequestError | None = None) -> None:
         """The reader gets no more. Only a resumable call runs on without it."""
@@ -124,7 +132,10 @@ class Stream:
             return
         finish = event.finish
         if finish in ABRUPT:
-            self.close(failure(event))
+            self._fail(failure(event))
+            return
+        if event.fingerprint and not self._has_same_weights(event.fingerprint):
+            self.close(UnavailableError("an engine with other weights took over this answer"))
             return
         if not (delta := choice.decode(event)):
             return
@@ -155,13 +166,78 @@ class Stream:
         self._news.set()
         self._on_end(self)
 
+    def _has_same_weights(self, fingerprint: str) -> bool:
+        self._fingerprint = self._fingerprint or fingerprint
+        return fingerprint == self._fingerprint
+
     def _attach(self) -> None:
+        self._sent: Sequence[Request] = self.call.requests
+        self._resending: asyncio.Task[None] | None = None
+        self._set_expiry()
+
+    def _set_expiry(self) -> None:
         loop = asyncio.get_running_loop()
-        self._expiry = loop.call_later(self.call.timeout, self.close, expired())
+        self._expiry = loop.call_later(self.call.timeout, self._fail, expired())
 
     def _detach(self) -> None:
         self._expiry.cancel()
-        self._bus.release(self.call.requests)
+        if self._resending:
+            self._resending.cancel()
+        self._release()
+
+    def _release(self) -> None:
+        if self._sent:
+            self._bus.release(self._sent)
+        self._sent = ()
+
+    def _fail(self, error: RequestError) -> None:
+        is_job = self.call.requests[0].is_job
+        is_lost = error.status == HTTPStatus.GONE and self.has_reader
+        if not (is_lost or (is_job and error.status == HTTPStatus.GATEWAY_TIMEOUT)):
+            self.close(error)
+            return
+        if self._resending:
+            self._resending.cancel()
+        if is_job:
+            self._expiry.cancel()
+        self._resumable = False  # no other gateway could find the new requests
+        self._withdraw(error)
+        self._resending = asyncio.create_task(self._resend(error, renew=is_job))
+
+    def _withdraw(self, error: RequestError) -> None:
+        for choice in self._open.values() if self._sent else ():
+            self._bus.cancel(choice.request, error.message)
+        self._release()
+
+    async def _resend(self, error: RequestError, *, renew: bool) -> None:
+        deadline_ms = self.call.requests[0].deadline_ms
+        for pause in RESEND_PAUSES:
+            await asyncio.sleep(pause)
+            if renew:
+                deadline_ms = now_ms() + round(self.call.timeout * 1000)
+            try:
+                self._bus.engines(self.call.model.key)
+                self._replace_requests(deadline_ms)
+                await self._bus.submit(self.call.model.key, self._sent, self.receive)
+            except RequestError as refusal:
+                error = refusal
+                self._withdraw(error)
+                if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
+                    break
+            else:
+                if renew:
+                    self._set_expiry()
+                return
+        self.close(error)
+
+    def _replace_requests(self, deadline_ms: int) -> None:
+        choices = list(self._open.values())
+        for choice in choices:
+            tokens = choice.tokens
+            choice.request = continuation(choice.request, tokens, self._fingerprint, deadline_ms)
+            choice.fold = Fold(count=len(tokens))
+        self._open = {choice.request.id: choice for choice in choices}
+        self._sent = [choice.request for choice in choices]
 
 
 class ReplayedStream(Stream):
@@ -183,6 +259,9 @@ class ReplayedStream(Stream):
     def _detach(self) -> None:
         if not self._pump.cancelling():
             self._pump.cancel()
+
+    def _fail(self, error: RequestError) -> None:
+        self.close(error)
 
     async def _read(self) -> None:
         error = RequestError("the stream could not be read", status=500)

@@ -5,11 +5,13 @@ from tailrace_gateway.openai_api.encoding import Json
 from tailrace_shared.errors import UnavailableError
 
 
-def readiness(catalog: Catalog) -> tuple[bool, Json]:
+def readiness(catalog: Catalog, problem: str | None = None) -> tuple[bool, Json]:
     """One model without engines must not take the gateway, and the others, out of service."""
     ready = list(map(catalog.is_ready, catalog.models))
     status = "ok" if all(ready) else "degraded" if any(ready) else "unavailable"
     models = {model.names[0]: model_health(catalog, model) for model in catalog.models}
+    if problem:
+        return False, {"status": "unavailable", "error": problem, "models": models}
     return any(ready), {"status": status, "models": models}
 
 
@@ -27,7 +29,11 @@ def model_health(catalog: Catalog, model: Model) -> Json:
                 "running": engine.load.running,
                 "waiting": engine.load.waiting,
                 "kv_cache_usage": engine.load.kv_cache_usage,
+                "fingerprint": engine.card.fingerprint or None,
+                "max_model_len": engine.card.max_model_len,
+                "adapters": list(engine.card.adapters),
             }
             for engine in engines
-        ]
+        ],
+        "engines_differ_in": catalog.differences(model),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tailrace_gateway.frontend.call import Caller
-from tailrace_gateway.frontend.delta import Delta
+from tailrace_gateway.frontend.delta import Delta, Wholes
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits import check_depth
 from tailrace_gateway.frontend.stream import Stream
@@ -40,19 +40,22 @@ class Ticket:
 
     custom_id: str | None
     digest: bytes
+    made_with: Json | None = None  # in a batch file, what else its answer depends on
 
     @property
     def id(self) -> str:
         return f"batch_req_{self.digest[:16].hex()}"
 
     def result(self, body: Json, status: int = 200) -> bytes:
-        line = {
+        line: Json = {
             "id": self.id,
             "custom_id": self.custom_id,
             "response": {"status_code": status, "request_id": self.digest[:16].hex(), "body": body},
             "error": body.get("error"),
             "format_version": RESULT_VERSION,
         }
+        if self.made_with:
+            line["made_with"] = self.made_with
         return one_line(line)
 
     def failure(self, error: RequestError, place: str = "") -> bytes:
@@ -90,14 +93,13 @@ async def run_line(
 
 async def relay(stream: Stream, on_chunk: ChunkSink) -> list[Delta]:
     answer = Answer(stream.call)
-    wholes = [Delta(index) for index in range(len(stream.call.requests))]
+    wholes = Wholes(len(stream.call.requests))
     for chunk in answer.opening():
         await on_chunk(chunk)
     async for deltas in stream:
-        for delta in deltas:
-            wholes[delta.index].extend(delta)
+        wholes.add(deltas)
         for chunk in answer.chunks(deltas):
             await on_chunk(chunk)
     for chunk in answer.closing():
         await on_chunk(chunk)
-    return wholes
+    return wholes.choices

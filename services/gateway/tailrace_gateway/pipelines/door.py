@@ -2,26 +2,24 @@
 
 import asyncio
 import contextlib
-import hashlib
-from http import HTTPStatus
 
-from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits import check_size
-from tailrace_gateway.openai_api.batch import Ticket, read_line, run_line
-from tailrace_gateway.openai_api.encoding import Json
+from tailrace_gateway.openai_api.batch import Ticket, read_line
+from tailrace_gateway.pipelines.dispatch import Dispatcher
+from tailrace_gateway.pipelines.job import Job, Reply
 from tailrace_gateway.pipelines.replies import ReplyTopics
+from tailrace_gateway.pipelines.waiting import WaitingTopics
 from tailrace_gateway.settings import PipelineSettings
 from tailrace_shared.bus.kafka.connection import Connection
 from tailrace_shared.bus.kafka.member import consume
 from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
-from tailrace_shared.bus.kafka.records import VERSION_HEADER, RefusedError
-from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.bus.kafka.records import OversizeError, RefusedError
+from tailrace_shared.bus.kafka.watch import TopicWatch
 from tailrace_shared.bus.kafka.work_queue import Item, WorkQueue
 from tailrace_shared.bus.kafka.writer import Writer
-from tailrace_shared.errors import RequestError, StartupError, UnavailableError
+from tailrace_shared.errors import RequestError, StartupError, TooLargeError
 
-RETRY_SECONDS = 0.5
 FLUSH_SECONDS = 1
 
 
@@ -32,56 +30,59 @@ def jobs_topic(connection: Connection, settings: PipelineSettings) -> str:
     return topic
 
 
-class Reply:
-    """One run of a job, as the records that it writes."""
-
-    def __init__(self, writer: Writer, topic: str, item: Item, ticket: Ticket) -> None:
-        self._writer, self._topic, self.item, self._ticket = writer, topic, item, ticket
-        self.count = 0
-
-    async def chunk(self, chunk: Json) -> None:
-        await self.send(self._ticket.result(chunk), final=False)
-
-    async def send(self, value: bytes, *, final: bool = True) -> None:
-        headers = [
-            *self.item.record.headers,
-            VERSION_HEADER,
-            ("attempt", b"%d" % self.item.generation),
-            ("seq", b"%d" % self.count),
-            ("final", b"true" if final else b"false"),
-        ]
-        key = str(self._ticket.custom_id).encode()
-        await self._writer.append(self._topic, None, value, key, headers)
-        self.count += 1
-
-
 class Pipelines:
     def __init__(
-        self, frontend: Frontend, connection: Connection, topics: Topics, settings: PipelineSettings
+        self,
+        frontend: Frontend,
+        connection: Connection,
+        watch: TopicWatch,
+        settings: PipelineSettings,
     ) -> None:
-        self._frontend, self._connection, self._topics = frontend, connection, topics
+        self._frontend = frontend
+        self._connection = connection
+        self._watch = watch
+        self._settings = settings
         self._topic = jobs_topic(connection, settings)
         prefix = settings.reply_topic_prefix or connection.names.results
-        self._reply_topics = ReplyTopics(connection, topics, prefix, self._topic)
-        self._writer = Writer(connection, topics)
-        self.queue = WorkQueue(self, settings.max_open_jobs)
+        self._reply_topics = ReplyTopics(connection, watch.topics, prefix, self._topic)
+        self._writer = Writer(connection, watch)
+        self._waiting = WaitingTopics(watch, self._writer, self._topic, frontend.catalog.models)
+        self._dispatcher = Dispatcher(frontend, self._waiting, settings.max_open_jobs)
+        self._queues: list[WorkQueue] = []
         self._running: dict[Item, asyncio.Task[None]] = {}
+
+    @property
+    def backlog(self) -> int:
+        return sum(queue.backlog for queue in self._queues)
+
+    @property
+    def problem(self) -> str | None:
+        """Why jobs cannot end until an operator mends a topic."""
+        names = self._connection.names
+        topics = self._topic, names.results, names.dead_letters, *self._waiting.names
+        return self._watch.problem(topics)
 
     async def run(self) -> None:
         """Until cancelled. Open jobs then go to another gateway, which starts them again."""
-        specs = self._topics.for_pipelines(self._topic)
-        await self._connection.keep_trying(lambda: self._topics.ensure(specs))
-        group = self._connection.names.jobs_group(self._topic)
+        specs = self._watch.topics.for_pipelines(self._topic)
+        await self._connection.keep_trying(lambda: self._watch.keep(specs))
         async with contextlib.aclosing(self._writer), asyncio.TaskGroup() as self._tasks:
-            self._tasks.create_task(consume(self._connection, self._topic, group, self.queue))
+            group = self._connection.names.jobs_group(self._topic)
+            capacity = self._settings.max_open_jobs * len(self._frontend.catalog.models)
+            self._tasks.create_task(self._consume(self._topic, group, capacity))
+            for topic in self._waiting.names:
+                self._tasks.create_task(self._consume_waiting(topic))
             try:
                 await asyncio.Future()
             finally:
-                self.queue.stop_taking()
+                for queue in self._queues:
+                    queue.stop_taking()
                 for task in self._running.values():
                     task.cancel()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.queue.flush(), FLUSH_SECONDS)
+                    async with asyncio.timeout(FLUSH_SECONDS):
+                        for queue in self._queues:
+                            await queue.flush()
 
     def begin(self, item: Item) -> None:
         self._running[item] = self._tasks.create_task(self._work(item))
@@ -92,15 +93,26 @@ class Pipelines:
     def abandon(self, item: Item) -> None:
         self._running.pop(item).cancel()
 
+    def orphan(self, item: Item) -> None:
+        """It runs on, as this gateway has the only copy."""
+
+    async def _consume(self, topic: str, group: str, capacity: int) -> None:
+        queue = WorkQueue(self, capacity)
+        self._queues.append(queue)
+        await consume(self._connection, self._watch.topics, topic, group, queue)
+
+    async def _consume_waiting(self, topic: str) -> None:
+        with self._watch.observing(topic):
+            await self._watch.until(lambda: topic in self._watch.present)
+            await self._connection.keep_trying(lambda: self._waiting.keep(topic))
+        await self._consume(topic, topic, self._settings.max_open_jobs)
+
     async def _work(self, item: Item) -> None:
         record = item.record
         try:
-            check_size(len(record.value or b""), self._frontend.limits)
-            custom_id, line = read_line(record.value)
-            topic = await self._reply_topics.resolve(record.headers)
-            place = f"{record.topic}:{record.partition}:{record.offset}"
-            ticket = Ticket(custom_id, hashlib.sha256(place.encode()).digest())
-            await self._answer(ticket, line, Reply(self._writer, topic, item, ticket))
+            has_waited = record.topic != self._topic
+            record = job = Job.read(record, item.generation, has_waited=has_waited)
+            await self._answer(item, job)
         except RequestError as error:
             await self._writer.dead_letter(record, error.message)
         except RefusedError as error:
@@ -108,27 +120,16 @@ class Pipelines:
         self._running.pop(item, None)
         item.close()
 
-    async def _answer(self, ticket: Ticket, line: Json, reply: Reply) -> None:
+    async def _answer(self, item: Item, job: Job) -> None:
+        """Raises RequestError or RefusedError if not even an error result can be written."""
+        check_size(len(job.value or b""), self._frontend.limits)
+        custom_id, line = read_line(job.value)
+        ticket = Ticket(custom_id, job.digest)
+        reply = Reply(self._writer, await self._reply_topics.resolve(job.headers), job, ticket)
         try:
-            await reply.send(ticket.result(await self._run_when_possible(ticket, line, reply)))
+            if response := await self._dispatcher.run(item, job, ticket, line, reply):
+                await reply.send(ticket.result(response))
         except RequestError as error:
             await reply.send(ticket.failure(error))
-        except RefusedError as error:
-            too_large = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-            refusal = RequestError(f"the result cannot be sent: {error}", status=too_large)
-            await reply.send(ticket.failure(refusal))
-
-    async def _run_when_possible(self, ticket: Ticket, line: Json, reply: Reply) -> Json:
-        """A job waits for an engine or a broker as long as it takes."""
-        headers = {k: v.decode("latin-1") for k, v in reply.item.record.headers if v}
-        trace = headers.get("traceparent"), headers.get("tracestate")
-        caller = Caller("kafka", f"topic-{self._topic}", *trace, is_job=True)
-        catalog = self._frontend.catalog
-        while True:
-            try:
-                if any(map(catalog.is_ready, catalog.models)):
-                    return await run_line(self._frontend, ticket, line, caller, reply.chunk)
-            except UnavailableError:
-                if reply.count:  # starting over would repeat chunks within one attempt
-                    raise
-            await asyncio.sleep(RETRY_SECONDS)
+        except OversizeError as error:
+            await reply.send(ticket.failure(TooLargeError(f"the result cannot be sent: {error}")))

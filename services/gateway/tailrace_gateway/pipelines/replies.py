@@ -11,8 +11,10 @@ from tailrace_shared.bus.kafka.topics import Topics
 from tailrace_shared.errors import RequestError
 
 HEADER = "reply-topic"
-OWN_KINDS = frozenset(["batch", "control", "dead-letters", "jobs", "replies", "requests"])
+OWN_KINDS = {"batch", "control", "dead-letters", "jobs", "replies", "requests", "waiting"}
 FRESH_SECONDS = 5
+GRACE_SECONDS = 30  # for a topic that was in use, and may be in the middle of being made again
+RETRY_SECONDS = 1
 
 
 class ReplyTopics:
@@ -24,6 +26,7 @@ class ReplyTopics:
         self._connection, self._topics = connection, topics
         self._prefix, self._jobs_topic = prefix, jobs_topic
         self._existing: set[str] = set()
+        self._used_at: dict[str, float] = {}
         self._looked_at = -math.inf
         self._looking = asyncio.Lock()
 
@@ -38,8 +41,11 @@ class ReplyTopics:
             raise RequestError(f"{HEADER} {topic} is forbidden: it must begin with {self._prefix}")
         if names.kind(topic) in OWN_KINDS or topic == self._jobs_topic or topic.startswith("__"):
             raise RequestError(f"{HEADER} {topic} is forbidden: Tailrace or Kafka uses it")
-        if not await self._exists(topic):
-            raise RequestError(f"{HEADER} {topic} does not exist")
+        while not await self._exists(topic):
+            if time.monotonic() > self._used_at.get(topic, -math.inf) + GRACE_SECONDS:
+                raise RequestError(f"{HEADER} {topic} does not exist")
+            await asyncio.sleep(RETRY_SECONDS)
+        self._used_at[topic] = time.monotonic()
         return topic
 
     async def _exists(self, topic: str) -> bool:

@@ -21,15 +21,14 @@ from tailrace_shared.errors import StartupError, first_line
 T = TypeVar("T")
 log = structlog.get_logger()
 
-MAX_RECORD_BYTES = 8 << 20
-FRAMING_BYTES = 64 << 10
+LARGEST_RECORD_BYTES = 1 << 30  # the producer's limit is left to each topic
 PROBE_SECONDS = 2
 CLOSE_SECONDS = 2
 RETRY_SECONDS = 0.25
 
 
 class TopicError(Exception):
-    """A topic is missing and cannot be made. The message says why."""
+    """A topic cannot be used for now. The message says why."""
 
 
 TRANSIENT = (KafkaError, OSError, TopicError)  # OSError covers timeouts
@@ -42,6 +41,7 @@ class Connection:
         self.settings, self.names = settings, Names(settings.topic_prefix)
         self.problem: str | None = None  # the last failure's cause
         self.dead_letters = 0
+        self.losses = 0
         self.brokers = settings.brokers  # and those that the cluster names, once it has answered
         self._security = security_options(settings)
         # A request to join a group is held for up to a whole session.
@@ -58,7 +58,7 @@ class Connection:
             **self._options(),
             acks="all",
             enable_idempotence=idempotent,
-            max_request_size=MAX_RECORD_BYTES + FRAMING_BYTES,
+            max_request_size=LARGEST_RECORD_BYTES,
         )
 
     @contextlib.asynccontextmanager
@@ -80,6 +80,8 @@ class Connection:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def explain(self, error: BaseException) -> str:
+        if isinstance(error, TopicError):
+            return str(error)
         return await self.diagnose() or f"Kafka failed: {first_line(error)}"
 
     async def report(self, error: BaseException) -> str:
@@ -88,6 +90,10 @@ class Connection:
             log.warning("trouble with Kafka", cause=problem)
         self.problem = problem
         return problem
+
+    def report_loss(self, topic: str, cause: str, **details: int) -> None:
+        self.losses += 1
+        log.error("Kafka lost records", topic=topic, cause=cause, **details)
 
     def recovered(self) -> None:
         if self.problem:

@@ -1,7 +1,6 @@
 """The control topic: who is alive, and which requests are cancelled."""
 
 import asyncio
-import contextlib
 import heapq
 from collections.abc import Callable
 
@@ -10,7 +9,6 @@ import structlog
 from tailrace_shared.bus.kafka.connection import TRANSIENT, Connection
 from tailrace_shared.bus.kafka.patience import patience
 from tailrace_shared.bus.kafka.records import Partition, RefusedError
-from tailrace_shared.bus.kafka.topics import Topics
 from tailrace_shared.bus.kafka.writer import Writer
 from tailrace_shared.events import FORMAT_VERSION, now_ms
 from tailrace_shared.v1.events_pb2 import Cancel, Control
@@ -34,11 +32,11 @@ class Announcer:
     """Sends a service's signs of life, and so is the first to notice that Kafka is gone."""
 
     def __init__(
-        self, connection: Connection, topics: Topics, writer: Writer, status: Callable[[], Control]
+        self, connection: Connection, writer: Writer, status: Callable[[], Control]
     ) -> None:
         self.outage: str | None = None
         self.attempts = 0
-        self._connection, self._topics = connection, topics
+        self._connection = connection
         self._writer, self._status = writer, status
 
     async def announce(self) -> None:
@@ -57,9 +55,6 @@ class Announcer:
                 # A slow answer alone is no outage.
                 self.outage = await self._connection.diagnose()
                 await self._connection.report(error)
-                if not self.outage:
-                    with contextlib.suppress(*TRANSIENT):
-                        await self._topics.restore()
             else:
                 self.outage = None
                 self._connection.recovered()

@@ -4,20 +4,27 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from prometheus_client import CollectorRegistry
 
 from tailrace_shared.bus.interface import Worker
 from tailrace_shared.bus.kafka import control, reader
 from tailrace_shared.bus.kafka.connection import TRANSIENT, Connection
+from tailrace_shared.bus.kafka.follower import Follower
 from tailrace_shared.bus.kafka.member import consume
-from tailrace_shared.bus.kafka.records import Partition, Record
+from tailrace_shared.bus.kafka.peers import KafkaPeers
+from tailrace_shared.bus.kafka.records import MalformedError, Partition, Record, parse
 from tailrace_shared.bus.kafka.relay import Relay
 from tailrace_shared.bus.kafka.settings import IntakeSettings
 from tailrace_shared.bus.kafka.topics import Topics
-from tailrace_shared.bus.kafka.work_queue import WorkQueue
+from tailrace_shared.bus.kafka.watch import TopicWatch
+from tailrace_shared.bus.kafka.work_queue import Sharing, WorkQueue
 from tailrace_shared.bus.kafka.writer import Writer
+from tailrace_shared.fleet import OVERTAKING
 from tailrace_shared.settings import LifetimeSettings
-from tailrace_shared.v1.events_pb2 import Control, EngineStatus, Event
+from tailrace_shared.telemetry import metrics
+from tailrace_shared.v1.events_pb2 import Control, EngineStatus, Event, Request
 
 HANDOVER_SECONDS = 2
 SEARCH_SECONDS = 60
@@ -35,6 +42,10 @@ class KafkaLog(Writer):
             return False
         return True
 
+    async def topic_ids(self, topics: Collection[str]) -> Mapping[str, bytes]:
+        found = await self._connection.keep_trying(lambda: self._watch.topics.describe(topics))
+        return {name: info.id for name, info in found.items()}
+
 
 class KafkaEngineBus:
     def __init__(
@@ -44,25 +55,36 @@ class KafkaEngineBus:
         self.joined = asyncio.Event()
         self._connection, self._intake = connection, intake
         self._topics = Topics(connection, lifetime)
-        self._log = KafkaLog(connection, self._topics)
+        self._watch = TopicWatch(connection, self._topics)
+        self._log = KafkaLog(connection, self._watch)
+        self._peers: KafkaPeers | None = None
         self._cancelled = control.Cancelled()
-        self._announcer = control.Announcer(connection, self._topics, self._log, self._status)
+        self._announcer = control.Announcer(connection, self._log, self._status)
         self._queues: list[WorkQueue] = []
         self._leaving = False
 
     async def serve(self, worker: Worker) -> None:
-        self._worker, connection = worker, self._connection
-        await connection.keep_trying(
-            lambda: self._topics.ensure(self._topics.for_models([worker.card.key]))
+        self._worker = worker
+        connection = self._connection
+        model_key = worker.card.key
+        self._specs = self._topics.for_models([model_key])
+        await connection.keep_trying(lambda: self._watch.keep(self._specs))
+        self._peers = peers = KafkaPeers(
+            self.engine_id, model_key, self._log, self._intake.handover_timeout
         )
-        offsets = await connection.keep_trying(self._replay_cancels)
+        sharing = Sharing(
+            tenant_of, lambda: peers.all_have(OVERTAKING), self._intake.look_ahead_bytes
+        )
         async with contextlib.aclosing(self._log), asyncio.TaskGroup() as tasks:
-            self._relay = Relay(worker, self._log, connection.names, self._cancelled, tasks)
-            tasks.create_task(reader.follow(connection, offsets, self._on_cancels))
+            tasks.create_task(self._watch.run())
+            offsets = await connection.keep_trying(self._replay_cancels)
+            tasks.create_task(Follower(connection, self._watch, offsets, self._on_control).run())
+            self._relay = Relay(worker, self._log, peers, connection.names, self._cancelled, tasks)
             for jobs in False, True:
-                topic = connection.names.requests(worker.card.key, jobs=jobs)
-                self._queues.append(queue := WorkQueue(self._relay, self._intake.read_ahead))
-                tasks.create_task(consume(connection, topic, topic, queue))
+                topic = connection.names.requests(model_key, jobs=jobs)
+                queue = WorkQueue(self._relay, self._intake.read_ahead, sharing)
+                self._queues.append(queue)
+                tasks.create_task(consume(connection, self._topics, topic, topic, queue))
             try:
                 for queue in self._queues:
                     await queue.joined.wait()
@@ -76,7 +98,17 @@ class KafkaEngineBus:
         """Why it cannot take requests now."""
         if not self.joined.is_set():
             return self._connection.problem or "it has not joined its consumer groups yet"
-        return "it is shutting down" if self._leaving else self._announcer.outage
+        if self._leaving:
+            return "it is shutting down"
+        return self._announcer.outage or self._watch.problem(spec.name for spec in self._specs)
+
+    def publish(self, registry: CollectorRegistry) -> None:
+        metrics.watch(
+            registry,
+            "tailrace:handovers_total",
+            "Requests passed on to an engine that can serve them.",
+            lambda: self._peers.handovers if self._peers else 0,
+        )
 
     def backlog(self) -> int:
         return sum(queue.backlog for queue in self._queues)
@@ -88,9 +120,17 @@ class KafkaEngineBus:
         self._relay.emit([event], lambda _: then())
 
     async def _replay_cancels(self) -> dict[Partition, int]:
-        spans = await reader.bounds(self._connection, [control.cancels(self._connection)])
-        await reader.read_spans(self._connection, spans, self._on_cancels)
+        """Returns where to go on reading the control topic."""
+        cancels = control.cancels(self._connection)
+        spans = await reader.bounds(self._connection, [control.statuses(self._connection), cancels])
+        await reader.read_spans(self._connection, {cancels: spans[cancels]}, self._on_cancels)
         return {partition: span.stop for partition, span in spans.items()}
+
+    def _on_control(self, record: Record) -> None:
+        if record.partition == control.cancels(self._connection).partition:
+            self._on_cancels(record)
+        elif self._peers:
+            self._peers.on_status(record)
 
     def _on_cancels(self, record: Record) -> None:
         for message in reader.messages(Control, record):
@@ -125,3 +165,10 @@ class KafkaEngineBus:
                     await queue.flush()
         for queue in self._queues:
             queue.leave()
+
+
+def tenant_of(record: Record) -> str:
+    try:
+        return parse(Request, record.value).tenant
+    except MalformedError:
+        return ""

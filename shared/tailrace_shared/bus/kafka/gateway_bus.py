@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import random
 from collections.abc import AsyncGenerator, Sequence
-from http import HTTPStatus
 from itertools import groupby
 
 from tailrace_shared.bus.interface import Sink
 from tailrace_shared.bus.kafka import control, reader, replay
-from tailrace_shared.bus.kafka.connection import MAX_RECORD_BYTES, TRANSIENT, Connection
+from tailrace_shared.bus.kafka.calls import OpenCalls
+from tailrace_shared.bus.kafka.connection import TRANSIENT, Connection
+from tailrace_shared.bus.kafka.follower import Follower
 from tailrace_shared.bus.kafka.patience import patience
 from tailrace_shared.bus.kafka.records import Partition, Record, RefusedError
 from tailrace_shared.bus.kafka.reply_pool import ReplyPool
 from tailrace_shared.bus.kafka.routing import STALE_BEATS, Router
-from tailrace_shared.bus.kafka.topics import TopicInfo, Topics
-from tailrace_shared.bus.kafka.writer import Writer
-from tailrace_shared.errors import ExpiredStreamError, RequestError, UnavailableError
+from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.bus.kafka.watch import TopicWatch
+from tailrace_shared.bus.kafka.writer import OVERSIZE, Writer
+from tailrace_shared.errors import ExpiredStreamError, TooLargeError, UnavailableError
 from tailrace_shared.events import now_ms
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import (
@@ -31,6 +34,8 @@ from tailrace_shared.v1.events_pb2 import (
 ANSWER_SECONDS = 5
 FLUSH_SECONDS = 1
 REASON_LENGTH = 200
+LARGE_RECORD_BYTES = 256 << 10  # a refusal costs other calls their producer, so these are checked
+FRAMING_BYTES = 1 << 10  # that Kafka adds to a record, and an engine to a request that it hands on
 
 
 class KafkaGatewayBus:
@@ -42,19 +47,21 @@ class KafkaGatewayBus:
         gateway_id: str,
         pool_size: int,
     ) -> None:
-        self.topics = topics = Topics(connection, lifetime)
-        self._connection, self._lifetime, self._gateway_id = connection, lifetime, gateway_id
-        self._specs = topics.for_models(model_keys)
-        self._found: dict[str, TopicInfo] = {}
+        self._topics = Topics(connection, lifetime)
+        self.watch = watch = TopicWatch(connection, self._topics)
+        self.replies = ReplyPool(connection, watch, gateway_id, pool_size, self._on_events)
+        self._connection = connection
+        self._lifetime = lifetime
+        self._gateway_id = gateway_id
+        self._specs = self._topics.for_models(model_keys)
         self._router = Router()
-        self.replies = ReplyPool(connection, topics, gateway_id, pool_size, self._on_events)
-        self._sinks: dict[bytes, Sink] = {}
+        self._calls = OpenCalls(connection, watch, self.replies)
         # A request stored twice would run twice.
-        self._requests = Writer(connection, topics, idempotent=True)
-        self._control = Writer(connection, topics)
+        self._requests = Writer(connection, watch, idempotent=True)
+        self._control = Writer(connection, watch)
         self._cancels = control.CancelSender(connection, self._control)
         self._announcer = control.Announcer(
-            connection, topics, self._control, lambda: Control(gateway_id=gateway_id)
+            connection, self._control, lambda: Control(gateway_id=gateway_id)
         )
         self._echoed: int | None = None  # how many signs had been sent when one last came back
 
@@ -63,11 +70,12 @@ class KafkaGatewayBus:
         connection = self._connection
         try:
             async with asyncio.TaskGroup() as self._tasks:
+                self._tasks.create_task(self.watch.run())
                 spans = await connection.keep_trying(self._connect)
                 ends = {partition: span.stop for partition, span in spans.items()}
-                self._tasks.create_task(reader.follow(connection, ends, self._on_status))
-                self._tasks.create_task(self.replies.run())
-                self._tasks.create_task(self._cancels.run())
+                statuses = Follower(connection, self.watch, ends, self._on_status)
+                for part in statuses, self.replies, self._calls, self._cancels:
+                    self._tasks.create_task(part.run())
                 try:
                     await self._announcer.run()
                 finally:
@@ -78,6 +86,10 @@ class KafkaGatewayBus:
 
     def engines(self, model_key: str) -> Sequence[EngineStatus]:
         self._check_link()
+        names = self._connection.names
+        queues = names.requests(model_key), names.requests(model_key, jobs=True)
+        if problem := self.watch.problem([*queues, self.replies.shared_topic]):
+            raise UnavailableError(problem)
         if engines := self._router.live(model_key):
             return [engine.status for engine in engines]
         others = ", ".join(sorted({engine.status.card.key for engine in self._router.live()}))
@@ -86,28 +98,19 @@ class KafkaGatewayBus:
 
     async def submit(self, model_key: str, requests: Sequence[Request], sink: Sink) -> Position:
         self.engines(model_key)
-        is_job = requests[0].is_job
-        topic = self._connection.names.requests(model_key, jobs=is_job)
-        reply = self.replies.lease(shared=is_job)
-        for request in requests:
-            request.reply.CopyFrom(reply)
-            self._sinks[request.id] = sink
-        if (size := max(request.ByteSize() for request in requests)) > MAX_RECORD_BYTES:
-            raise RequestError(
-                f"the request takes {size} bytes in Kafka; the limit is {MAX_RECORD_BYTES}",
-                status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-            )
-        writer = self._requests
+        topic = self._connection.names.requests(model_key, jobs=requests[0].is_job)
+        call = self._calls.add(topic, requests, sink)
         try:
             async with patience(ANSWER_SECONDS):
-                stored = await self._enqueue(writer, model_key, topic, requests)
-                first, *_ = await asyncio.gather(*stored) if len(stored) > 1 else [await stored[0]]
-        except (*TRANSIENT, RefusedError) as error:
-            if writer is self._requests:  # one refused batch wedges an idempotent producer
-                self._requests = Writer(self._connection, self.topics, idempotent=True)
-            self._tasks.create_task(writer.aclose())
+                await self._check_size(topic, requests)
+                await self._calls.address(call)
+        except TRANSIENT as error:
+            self.engines(model_key)
             raise UnavailableError(await self._connection.report(error)) from error
-        return Position(topic=topic, partition=first.partition, offset=first.offset)
+        records = await self._send(topic, self._route(model_key, topic, requests))
+        for record in records:
+            call.offsets.setdefault(record.partition, record.offset)
+        return Position(topic=topic, partition=records[0].partition, offset=records[0].offset)
 
     def cancel(self, request: Request, reason: str) -> None:
         self._cancels.add(
@@ -119,15 +122,14 @@ class KafkaGatewayBus:
         )
 
     def release(self, requests: Sequence[Request]) -> None:
-        if [request for request in requests if self._sinks.pop(request.id, None)]:
+        if self._calls.remove(requests):
             self._router.release(requests)
-            self.replies.release(requests[0].reply.topic)
 
     async def lookup(self, position: Position) -> Request:
         self._check_link()
         try:
             async with patience(ANSWER_SECONDS):
-                request = await replay.lookup(self._connection, self.topics, position)
+                request = await replay.lookup(self._connection, self._topics, position)
         except TRANSIENT as error:
             raise UnavailableError(await self._connection.report(error)) from error
         # Kafka deletes whole segments, some time after it may.
@@ -136,31 +138,68 @@ class KafkaGatewayBus:
         return request
 
     def replay(self, request: Request) -> AsyncGenerator[Sequence[Event], None]:
-        return replay.replay(self._connection, request)
+        return replay.replay(self._connection, self.watch, request)
 
     async def _connect(self) -> dict[Partition, range]:
-        self._found = await self.topics.ensure(self._specs)
-        await self.topics.warn_of_short_retention(self._specs)
+        await self.watch.keep(self._specs)
+        await self._topics.warn_of_short_retention(self._specs)
         await self._announcer.announce()  # before it has reply topics, or `prune` might take them
         await self._requests.connect()
         return await reader.bounds(self._connection, [control.statuses(self._connection)])
 
-    async def _enqueue(
-        self, writer: Writer, model_key: str, topic: str, requests: Sequence[Request]
-    ) -> list[asyncio.Future[Record]]:
-        stored, count = [], self._found[topic].partitions
+    async def _check_size(self, topic: str, requests: Sequence[Request]) -> None:
+        size = max(request.ByteSize() for request in requests) + FRAMING_BYTES
+        if size > LARGE_RECORD_BYTES:
+            limit = await self._topics.max_message_bytes(topic)
+            if limit is not None and size > limit:
+                raise TooLargeError(
+                    f"the request takes {size} bytes in Kafka, and the max.message.bytes of "
+                    f"{topic} is {limit}"
+                )
+
+    def _route(
+        self, model_key: str, topic: str, requests: Sequence[Request]
+    ) -> list[tuple[int, Request]]:
+        self.engines(model_key)
+        self._router.pin(model_key, requests)
+        count = self.watch.present[topic].partitions
+        routes = []
         # The samples of one prompt stay together, to compute it once.
         for _, group in groupby(requests, key=lambda request: request.prompt):
             samples = list(group)
-            partition = self._router.partition(model_key, samples, count)
-            for request in samples:
-                stored.append(await writer.enqueue(topic, partition, request.SerializeToString()))
-        return stored
+            partition = self._router.partition(model_key, samples)
+            if partition is None or partition >= count:
+                for request in samples:
+                    if lack := self._router.lack(model_key, request):
+                        raise UnavailableError(f"no engine that is up has {lack}")
+                partition = random.randrange(count)  # in a rebalance; someone will own it soon
+            routes += [(partition, request) for request in samples]
+        return routes
+
+    async def _send(self, topic: str, routes: list[tuple[int, Request]]) -> Sequence[Record]:
+        writer = self._requests
+        try:
+            async with patience(ANSWER_SECONDS):
+                stored = [
+                    await writer.enqueue(topic, partition, request.SerializeToString())
+                    for partition, request in routes
+                ]
+                return await asyncio.gather(*stored) if len(stored) > 1 else [await stored[0]]
+        except (*TRANSIENT, RefusedError) as error:
+            if writer is self._requests:  # one refused batch wedges an idempotent producer
+                self._requests = Writer(self._connection, self.watch, idempotent=True)
+            self._tasks.create_task(writer.aclose())
+            if isinstance(error, OVERSIZE):
+                raise TooLargeError(
+                    f"the request is larger than the max.message.bytes of {topic}"
+                ) from error
+            raise UnavailableError(await self._connection.report(error)) from error
 
     def _check_link(self) -> None:
         """Hearing its own sign of life shows that this gateway can both write and read."""
-        if outage := self._announcer.outage:
-            raise UnavailableError(outage)
+        control_topic = self._connection.names.control
+        if problem := self._announcer.outage or self.watch.problem([control_topic]):
+            raise UnavailableError(problem)
         is_deaf = self._echoed is None or self._announcer.attempts - self._echoed > STALE_BEATS
         if is_deaf or not self.replies.ready.is_set():
             waiting = f"waiting for Kafka at {self._connection.settings.kafka}"
@@ -177,5 +216,4 @@ class KafkaGatewayBus:
     def _on_events(self, record: Record) -> None:
         for batch in reader.messages(EventBatch, record):
             for event in batch.events:
-                if sink := self._sinks.get(event.request_id):
-                    sink(event)
+                self._calls.deliver(event)

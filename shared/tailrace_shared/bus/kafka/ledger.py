@@ -7,7 +7,9 @@ from typing import NamedTuple
 from tailrace_shared.errors import StartupError
 
 LEDGER_VERSION = "1"
-MAX_OPEN = 256  # so many gaps always fit the 4,096 characters that a broker allows
+METADATA_CHARACTERS = 4096  # that a broker allows
+MAX_OPEN = 256  # so many gaps always fit
+OVERTAKEN = ","  # an empty last gap, which readers that do not know it pass over
 
 
 class Commit(NamedTuple):
@@ -19,10 +21,19 @@ class Commit(NamedTuple):
     metadata: str
 
     @classmethod
-    def of(cls, offset: int, open_offsets: Iterable[int]) -> "Commit":
-        descending = offset, *sorted(open_offsets, reverse=True)
-        gaps = ",".join(f"{higher - lower:x}" for higher, lower in pairwise(descending))
-        return cls(offset, f"{LEDGER_VERSION}:{gaps}")
+    def of(cls, offset: int, open_offsets: Iterable[int], *, overtaken: bool = False) -> "Commit":
+        """If the open offsets do not all fit, the commit stops short of some."""
+        below = sorted((each for each in open_offsets if each < offset), reverse=True)
+        gaps = ",".join(f"{higher - lower:x}" for higher, lower in pairwise([offset, *below]))
+        metadata = f"{LEDGER_VERSION}:{gaps}{OVERTAKEN if overtaken else ''}"
+        if len(metadata) > METADATA_CHARACTERS:
+            return cls.of(below[-MAX_OPEN - 1], below, overtaken=True)
+        return cls(offset, metadata)
+
+    @property
+    def overtaken(self) -> bool:
+        """Whether records from `offset` on may have been begun, out of their turn."""
+        return self.metadata.endswith(OVERTAKEN)
 
     def open_offsets(self) -> list[int]:
         """Highest first. An operator's reset of the offsets leaves no metadata, and none open."""
@@ -34,3 +45,13 @@ class Commit(NamedTuple):
             )
         distances = accumulate(int(gap, 16) for gap in gaps.split(",") if gap)
         return [self.offset - distance for distance in distances]
+
+
+NO_COMMIT = Commit(0, "")
+
+
+def surely_fits(count: int, span: int) -> bool:
+    """Whether a commit can list `count` open offsets, wherever they lie among `span` records."""
+    # On average a gap has at most one digit more than the average gap, and a comma follows it.
+    characters = count * (len(f"{span // count:x}") + 2)
+    return count <= MAX_OPEN or characters <= METADATA_CHARACTERS - 32

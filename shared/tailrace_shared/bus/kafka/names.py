@@ -1,5 +1,6 @@
 """The names of a deployment's topics."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 
@@ -34,6 +35,12 @@ class Names:
 
     def jobs_group(self, topic: str) -> str:
         return topic if topic == self.jobs else f"{self.jobs}.{topic}"
+
+    def waiting(self, jobs_topic: str, model_name: str) -> str:
+        """Not named by the model's key, so its jobs outlast a change of the checkpoint."""
+        slug = re.sub(r"[^a-z0-9]+", "-", model_name.rpartition("/")[2].lower())[:40].strip("-")
+        digest = hashlib.sha256(f"{jobs_topic} {model_name}".encode()).hexdigest()
+        return f"{self.prefix}.waiting.{slug or 'model'}-{digest[:12]}"
 
     def replies(self, gateway_id: str, lease: int | str) -> str:
         return f"{self.prefix}.replies.{gateway_id}.{lease}"

@@ -1,11 +1,11 @@
 """Writes events to their reply partitions, in order and with no gap."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tailrace_shared.bus.kafka.records import Partition, Record, RefusedError
+from tailrace_shared.bus.kafka.records import OversizeError, Partition, Record, RefusedError
 from tailrace_shared.events import FORMAT_VERSION
 from tailrace_shared.v1.events_pb2 import Event, EventBatch
 
@@ -25,6 +25,8 @@ class Log(Protocol):
     ) -> bool:
         """False if it failed on the way."""
 
+    async def topic_ids(self, topics: Collection[str]) -> Mapping[str, bytes]: ...
+
     async def dead_letter(self, record: Record, reason: str) -> None: ...
 
 
@@ -42,7 +44,7 @@ class Outbox:
     """
 
     def __init__(
-        self, log: Log, tasks: asyncio.TaskGroup, on_refusal: Callable[[bytes, str], None]
+        self, log: Log, tasks: asyncio.TaskGroup, on_refusal: Callable[[Event, RefusedError], None]
     ) -> None:
         self._log, self._tasks, self._on_refusal = log, tasks, on_refusal
         self._pending: dict[Partition, Pending] = {}
@@ -59,18 +61,21 @@ class Outbox:
         pending.callbacks.append(then)
 
     async def _drain(self, partition: Partition, pending: Pending) -> None:
+        most = None
         while pending.events:
-            count, value = encode(pending.events)
-            events, callbacks = pending.events[:count], pending.callbacks[:count]
-            del pending.events[:count], pending.callbacks[:count]
+            count, value = encode(pending.events[:most])
             try:
                 offset = await self._log.append(*partition, value)
             except RefusedError as error:
-                for event in events:
-                    self._on_refusal(event.request_id, f"its events cannot be sent: {error}")
+                if isinstance(error, OversizeError) and count > 1:
+                    most = count // 2
+                    continue
+                for event in pending.events[:count]:
+                    self._on_refusal(event, error)
             else:
-                for then in filter(None, callbacks):
+                for then in filter(None, pending.callbacks[:count]):
                     then(offset)
+            del pending.events[:count], pending.callbacks[:count]
         del self._pending[partition]
 
 

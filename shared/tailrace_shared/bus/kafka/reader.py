@@ -32,12 +32,17 @@ async def poll(consumer: Any) -> list[Record]:
     return [record for records in fetched.values() for record in records]
 
 
-async def bounds(connection: Connection, partitions: Iterable[Partition]) -> dict[Partition, range]:
+async def spans_of(consumer: Any, partitions: Iterable[Partition]) -> dict[Partition, range]:
     """The offsets that each partition holds."""
     wanted = [TopicPartition(*partition) for partition in partitions]
-    async with connection.consumer() as consumer:
-        starts, ends = await consumer.beginning_offsets(wanted), await consumer.end_offsets(wanted)
+    starts = await consumer.beginning_offsets(wanted)
+    ends = await consumer.end_offsets(wanted)
     return {Partition(*each): range(starts[each], ends[each]) for each in wanted}
+
+
+async def bounds(connection: Connection, partitions: Iterable[Partition]) -> dict[Partition, range]:
+    async with connection.consumer() as consumer:
+        return await spans_of(consumer, partitions)
 
 
 async def read_spans(
@@ -56,21 +61,6 @@ async def read_spans(
                     accept(record)
                     if record.offset >= span.stop - 1:
                         del left[partition]
-
-
-async def follow(
-    connection: Connection, offsets: dict[Partition, int], accept: Callable[[Record], None]
-) -> None:
-    """Read for ever, through any outage. `offsets` always holds the next one of each partition."""
-
-    async def read() -> None:
-        async with reading(connection, offsets) as consumer:
-            while True:
-                for record in await poll(consumer):
-                    offsets[Partition(record.topic, record.partition)] = record.offset + 1
-                    accept(record)
-
-    await connection.keep_trying(read)
 
 
 def messages(kind: type[Versioned], record: Record) -> Iterator[Versioned]:

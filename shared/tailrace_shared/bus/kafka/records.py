@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from tailrace_shared.events import FORMAT_VERSION
+from tailrace_shared.events import CONTINUATION_VERSION, FORMAT_VERSION
 from tailrace_shared.v1.events_pb2 import Control, EventBatch, Request
 
 Versioned = TypeVar("Versioned", Control, EventBatch, Request)
@@ -36,6 +36,10 @@ class RefusedError(Exception):
     """Kafka will never take a record, however often it is sent. The message says why."""
 
 
+class OversizeError(RefusedError):
+    """The record is larger than its topic allows."""
+
+
 def parse(kind: type[Versioned], value: bytes | None) -> Versioned:
     if not value:
         raise MalformedError("the record is empty")
@@ -43,8 +47,9 @@ def parse(kind: type[Versioned], value: bytes | None) -> Versioned:
         message = kind.FromString(value)
     except DecodeError:
         raise MalformedError(f"the record is not a tailrace.v1.{kind.__name__}") from None
-    if not 1 <= message.version <= FORMAT_VERSION:
+    latest = CONTINUATION_VERSION if kind is Request else FORMAT_VERSION
+    if not 1 <= message.version <= latest:
         raise MalformedError(
-            f"the record has format version {message.version}; this release reads {FORMAT_VERSION}"
+            f"the record has format version {message.version}; this release reads up to {latest}"
         )
     return message

@@ -1,23 +1,27 @@
 """Finds out how far the earlier owners of a request came."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tailrace_shared.bus.kafka.outbox import Log
 from tailrace_shared.bus.kafka.reader import messages
 from tailrace_shared.bus.kafka.records import Partition, Record
 from tailrace_shared.events import HistoryFold
-from tailrace_shared.v1.events_pb2 import EventBatch
+from tailrace_shared.v1.events_pb2 import EventBatch, Position
 
 
 @dataclass(slots=True)
 class Search:
     """A request's stretch of its reply partition, up to and with the new owner's fence."""
 
-    partition: Partition
+    reply: Position
     span: range
-    found: HistoryFold = field(default_factory=HistoryFold)
-    expired: bool = False
+    found: HistoryFold
+    expired: bool = False  # Kafka no longer has all of the stretch
+
+    @property
+    def partition(self) -> Partition:
+        return Partition(self.reply.topic, self.reply.partition)
 
 
 async def search(log: Log, searches: Mapping[bytes, Search]) -> bool:
@@ -39,6 +43,8 @@ async def search(log: Log, searches: Mapping[bytes, Search]) -> bool:
 
     if not await log.read(spans, accept):
         return False
+    ids = await log.topic_ids({partition.topic for partition in spans})
     for each in searches.values():
-        each.expired = oldest[each.partition] > each.span.start
+        was_deleted = each.reply.topic_id not in (b"", ids.get(each.reply.topic))
+        each.expired = was_deleted or oldest[each.partition] > each.span.start
     return True

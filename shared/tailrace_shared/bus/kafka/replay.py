@@ -1,6 +1,7 @@
 """Reads a resumable call back from its topics, on any gateway."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
 from aiokafka.errors import OffsetOutOfRangeError
@@ -9,6 +10,7 @@ from tailrace_shared.bus.kafka import reader
 from tailrace_shared.bus.kafka.connection import RETRY_SECONDS, TRANSIENT, Connection
 from tailrace_shared.bus.kafka.records import Partition, Record
 from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.bus.kafka.watch import TopicWatch
 from tailrace_shared.errors import ExpiredStreamError, UnavailableError, UnknownStreamError
 from tailrace_shared.events import now_ms
 from tailrace_shared.v1.events_pb2 import Event, EventBatch, Position, Request
@@ -17,12 +19,12 @@ from tailrace_shared.v1.events_pb2 import Event, EventBatch, Position, Request
 async def lookup(connection: Connection, topics: Topics, position: Position) -> Request:
     if connection.names.kind(position.topic) != "requests":
         raise UnknownStreamError
-    known = await topics.describe()
 
     async def held(place: Position) -> range:
         """The offsets from `place` on, or ExpiredStreamError."""
         partition = Partition(place.topic, place.partition)
-        if place.topic not in known or place.partition >= known[place.topic].partitions:
+        info = (await topics.describe([place.topic])).get(place.topic)
+        if not info or place.partition >= info.partitions or place.topic_id not in (b"", info.id):
             raise ExpiredStreamError
         span = (await reader.bounds(connection, [partition]))[partition]
         if place.offset < span.start:
@@ -39,7 +41,23 @@ async def lookup(connection: Connection, topics: Topics, position: Position) -> 
     raise UnknownStreamError
 
 
-async def replay(connection: Connection, request: Request) -> AsyncGenerator[Sequence[Event], None]:
+async def replay(
+    connection: Connection, watch: TopicWatch, request: Request
+) -> AsyncGenerator[Sequence[Event], None]:
+    topic = request.reply.topic
+    with watch.observing(topic):
+        deletions = watch.deletions[topic]
+        async with contextlib.aclosing(read_events(connection, request)) as batches:
+            async for events in batches:
+                if watch.deletions[topic] != deletions:
+                    raise ExpiredStreamError
+                yield events
+
+
+async def read_events(
+    connection: Connection, request: Request
+) -> AsyncGenerator[Sequence[Event], None]:
+    """An empty batch follows each poll, so that the caller can stop a read that finds nothing."""
     partition = Partition(request.reply.topic, request.reply.partition)
     offsets = {partition: request.reply.offset}
     while True:
@@ -50,6 +68,7 @@ async def replay(connection: Connection, request: Request) -> AsyncGenerator[Seq
                         offsets[partition] = record.offset + 1
                         for batch in reader.messages(EventBatch, record):
                             yield batch.events
+                    yield ()
                     if now_ms() > request.deadline_ms:
                         spans = await reader.bounds(connection, [partition])
                         if offsets[partition] >= spans[partition].stop:

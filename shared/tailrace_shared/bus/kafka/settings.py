@@ -27,6 +27,13 @@ class KafkaSettings(Settings):
     replication_factor: int | None = setting(
         None, "Replicas of new topics. Default: 3, or as many as there are brokers.", least=1
     )
+    kafka_max_message_bytes: int = setting(
+        8 << 20,
+        "max.message.bytes of new topics. The default is the most that managed services allow.",
+        least=64 << 10,
+        most=1 << 30,
+        size=True,
+    )
     kafka_session_timeout: float = setting(
         6.0, "Seconds of silence after which a service's work goes to others.", least=1, most=300
     )
@@ -81,4 +88,15 @@ class ReplySettings(Settings):
 class IntakeSettings(Settings):
     read_ahead: int = setting(
         1024, "Most requests, and most jobs, that an engine holds. The rest wait in Kafka.", least=1
+    )
+    look_ahead_bytes: int = setting(
+        256 << 20,
+        "Size of the waiting requests that a full engine reads, to find those of other tenants.",
+        least=0,
+        size=True,
+    )
+    handover_timeout: float = setting(
+        30.0,
+        "Seconds that a request which this engine cannot serve waits for an engine that can.",
+        least=0,
     )

@@ -7,20 +7,18 @@ from typing import Any
 
 import structlog
 from aiokafka import errors
-from aiokafka.admin import NewTopic
+from aiokafka.admin import NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from tailrace_shared.bus.kafka.connection import (
-    FRAMING_BYTES,
-    MAX_RECORD_BYTES,
-    Connection,
-    TopicError,
-)
+from tailrace_shared.bus.kafka import metadata
+from tailrace_shared.bus.kafka.connection import Connection, TopicError
+from tailrace_shared.bus.kafka.metadata import TopicInfo
 from tailrace_shared.bus.kafka.names import SHARED
 from tailrace_shared.settings import LifetimeSettings
 
 log = structlog.get_logger()
 
+CONTROL_PARTITIONS = 2
 SHARED_REPLY_PARTITIONS = 4
 PIPELINE_PARTITIONS = 8
 SHORTEST_SEGMENT_MS = 60_000
@@ -34,23 +32,17 @@ class TopicSpec:
     transient: bool = True  # kept for a request's lifetime; others as long as the broker likes
 
 
-@dataclass(frozen=True)
-class TopicInfo:
-    partitions: int
-    replicas: int
-
-
 class Topics:
     def __init__(self, connection: Connection, lifetime: LifetimeSettings) -> None:
         self._connection, self._names = connection, connection.names
         self._retention_ms = round(lifetime.retention * 1000)
-        self._wanted: set[TopicSpec] = set()
+        self._replicas = 0
 
     def for_models(self, model_keys: Iterable[str]) -> list[TopicSpec]:
         names, partitions = self._names, self._connection.settings.request_partitions
         queues = [names.requests(key, jobs=jobs) for key in model_keys for jobs in (False, True)]
         return [
-            TopicSpec(names.control, 2),
+            TopicSpec(names.control, CONTROL_PARTITIONS),
             TopicSpec(names.dead_letters, 1, transient=False),
             *(TopicSpec(name, partitions) for name in queues),
         ]
@@ -68,6 +60,10 @@ class Topics:
         names = jobs_topic, self._names.results
         return [TopicSpec(name, PIPELINE_PARTITIONS, transient=False) for name in names]
 
+    def for_waiting(self, jobs_topic: str, model_name: str) -> TopicSpec:
+        name = self._names.waiting(jobs_topic, model_name)
+        return TopicSpec(name, PIPELINE_PARTITIONS, transient=False)
+
     async def describe(self, names: Collection[str] | None = None) -> dict[str, TopicInfo]:
         """Those of `names` that exist, or every topic."""
         async with self._connection.admin() as admin:
@@ -83,20 +79,28 @@ class Topics:
                 dict.fromkeys(self._connection.settings.brokers + found)
             )
             existing = await describe(admin, {*names, self._names.control})
+            if control := existing.get(self._names.control):
+                self._replicas = control.replicas
             if missing := [spec for spec in specs if spec.name not in existing]:
                 # A cluster with a broker down must not get topics with fewer replicas.
-                control = existing.get(self._names.control)
-                replicas = control.replicas if control else min(3, len(brokers))
-                await self._create(admin, missing, replicas)
+                await self._create(admin, missing, self._replicas or min(3, len(brokers)))
                 async with asyncio.timeout(30):
                     while not names <= (existing := await describe(admin, names)).keys():  # noqa: ASYNC110
                         await asyncio.sleep(0.02)
-        self._wanted.update(specs)
         return existing
 
-    async def restore(self) -> None:
-        """Create again what a broker that lost its data no longer has."""
-        await self.ensure(list(self._wanted))
+    async def grow_control(self) -> None:
+        """A broker that creates topics by itself gives it one partition, and it needs two."""
+        name = self._names.control
+        async with self._connection.admin() as admin:
+            try:
+                await admin.create_partitions({name: NewPartitions(CONTROL_PARTITIONS)})
+            except errors.InvalidPartitionsError:
+                pass  # another service was quicker
+            except errors.BrokerResponseError as error:
+                raise TopicError(
+                    f"the topic {name} needs {CONTROL_PARTITIONS} partitions ({error})"
+                ) from error
 
     async def delete(self, names: list[str]) -> None:
         async with self._connection.admin() as admin:
@@ -105,27 +109,31 @@ class Topics:
             if code and errors.for_code(code) not in ABSENT:
                 raise TopicError(f"cannot delete {name}: {errors.for_code(code).message}")
 
+    async def max_message_bytes(self, name: str) -> int | None:
+        """None if this service may not read the topic's settings."""
+        return (await self._read_setting([name], "max.message.bytes")).get(name)
+
     async def warn_of_short_retention(self, specs: Iterable[TopicSpec]) -> None:
-        resources = [
-            ConfigResource(ConfigResourceType.TOPIC, spec.name, {"retention.ms": None})
-            for spec in specs
-            if spec.transient
-        ]
-        async with self._connection.admin() as admin:
-            [response] = await admin.describe_configs(resources)
-        for *_, topic, entries in response.resources:
-            if entries and 0 <= int(entries[0][1]) < self._retention_ms:
+        names = [spec.name for spec in specs if spec.transient]
+        for topic, retention_ms in (await self._read_setting(names, "retention.ms")).items():
+            if 0 <= retention_ms < self._retention_ms:
                 log.warning(
                     "a topic is kept for less than --max-request-time plus --resume-window",
                     topic=topic,
-                    retention_ms=int(entries[0][1]),
+                    retention_ms=retention_ms,
                     needed_ms=self._retention_ms,
                 )
+
+    async def _read_setting(self, names: Iterable[str], key: str) -> dict[str, int]:
+        resources = [ConfigResource(ConfigResourceType.TOPIC, name, {key: None}) for name in names]
+        async with self._connection.admin() as admin:
+            [response] = await admin.describe_configs(resources)
+        return {topic: int(entries[0][1]) for *_, topic, entries in response.resources if entries}
 
     async def _create(self, admin: Any, specs: list[TopicSpec], replicas: int) -> None:
         replicas = self._connection.settings.replication_factor or replicas
         common = {
-            "max.message.bytes": MAX_RECORD_BYTES + 2 * FRAMING_BYTES,
+            "max.message.bytes": self._connection.settings.kafka_max_message_bytes,
             "min.insync.replicas": 2 if replicas >= 3 else 1,
         }
         # Only closed segments are deleted, and these hold users' text.
@@ -146,12 +154,7 @@ class Topics:
 
 
 async def describe(admin: Any, names: Collection[str] | None) -> dict[str, TopicInfo]:
-    found = {}
-    # Asking by name would make a broker with auto-creation on create them, with its defaults.
-    for topic in await admin.describe_topics(None):
-        if (partitions := topic["partitions"]) and (names is None or topic["topic"] in names):
-            found[topic["topic"]] = TopicInfo(len(partitions), len(partitions[0]["replicas"]))
-    return found
+    return await metadata.describe(admin._send_request, names)
 
 
 def address_of(broker: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """An operator's work on a deployment's topics. Each method returns the lines to print."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from tailrace_shared.bus.kafka import control, reader
 from tailrace_shared.bus.kafka.connection import Connection
@@ -29,12 +29,15 @@ class Upkeep:
         ]
 
     async def create(
-        self, model_keys: Sequence[str], replies: ReplySettings, jobs_topic: str | None
+        self, models: Mapping[str, str], replies: ReplySettings, jobs_topic: str | None
     ) -> list[str]:
+        """`models` has each model's key, by its name."""
         topics = self._topics
+        jobs_topic = jobs_topic or self._names.jobs
         specs = [
-            *topics.for_models(model_keys),
-            *topics.for_pipelines(jobs_topic or self._names.jobs),
+            *topics.for_models(models.values()),
+            *topics.for_pipelines(jobs_topic),
+            *(topics.for_waiting(jobs_topic, name) for name in models),
             *topics.for_replies(str(replies.gateway_id), [SHARED, *range(replies.pool_size)]),
         ]
         existing = await topics.describe()

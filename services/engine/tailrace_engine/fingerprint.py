@@ -1,0 +1,78 @@
+"""Tells apart engines whose model has the same name, config and tokenizer, but other answers."""
+
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from tailrace_engine.settings import EngineSettings
+from tailrace_shared.checkpoint import Checkpoint, fetch_adapter, read_json
+
+# Hashing all the weights would be slow, so each tensor gives so many pieces, evenly spaced.
+PIECES = 16
+PIECE_BYTES = 1024
+DTYPES = {"float32": "F32", "float": "F32", "float16": "F16", "half": "F16", "bfloat16": "BF16"}
+EMBEDDER_FILES = "modules.json", "*sentence*.json", "*_Pooling/config.json", "*_Dense/config.json"
+
+
+class Fingerprints(NamedTuple):
+    base: str
+    adapters: dict[str, str]  # of the base with each adapter, by its name
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+    size: int
+    sample: str
+
+
+def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprints:
+    """The same from the hub and from a folder, however the weights are split into files."""
+    tensors = sorted(each for path in checkpoint.weight_files() for each in read_tensors(path))
+    sizes = Counter[str]()
+    for tensor in tensors:
+        sizes[tensor.dtype] += tensor.size
+    dtype = DTYPES.get(settings.dtype) or max(sizes, key=sizes.__getitem__)
+    modules = [
+        json.loads(path.read_bytes())
+        for pattern in (EMBEDDER_FILES if checkpoint.embeds else ())
+        for path in sorted(checkpoint.folder.glob(pattern))
+    ]
+    rounds_cache = settings.kv_cache_dtype.startswith("fp8")
+    base = short_hash([tensors, dtype, settings.quantization, rounds_cache, modules])
+    adapters = {
+        name: short_hash([base, describe_adapter(fetch_adapter(source))])
+        for name, source in settings.adapters.items()
+    }
+    return Fingerprints(base, adapters)
+
+
+def describe_adapter(folder: Path) -> object:
+    config = read_json(folder / "adapter_config.json")
+    return config, sorted(read_tensors(folder / "adapter_model.safetensors"))
+
+
+def read_tensors(path: Path) -> list[Tensor]:
+    """A safetensors file is a header's length, the header, and the data."""
+    tensors = []
+    with path.open("rb", buffering=0) as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        data_start = file.tell()
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            size = end - start
+            length = min(PIECE_BYTES, size)
+            sample = hashlib.sha256()
+            for index in range(PIECES):
+                file.seek(data_start + start + (size - length) * index // (PIECES - 1))
+                sample.update(file.read(length))
+            tensors.append(Tensor(name, entry["dtype"], entry["shape"], size, sample.hexdigest()))
+    return tensors
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
