@@ -1,7 +1,9 @@
 """Grammars as the gateway writes them and as the engine follows them."""
 
+import asyncio
 import json
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,8 +37,13 @@ def encode(tiny):
     return find(tiny).load_tokenizer().encode
 
 
+async def build(chat=None, tenant="", **wanted):
+    options = Options(structured_outputs=wanted or None)
+    return await build_grammar(options, chat, LimitSettings(), tenant)
+
+
 def grammar_of(chat=None, **wanted):
-    return build_grammar(Options(structured_outputs=wanted or None), chat, LimitSettings())
+    return asyncio.run(build(chat, **wanted))
 
 
 def masks_along(matcher, tokens):
@@ -92,6 +99,24 @@ def test_a_long_gbnf_text_is_converted_outside_the_gateway(monkeypatch):
     assert grammar_of(grammar=text) == want
     with pytest.raises(RequestError, match=r"Expected '\)'"):
         grammar_of(grammar=text + "(")
+
+
+async def test_long_grammars_hold_up_no_short_one_and_no_other_tenant(monkeypatch):
+    def run_apart(task, text):
+        if "held" in text:
+            release.wait(120)
+        return ""
+
+    release = threading.Event()
+    monkeypatch.setattr(grammar_check, "run_apart", run_apart)
+    long = "a" * grammar_check.SHORT_TO_CHECK
+    held = asyncio.gather(*(build(regex=f"held {number} {long}") for number in range(40)))
+    await asyncio.sleep(0)
+    for _ in range(3):
+        assert await build(regex="a")
+        assert await build(tenant="other", regex=long)
+    release.set()
+    assert all(await held)
 
 
 def test_a_slow_token_is_consumed_without_the_gil(compile_grammar, encode):

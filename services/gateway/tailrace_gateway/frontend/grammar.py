@@ -1,12 +1,13 @@
 """Structured outputs and forced tool calls, as llguidance grammars."""
 
+import asyncio
 import json
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
 
 from tailrace_gateway.frontend.chat import Chat, Function, Tool
-from tailrace_gateway.frontend.grammar_check import problem_with, to_lark
+from tailrace_gateway.frontend.grammar_check import check_grammar, convert_grammar
 from tailrace_gateway.frontend.limits import check_depth
 from tailrace_gateway.frontend.options import Options, StructuredOutputs
 from tailrace_gateway.settings import LimitSettings
@@ -22,17 +23,22 @@ def forces_a_call(chat: Chat | None) -> bool:
     return bool(chat and chat.tool_choice not in ("none", "auto"))
 
 
-def build_grammar(options: Options, chat: Chat | None, limits: LimitSettings) -> str:
-    """A checked grammar. It may take seconds, with the interpreter released."""
+async def build_grammar(
+    options: Options, chat: Chat | None, limits: LimitSettings, tenant: str
+) -> str:
+    """A checked grammar. It may take seconds."""
     wanted = options.structured_outputs or StructuredOutputs()
     param = "tools" if forces_a_call(chat) else wanted.origin
     try:
         if chat and forces_a_call(chat):
-            grammar = tool_grammar(chat)
+            grammar = await asyncio.to_thread(tool_grammar, chat)
         else:
-            grammar = output_grammar(wanted, limits)
+            grammar = await asyncio.to_thread(output_grammar, wanted, limits)
+            if wanted.grammar is not None:
+                check_length(grammar)
+                grammar = await convert_grammar(grammar, tenant)
         check_length(grammar)
-        if grammar and (problem := problem_with(grammar)):
+        if grammar and (problem := await check_grammar(grammar, tenant)):
             raise ValueError(problem)
     except (ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())[:500]
@@ -62,10 +68,7 @@ def output_grammar(wanted: StructuredOutputs, limits: LimitSettings) -> str:
         # As one terminal the labels cost the parser one item, where a rule would cost one each.
         labels = " | ".join(map(literal, wanted.choice))
         return grammar_from("lark", f"start: LABEL\nLABEL: {labels}")
-    if wanted.grammar is None:
-        return ""
-    check_length(wanted.grammar)
-    return to_lark(wanted.grammar)
+    return wanted.grammar or ""
 
 
 def tool_grammar(chat: Chat) -> str:

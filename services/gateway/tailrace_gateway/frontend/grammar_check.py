@@ -5,6 +5,7 @@ would end the gateway. Its reader of GBNF holds the GIL, for a time that grows w
 the text's length.
 """
 
+import asyncio
 import functools
 import json
 import resource
@@ -20,6 +21,7 @@ SHORT_TO_CHECK = 8192  # too few characters to spell a dangerous chain
 SHORT_TO_CONVERT = 1024
 SMALL_STACK = 1 << 20  # what passes here has room to spare in an engine
 SECONDS = 20
+PROCESSES_FOR_A_TENANT = 4
 
 TASKS: dict[str, Callable[[str], str]] = {
     "check": LLMatcher.validate_grammar,
@@ -27,9 +29,26 @@ TASKS: dict[str, Callable[[str], str]] = {
 }
 
 
+async def convert_grammar(text: str, tenant: str) -> str:
+    """From Lark or GBNF to Lark. Raises ValueError if it cannot be done."""
+    threads = threads_of(tenant) if len(text) > SHORT_TO_CONVERT else None
+    return await asyncio.get_running_loop().run_in_executor(threads, to_lark, text)
+
+
+async def check_grammar(grammar: str, tenant: str) -> str:
+    """What is wrong with a grammar, if anything."""
+    threads = threads_of(tenant) if len(grammar) > SHORT_TO_CHECK else None
+    return await asyncio.get_running_loop().run_in_executor(threads, problem_with, grammar)
+
+
+@functools.lru_cache(256)
+def threads_of(_tenant: str) -> ThreadPoolExecutor:
+    """They wait for a tenant's processes. The loop's own threads stay free for short work."""
+    return ThreadPoolExecutor(PROCESSES_FOR_A_TENANT)
+
+
 @functools.lru_cache(64)
 def to_lark(text: str) -> str:
-    """Takes Lark or GBNF. Raises ValueError if it cannot be converted."""
     return TASKS["convert"](text) if len(text) <= SHORT_TO_CONVERT else run_apart("convert", text)
 
 

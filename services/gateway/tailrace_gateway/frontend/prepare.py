@@ -1,6 +1,5 @@
 """Resolves a caller's prompts and options into checked requests."""
 
-import asyncio
 import os
 import random
 import time
@@ -147,7 +146,7 @@ class Preparation:
         """The caller's value, else the model's, else the neutral one."""
         options, card, tokenizer, grammar = self.options, self.card, self.model.tokenizer, ""
         if options.structured_outputs or forces_a_call(self.chat):
-            grammar = await asyncio.to_thread(build_grammar, options, self.chat, limits)
+            grammar = await build_grammar(options, self.chat, limits, self.caller.tenant)
         eos = () if options.ignore_eos and not grammar else card.eos_token_ids
         echoed = options.logprobs if options.echo else None
         sampling = SamplingParams(
