@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from tests.support import kafka
 from tests.support.deployment import Deployment, connect, frozen
@@ -68,6 +69,14 @@ async def midstream(fleet, chunks=20):
     assert [reader.outcome for reader in readers] == fleet.outcomes
 
 
+async def test_new_topics_fit_the_cap_of_managed_services(fleet):
+    async with kafka.admin(fleet.broker) as admin:
+        resource = ConfigResource(ConfigResourceType.TOPIC, fleet.pipeline.jobs)
+        [response] = await admin.describe_configs([resource])
+    settings = {entry[0]: entry[1] for entry in response.resources[0][-1]}
+    assert settings["max.message.bytes"] == "8388608"
+
+
 async def test_a_jobs_topic_that_is_made_again_is_read_from_its_start(fleet):
     await fleet.pipeline.spread(before := names("before", 400))
     await fleet.pipeline.answers(before)
@@ -105,6 +114,22 @@ async def test_a_commit_beyond_the_end_of_the_log_skips_no_job(fleet):
     with fleet.deployment.gateway("--jobs-topic", topic) as gateway:
         await pipeline.answers(skipped)
         assert "the log ends before the committed offset" in gateway.output
+
+
+async def test_a_gateway_that_cannot_make_a_topic_again_turns_unready_and_says_why(fleet):
+    jobs, replies = f"{fleet.prefix}-own", f"{fleet.prefix}.replies.h.shared"
+    for topic in jobs, replies:
+        await kafka.create_topic(fleet.broker, topic)
+    flags = "--gateway-id=h", "--reply-topics=shared", "--jobs-topic", jobs
+    with fleet.deployment.gateway(*flags, "--replication-factor=3") as gateway:
+        api = connect(gateway, 1)
+        for topic in jobs, replies:
+            await kafka.delete_topics(fleet.broker, topic)
+            await until(lambda: api.http.get("/health").status_code == 503, 20)
+            assert f"cannot create the topic {topic}" in api.http.get("/health").text
+            await kafka.create_topic(fleet.broker, topic)
+            await until(lambda: api.http.get("/health").status_code == 200, 20)
+        assert api.ask(prompt="a")
 
 
 async def test_new_partitions_are_read(fleet):
@@ -153,7 +178,7 @@ async def test_a_topic_that_refuses_records_makes_the_gateway_unready_and_loses_
     await until(lambda: fleet.api.http.get("/health").status_code == 200, 20)
 
 
-@pytest.mark.parametrize("kind", ["replies", "requests", "control"])
+@pytest.mark.parametrize("kind", ["replies.g", "requests", "control"])
 async def test_streams_go_on_and_the_next_call_works_when_a_topic_is_deleted(fleet, kind):
     topics = await topics_of(fleet, kind)
     async with reports_loss(fleet, topics[0]), midstream(fleet):
@@ -162,7 +187,7 @@ async def test_streams_go_on_and_the_next_call_works_when_a_topic_is_deleted(fle
     assert await topics_of(fleet, kind) == topics
 
 
-@pytest.mark.parametrize("kind", ["replies", "requests", "control"])
+@pytest.mark.parametrize("kind", ["replies.g", "requests", "control"])
 async def test_a_topic_is_made_again_at_once_with_one_partition(fleet, kind):
     async with midstream(fleet):
         for topic in await topics_of(fleet, kind):
@@ -173,7 +198,7 @@ async def test_a_topic_is_made_again_at_once_with_one_partition(fleet, kind):
     await until(lambda: fleet.api.load()[:2] == (0, 0), 10)  # so cancels arrive too
 
 
-@pytest.mark.parametrize(("kind", "reader"), [("replies", "gateway"), ("requests", "engine")])
+@pytest.mark.parametrize(("kind", "reader"), [("replies.g", "gateway"), ("requests", "engine")])
 async def test_records_that_are_deleted_unread_are_made_again(fleet, kind, reader):
     with contextlib.ExitStack() as thaw:
         if reader == "engine":
@@ -191,10 +216,18 @@ async def test_records_that_are_deleted_unread_are_made_again(fleet, kind, reade
 async def test_a_stream_whose_events_were_deleted_cannot_be_resumed(fleet):
     async with client() as http:
         await (reader := Reader(BODIES[1] | {"resumable": True})).start(http, fleet.api.url, 5)
-        for topic in await topics_of(fleet, "replies"):
+        for topic in await topics_of(fleet, "replies.g"):
             await make_again(fleet, topic, 1)
         await asyncio.wait_for(reader.resume(http, fleet.api.url), 20)
     assert reader.error["code"] == 410
+
+
+async def test_events_are_split_to_fit_their_topic_and_one_too_large_gets_413(fleet):
+    for topic in await topics_of(fleet, "replies.g"):
+        await make_again(fleet, topic, 1, max_message_bytes=1000)
+    assert len(fleet.api.ask(prompt="a", n=64)["choices"]) == 64
+    response = fleet.api.post(prompt=[7] * 400, prompt_logprobs=0)
+    assert (response.status_code, "output cannot be sent" in response.text) == (413, True)
 
 
 async def test_a_request_too_large_for_its_topic_gets_413_and_others_go_on(fleet):
