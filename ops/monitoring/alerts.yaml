@@ -1,8 +1,10 @@
+# A deployment is a Prometheus job. Other servers have vllm: series too, so those are picked by
+# the job's name: tailrace in compose, and NAMESPACE/tailrace in Kubernetes.
 groups:
   - name: tailrace
     rules:
       - alert: TailraceNoEngine
-        expr: absent(vllm:num_requests_running)
+        expr: count by (job) (tailrace:tasks) unless count by (job) (vllm:num_requests_running) or absent(tailrace:tasks)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -19,25 +21,25 @@ groups:
         annotations:
           summary: A topic was deleted, or lost unread records. The service's log names it.
       - alert: TailraceErrors
-        expr: sum(rate(tailrace:calls_total{status=~"5.."}[5m])) / sum(rate(tailrace:calls_total[5m])) > 0.02
+        expr: sum by (job) (rate(tailrace:calls_total{status=~"5.."}[5m])) / sum by (job) (rate(tailrace:calls_total[5m])) > 0.02
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: More than 2% of calls fail on the server's side.
       - alert: TailraceNoProgress
-        expr: vllm:num_requests_running > 0 and rate(vllm:generation_tokens_total[3m]) == 0
+        expr: vllm:num_requests_running{job=~"(.+/)?tailrace"} > 0 and rate(vllm:generation_tokens_total{job=~"(.+/)?tailrace"}[3m]) == 0
         for: 3m
         labels: {severity: critical}
         annotations:
           summary: An engine has requests and makes no tokens.
       - alert: TailraceSlowQueue
-        expr: histogram_quantile(0.95, sum by (le, model_name) (rate(vllm:time_to_first_token_seconds_bucket[5m]))) > 10
+        expr: histogram_quantile(0.95, sum by (job, le, model_name) (rate(vllm:time_to_first_token_seconds_bucket{job=~"(.+/)?tailrace"}[5m]))) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: First tokens are late. Add engines, unless the wait is that of jobs.
       - alert: TailracePreemptions
-        expr: rate(vllm:num_preemptions_total[5m]) > 1
+        expr: rate(vllm:num_preemptions_total{job=~"(.+/)?tailrace"}[5m]) > 1
         for: 10m
         labels: {severity: warning}
         annotations:

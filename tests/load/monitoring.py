@@ -39,7 +39,11 @@ def main(folder, stack):
     stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
 
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    left = {target["expr"] for panel in panels for target in panel["targets"]}
+    left = {
+        target["expr"].replace("$job", "tailrace")
+        for panel in panels
+        for target in panel["targets"]
+    }
     count = len(left)
 
     def answered():
