@@ -129,7 +129,7 @@ class KafkaGatewayBus:
         self._check_link()
         try:
             async with patience(ANSWER_SECONDS):
-                request = await replay.lookup(self._connection, self._topics, position)
+                request = await replay.lookup(self._connection, position)
         except TRANSIENT as error:
             raise UnavailableError(await self._connection.report(error)) from error
         # Kafka deletes whole segments, some time after it may.

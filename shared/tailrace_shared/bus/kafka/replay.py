@@ -4,40 +4,45 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
+from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
 from tailrace_shared.bus.kafka import reader
 from tailrace_shared.bus.kafka.connection import RETRY_SECONDS, TRANSIENT, Connection
-from tailrace_shared.bus.kafka.records import Partition, Record
-from tailrace_shared.bus.kafka.topics import Topics
+from tailrace_shared.bus.kafka.records import Partition
+from tailrace_shared.bus.kafka.topics import describe
 from tailrace_shared.bus.kafka.watch import TopicWatch
 from tailrace_shared.errors import ExpiredStreamError, UnavailableError, UnknownStreamError
 from tailrace_shared.events import now_ms
 from tailrace_shared.v1.events_pb2 import Event, EventBatch, Position, Request
 
 
-async def lookup(connection: Connection, topics: Topics, position: Position) -> Request:
+async def lookup(connection: Connection, position: Position) -> Request:
+    """Makes only two clients, since all the streams of a dead gateway are resumed at once."""
     if connection.names.kind(position.topic) != "requests":
         raise UnknownStreamError
+    async with connection.admin() as admin, connection.consumer(fetch_max_wait_ms=10) as consumer:
 
-    async def held(place: Position) -> range:
-        """The offsets from `place` on, or ExpiredStreamError."""
-        partition = Partition(place.topic, place.partition)
-        info = (await topics.describe([place.topic])).get(place.topic)
-        if not info or place.partition >= info.partitions or place.topic_id not in (b"", info.id):
-            raise ExpiredStreamError
-        span = (await reader.bounds(connection, [partition]))[partition]
-        if place.offset < span.start:
-            raise ExpiredStreamError
-        return range(place.offset, span.stop)
+        async def held(place: Position) -> range:
+            """The offsets from `place` on, or ExpiredStreamError."""
+            info = (await describe(admin, [place.topic])).get(place.topic)
+            if not info or place.partition >= info.partitions:
+                raise ExpiredStreamError
+            partition = Partition(place.topic, place.partition)
+            span = (await reader.spans_of(consumer, [partition]))[partition]
+            if place.offset < span.start or place.topic_id not in (b"", info.id):
+                raise ExpiredStreamError
+            return range(place.offset, span.stop)
 
-    records: list[Record] = []
-    spans = {Partition(position.topic, position.partition): (await held(position))[:1]}
-    await reader.read_spans(connection, spans, records.append)
-    for record in records:
-        for request in reader.messages(Request, record):
-            await held(request.reply)
-            return request
+        if await held(position):
+            partition = TopicPartition(position.topic, position.partition)
+            consumer.assign([partition])
+            consumer.seek(partition, position.offset)
+            record = await consumer.getone()
+            consumer.pause(partition)
+            for request in reader.messages(Request, record):
+                await held(request.reply)
+                return request
     raise UnknownStreamError
 
 
