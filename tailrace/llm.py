@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from tailrace.embedded import Embedded
 from tailrace.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -16,15 +15,16 @@ from tailrace.outputs import (
     Logprob,
     RequestOutput,
 )
+from tailrace.runtime.embedded import Embedded
 from tailrace.sampling_params import SamplingParams
+from tailrace_gateway.apis.openai.logprobs import ranked
+from tailrace_gateway.apis.openai.requests import CompletionBody
+from tailrace_gateway.apis.openai.responses import tool_call
 from tailrace_gateway.frontend.call import Call, Caller
-from tailrace_gateway.frontend.chat import Chat
-from tailrace_gateway.frontend.delta import Delta
-from tailrace_gateway.frontend.options import EmbeddingOptions, Options
-from tailrace_gateway.frontend.prompts import Source
-from tailrace_gateway.openai_api.logprobs import ranked
-from tailrace_gateway.openai_api.requests import CompletionBody
-from tailrace_gateway.openai_api.responses import tool_call
+from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.options import EmbeddingOptions, Options
+from tailrace_gateway.frontend.input.prompts import Source
+from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1.events_pb2 import Score
 

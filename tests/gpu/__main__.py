@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
+from tailrace_engine.core.build import build_core
 from tailrace_engine.messages import Add, Sampling
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.startup import build_core
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.reference import ReferenceOps
 from tests.gpu import engine, kernels, shapes, speed

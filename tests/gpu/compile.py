@@ -12,9 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from tailrace_engine.gpu import worst_step
-from tailrace_engine.runner import ModelRunner
-from tailrace_engine.scheduler import Limits
+from tailrace_engine.runner.gpu_memory import worst_step
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.scheduler.scheduler import Limits
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Norm
 from tests.gpu.shapes import config, random_model

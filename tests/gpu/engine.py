@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from tailrace_engine.core import Core
+from tailrace_engine.core.loop import Core
 from tailrace_engine.messages import Abort, Add, Sampling
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.runner import ModelRunner
-from tailrace_engine.scheduler import Limits, Scheduler
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.scheduler.scheduler import Limits, Scheduler
 from tests.support.checkpoints import VOCAB, find
 from tests.support.engines import random_tokens
 

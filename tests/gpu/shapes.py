@@ -3,8 +3,8 @@
 import torch
 import transformers
 
+from tailrace_engine.loading.layer_loader import Assembler
 from tailrace_engine.models import llama
-from tailrace_engine.models.assembler import Assembler
 
 EIGHT_B = {
     "vocab_size": 128256,

@@ -7,10 +7,10 @@ import torch
 import transformers
 from torch.nn import functional
 
-from tailrace_engine.core import Core
+from tailrace_engine.core.loop import Core
 from tailrace_engine.messages import Add, Sampling
-from tailrace_engine.runner import ModelRunner
-from tailrace_engine.scheduler import Limits, Scheduler
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.scheduler.scheduler import Limits, Scheduler
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Attention, Batch
 from tests.gpu.shapes import random_model

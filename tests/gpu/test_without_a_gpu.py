@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from tailrace_engine import gpu
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.runner import ModelRunner
-from tailrace_engine.scheduler import Limits
+from tailrace_engine.runner import gpu_memory
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.scheduler.scheduler import Limits
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.gpu import graphs
@@ -84,26 +84,26 @@ def card(monkeypatch):
 
 def test_what_a_card_lacks_is_named(card):
     with pytest.raises(StartupError, match=r"--tensor-parallel-size 2 .* 1 can be seen"):
-        gpu.check_count(2)
+        gpu_memory.check_count(2)
     with pytest.raises(
         StartupError, match=r"needs compute capability 8\.9.*7\.5.*--kv-cache-dtype"
     ):
-        gpu.check_dtype("--kv-cache-dtype", torch.float8_e4m3fn)
-    gpu.check_dtype("--dtype", torch.float16)
+        gpu_memory.check_dtype("--kv-cache-dtype", torch.float8_e4m3fn)
+    gpu_memory.check_dtype("--dtype", torch.float16)
 
 
 def test_the_pool_gets_what_a_worst_step_leaves(card, tiny):
     model, limits = load_model(find(tiny), CpuOps(1), max_model_len=64), Limits(1, 16, 7, 50)
-    assert sum(chunk.size for chunk in gpu.worst_step(limits, 64).chunks) == 50
+    assert sum(chunk.size for chunk in gpu_memory.worst_step(limits, 64).chunks) == 50
 
     def pool(share):
         def make(limits, length):
             return ModelRunner(model, limits, length, torch.float16)
 
         settings = EngineSettings(gpu_memory_utilization=share)
-        return gpu.measure_pool(model, make, limits, settings, free_at_start=15 * GIB)
+        return gpu_memory.measure_pool(model, make, limits, settings, free_at_start=15 * GIB)
 
-    assert (pool(0.5), pool(1)) == (3 * GIB, 10 * GIB - gpu.MARGIN_BYTES)
+    assert (pool(0.5), pool(1)) == (3 * GIB, 10 * GIB - gpu_memory.MARGIN_BYTES)
     with pytest.raises(
         StartupError, match=r"take 5\.0 GiB.*--gpu-memory-utilization 0.25 allows 4"
     ):

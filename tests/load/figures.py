@@ -10,9 +10,9 @@ import psutil
 
 from tailrace import LLM, SamplingParams
 from tailrace.bench.workloads import WORKLOADS
-from tailrace_engine.core import Core
+from tailrace_engine.core.loop import Core
 from tailrace_engine.messages import Add, Sampling
-from tailrace_engine.scheduler import Limits, Scheduler
+from tailrace_engine.scheduler.scheduler import Limits, Scheduler
 from tests.support.api import Api
 from tests.support.fakes import FakeRunner
 from tests.support.processes import Service
@@ -70,8 +70,8 @@ def scheduling():
 
 def speculation():
     """The rows that `chat` computes, with and without it."""
+    from tailrace_engine.core.build import build_core
     from tailrace_engine.settings import EngineSettings
-    from tailrace_engine.startup import build_core
     from tests.support.checkpoints import find
 
     chat = WORKLOADS["chat"]

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 
 import torch
 
-from tailrace_engine.core import Core
+from tailrace_engine.core.loop import Core
 from tailrace_engine.messages import Sampling
-from tailrace_engine.plan import Admission, Blocks, Chunk, StepPlan
-from tailrace_engine.runner import ModelRunner
-from tailrace_engine.scheduler import Limits, Scheduler
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.scheduler.plan import Admission, Blocks, Chunk, StepPlan
+from tailrace_engine.scheduler.scheduler import Limits, Scheduler
 
 
 def random_tokens(count, vocab, seed=0):

@@ -4,10 +4,10 @@ import os
 import time
 from dataclasses import dataclass
 
-from tailrace_engine.core import Core
+from tailrace_engine.core.loop import Core
 from tailrace_engine.messages import Capacity, Score
-from tailrace_engine.plan import Drawn
-from tailrace_engine.scheduler import Limits, Scheduler
+from tailrace_engine.scheduler.plan import Drawn
+from tailrace_engine.scheduler.scheduler import Limits, Scheduler
 
 # A request with one of these seeds does this to the core when its third token is due.
 CRASH_SEED, HANG_SEED = 666, 777

@@ -3,7 +3,7 @@
 import sys
 
 from tailrace import cli
-from tailrace_engine import launch
+from tailrace_engine.worker import launch
 from tests.support.fakes import FakeCoreFactory, PacedCoreFactory
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from ops.kafka.cluster import free_ports
-from tailrace_gateway.frontend.options import Options
+from tailrace_gateway.frontend.input.options import Options
 from tailrace_shared.v1 import inference_pb2 as pb
 from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
 from tests.support.api import Api, text_of

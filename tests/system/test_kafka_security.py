@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from ops.kafka.cluster import Cluster, free_ports
-from tailrace_shared.bus.kafka.connection import Connection
+from tailrace_shared.bus.kafka.client.connection import Connection
 from tailrace_shared.bus.kafka.settings import KafkaSettings
 from tests.support import certificates
 from tests.support.deployment import connect, launcher

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from tailrace_engine.drafter import Speculation
+from tailrace_engine.speculation.ngram import Speculation
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, setting
 

@@ -7,7 +7,7 @@ from typing import Generic
 import torch
 from torch import Tensor, distributed
 
-from tailrace_engine.models.shard import Shard
+from tailrace_engine.layers.shard import Shard
 from tailrace_kernels.ops import Attention, Batch, Norm, Ops, Packed
 
 

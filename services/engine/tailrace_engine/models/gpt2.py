@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from tailrace_engine.models.assembler import Assembler, Part
+from tailrace_engine.loading.layer_loader import Assembler, Part
+from tailrace_engine.loading.weights import progress
 from tailrace_engine.models.decoder import Decoder, Layer
-from tailrace_engine.models.weights import progress
 from tailrace_kernels.ops import Attention, Norm, Packed
 from tailrace_shared.errors import StartupError
 

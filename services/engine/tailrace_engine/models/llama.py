@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tailrace_engine.models.assembler import Assembler, Part
+from tailrace_engine.layers.rope import check_rope, rope_table
+from tailrace_engine.loading.layer_loader import Assembler, Part
+from tailrace_engine.loading.weights import progress
 from tailrace_engine.models.decoder import Decoder, Layer
-from tailrace_engine.models.rope import check_rope, rope_table
-from tailrace_engine.models.weights import progress
 from tailrace_kernels.ops import Attention, Norm, Packed
 from tailrace_shared.errors import StartupError
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from tailrace_engine.models import gpt2, identity, llama
-from tailrace_engine.models.assembler import Assembler
-from tailrace_engine.models.config_keys import check_keys, ignored_keys
+from tailrace_engine.layers.shard import Shard
+from tailrace_engine.loading import identity
+from tailrace_engine.loading.adapters import Adapters
+from tailrace_engine.loading.config_keys import check_keys, ignored_keys
+from tailrace_engine.loading.layer_loader import Assembler
+from tailrace_engine.loading.weights import Weights
+from tailrace_engine.models import gpt2, llama
 from tailrace_engine.models.decoder import Decoder
-from tailrace_engine.models.lora import Adapters
-from tailrace_engine.models.shard import Shard
-from tailrace_engine.models.weights import Weights
 from tailrace_kernels.ops import Ops, Packed
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line

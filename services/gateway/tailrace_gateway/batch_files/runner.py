@@ -7,12 +7,12 @@ from collections import deque
 
 from tqdm import tqdm
 
+from tailrace_gateway.apis.openai.batch import Ticket, read_line, run_line
+from tailrace_gateway.apis.openai.encoding import Json
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.source import Line, Source
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.openai_api.batch import Ticket, read_line, run_line
-from tailrace_gateway.openai_api.encoding import Json
 from tailrace_shared.errors import RequestError
 
 WINDOW_LINES, WINDOW_BYTES = 1024, 16 << 20

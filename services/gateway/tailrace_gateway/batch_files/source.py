@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from tailrace_gateway.openai_api.batch import read_line
+from tailrace_gateway.apis.openai.batch import read_line
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 PADDING = " \t\r\n\f\v\ufeff\xa0\x00\x1a"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.frontend.choice import Decoding
+from tailrace_gateway.frontend.output.detokenizer import Decoding
 from tailrace_shared.v1.events_pb2 import Request
 
 

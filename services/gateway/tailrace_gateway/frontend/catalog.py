@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import structlog
 
+from tailrace_gateway.frontend.output.parsers.tool_calls import SIGNS_IN_TEMPLATES
 from tailrace_gateway.frontend.tokenizer import Tokenizer
-from tailrace_gateway.frontend.tool_calls import SIGNS_IN_TEMPLATES
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.checkpoint import Checkpoint

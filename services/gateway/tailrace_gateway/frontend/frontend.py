@@ -13,12 +13,12 @@ from prometheus_client import CollectorRegistry
 from tailrace_gateway.frontend.admission import Admission, Reservation
 from tailrace_gateway.frontend.call import Call, Caller
 from tailrace_gateway.frontend.catalog import SHUTTING_DOWN, Catalog, Model
-from tailrace_gateway.frontend.chat import Chat
-from tailrace_gateway.frontend.limits import check_counts
-from tailrace_gateway.frontend.observer import GatewayMetrics, Observation
-from tailrace_gateway.frontend.options import Options
-from tailrace_gateway.frontend.prepare import Preparation
-from tailrace_gateway.frontend.prompts import Source
+from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.limits import check_counts
+from tailrace_gateway.frontend.input.options import Options
+from tailrace_gateway.frontend.input.prepare import Preparation
+from tailrace_gateway.frontend.input.prompts import Source
+from tailrace_gateway.frontend.metrics import GatewayMetrics, Observation
 from tailrace_gateway.frontend.resume import (
     context_of,
     format_stream_id,

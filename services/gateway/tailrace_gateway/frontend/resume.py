@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from tailrace_gateway.frontend.call import Call, Presentation
 from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.frontend.choice import Decoding
+from tailrace_gateway.frontend.output.detokenizer import Decoding
 from tailrace_shared.errors import RequestError, UnknownStreamError
 from tailrace_shared.events import FORMAT_VERSION, ID_BYTES
 from tailrace_shared.v1.events_pb2 import Position, Request, StreamId

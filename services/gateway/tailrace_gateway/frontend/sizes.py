@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from tailrace_gateway.frontend.call import Call, Presentation
-from tailrace_gateway.frontend.delta import Delta
+from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_shared.v1.events_pb2 import SamplingParams
 
 # As JSON in a response.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from tailrace_gateway.frontend.call import Call
-from tailrace_gateway.frontend.choice import ChoiceDecoder
 from tailrace_gateway.frontend.continuation import continuation
-from tailrace_gateway.frontend.delta import Delta, Wholes
+from tailrace_gateway.frontend.output.delta import Delta, Wholes
+from tailrace_gateway.frontend.output.detokenizer import ChoiceDecoder
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.events import ABRUPT, Fold, expired, now_ms

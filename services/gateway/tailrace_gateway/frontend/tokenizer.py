@@ -5,9 +5,9 @@ import json
 import re
 from collections.abc import Sequence
 
-from tailrace_gateway.frontend.chat import Chat
-from tailrace_gateway.frontend.sentences import SentenceFrame
-from tailrace_gateway.frontend.templates import ChatTemplates, read_template
+from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.sentences import SentenceFrame
+from tailrace_gateway.frontend.input.templates import ChatTemplates, read_template
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.sentence_config import SentenceConfig
 

@@ -8,9 +8,9 @@ from grpc import StatusCode
 
 from tailrace_gateway.frontend.budget import Claim
 from tailrace_gateway.frontend.call import Call
-from tailrace_gateway.frontend.delta import Delta
+from tailrace_gateway.frontend.output.delta import Delta
+from tailrace_gateway.frontend.output.usage import Usage
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST, Stream
-from tailrace_gateway.frontend.usage import Usage
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1.inference_pb2 import GenerateResponse
 

@@ -9,18 +9,18 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.apis.openai.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
 from tailrace_gateway.frontend.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.call import Caller
-from tailrace_gateway.frontend.chat import Chat
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.limits import check_depth, check_size
-from tailrace_gateway.frontend.long_texts import detokenize
-from tailrace_gateway.frontend.options import Body
-from tailrace_gateway.frontend.prompts import tokenize
+from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.limits import check_depth, check_size
+from tailrace_gateway.frontend.input.long_texts import detokenize
+from tailrace_gateway.frontend.input.options import Body
+from tailrace_gateway.frontend.input.prompts import tokenize
 from tailrace_gateway.frontend.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.stream import cancelled
 from tailrace_gateway.http.responses import GenerationResponse, json_response
-from tailrace_gateway.openai_api.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
 from tailrace_shared.errors import RequestError
 from tailrace_shared.validation import check_token_ids
 

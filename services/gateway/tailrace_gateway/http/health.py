@@ -1,7 +1,7 @@
 """What a gateway's /health says."""
 
+from tailrace_gateway.apis.openai.encoding import Json
 from tailrace_gateway.frontend.catalog import Catalog, Model
-from tailrace_gateway.openai_api.encoding import Json
 from tailrace_shared.errors import UnavailableError
 
 

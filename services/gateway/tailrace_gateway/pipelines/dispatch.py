@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 from http import HTTPStatus
 
+from tailrace_gateway.apis.openai.batch import Ticket, run_line
+from tailrace_gateway.apis.openai.encoding import Json
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST
-from tailrace_gateway.openai_api.batch import Ticket, run_line
-from tailrace_gateway.openai_api.encoding import Json
 from tailrace_gateway.pipelines.job import Job, Reply
 from tailrace_gateway.pipelines.waiting import WaitingTopics
-from tailrace_shared.bus.kafka.work_queue import Item
+from tailrace_shared.bus.kafka.queue.work_queue import Item
 from tailrace_shared.errors import RequestError, UnavailableError
 
 RETRY_SECONDS = 0.5

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from tailrace_gateway.openai_api.batch import Ticket
-from tailrace_gateway.openai_api.encoding import Json
+from tailrace_gateway.apis.openai.batch import Ticket
+from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.records import VERSION_HEADER, Headers, Record
-from tailrace_shared.bus.kafka.writer import Writer
 from tailrace_shared.errors import RequestError
 
 ORIGIN_HEADER = "tailrace-origin"

@@ -4,10 +4,10 @@ import asyncio
 import math
 import time
 
-from tailrace_shared.bus.kafka.connection import Connection
+from tailrace_shared.bus.kafka.client.connection import Connection
+from tailrace_shared.bus.kafka.client.topics import Topics
 from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
 from tailrace_shared.bus.kafka.records import Headers
-from tailrace_shared.bus.kafka.topics import Topics
 from tailrace_shared.errors import RequestError
 
 HEADER = "reply-topic"

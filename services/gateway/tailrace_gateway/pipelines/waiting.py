@@ -9,10 +9,10 @@ import structlog
 
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.pipelines.job import Job
-from tailrace_shared.bus.kafka.connection import TRANSIENT
+from tailrace_shared.bus.kafka.client.connection import TRANSIENT
+from tailrace_shared.bus.kafka.client.watch import TopicWatch
+from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.records import OversizeError
-from tailrace_shared.bus.kafka.watch import TopicWatch
-from tailrace_shared.bus.kafka.writer import Writer
 from tailrace_shared.errors import first_line
 
 log = structlog.get_logger()

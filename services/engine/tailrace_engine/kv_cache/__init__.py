@@ -1,0 +1,1 @@
+"""The bookkeeping of the paged KV cache. The tensors belong to the runner."""

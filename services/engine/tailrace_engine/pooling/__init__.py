@@ -1,0 +1,1 @@
+"""Embedding models, which pool hidden states and generate nothing."""

@@ -1,0 +1,112 @@
+"""Has Transformers load the encoder of a sentence-transformers model, and checks what it loaded."""
+
+import logging
+import re
+from typing import Any
+
+import torch
+import transformers
+
+from tailrace_engine.loading import identity
+from tailrace_engine.loading.weights import some_of
+from tailrace_shared.checkpoint import Checkpoint, read_json
+from tailrace_shared.errors import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+# sentence-transformers runs only the encoder of these encoder-decoders, and the whole of BART.
+ENCODER_CLASSES = {
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+    "longt5": "LongT5EncoderModel",
+}
+RUN_WHOLE = ("bart", "mbart", "plbart", "mvp", "led")
+# Heads for other tasks and saved buffers. The last hidden state depends on none of them.
+UNUSED = re.compile(
+    r"""
+    (\w+\.)?(
+        pooler | cls | (pre_)?classifier | classification_head | score | linear | qa_outputs
+        | (generator_)?lm_head | head | decoder | vocab_(transform|layer_norm|projector)
+        | ((lm|mask|generator|discriminator)_)?predictions | sop_classifier
+    )\..*
+    | final_logits_bias | (.*\.)?(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias)
+    """,
+    re.VERBOSE,
+)
+POOLER = re.compile(r"pooler(_activation)?\..*")
+
+
+def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    raw = read_json(checkpoint.folder / "config.json")
+    kind = str(raw.get("model_type"))
+    if not checkpoint.trust_remote_code:
+        check_needs_no_code(raw, kind)
+    identity.check_no_adapter(checkpoint)
+    checkpoint.weight_files()
+    loader = getattr(transformers, ENCODER_CLASSES.get(kind, "AutoModel"))
+    try:
+        loaded = loader.from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            trust_remote_code=checkpoint.trust_remote_code,
+            output_loading_info=True,
+        )
+    except Exception as error:  # a model's own code may raise anything
+        raise StartupError(f"cannot load {checkpoint.source}: {first_line(error)}") from error
+    if isinstance(loaded, tuple):
+        model, loading = loaded
+        check_tensors(loading)
+    else:
+        model = loaded
+        log.warning("The model's own code loads its tensors, so Tailrace cannot check them.")
+    if model.config.is_encoder_decoder and kind not in (*ENCODER_CLASSES, *RUN_WHOLE):
+        raise StartupError(
+            f"the encoder-decoder {kind} is not supported: use one of "
+            f"{', '.join([*ENCODER_CLASSES, *RUN_WHOLE])}, or an encoder"
+        )
+    return model.eval()
+
+
+def check_needs_no_code(raw: dict[str, Any], kind: str) -> None:
+    references = identity.custom_code(raw, "AutoModel")
+    for reference in references:
+        if not identity.is_copy_of_transformers(reference, kind):
+            raise StartupError(
+                f"auto_map in config.json names custom code ({reference}): pass "
+                "--trust-remote-code if you trust it"
+            )
+    identity.warn_of_unused_code(references)
+
+
+def check_tensors(loading: dict[str, Any]) -> None:
+    """Transformers fills a missing tensor at random, and drops one that it has no place for."""
+    if missing := sorted(name for name in loading["missing_keys"] if not POOLER.fullmatch(name)):
+        raise StartupError(f"the checkpoint lacks {some_of(missing)}: check that it is complete")
+    if unread := sorted(name for name in loading["unexpected_keys"] if not UNUSED.fullmatch(name)):
+        raise StartupError(
+            f"the checkpoint has {some_of(unread)}, which the model of config.json does not read: "
+            "check that the two belong together"
+        )
+
+
+def trained_context(model: Any) -> int | None:
+    """None for a model that has only relative positions, as T5 does."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    table = position_table(model)
+    if table is not None and table.padding_idx is not None:
+        # RoBERTa and its kin count positions from the one after the padding's.
+        return int(positions - table.padding_idx - 1)
+    return int(positions)
+
+
+def position_table(model: Any) -> torch.nn.Embedding | None:
+    """A model that has one fails on a position past its end."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Embedding) and re.search(
+            r"(^|\.)(position_embeddings?|embed_positions|wpe)$", name
+        ):
+            return module
+    return None

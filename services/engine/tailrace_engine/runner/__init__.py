@@ -1,0 +1,1 @@
+"""Turns a step's plan into tensors, and runs the model on them."""

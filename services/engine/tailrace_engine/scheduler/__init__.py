@@ -1,0 +1,1 @@
+"""Decides which tokens each step computes. It holds no tensors."""

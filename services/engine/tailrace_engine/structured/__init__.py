@@ -1,0 +1,1 @@
+"""Structured output: masks that keep a request within its grammar and off its bad words."""

@@ -1,0 +1,68 @@
+"""The model card that an engine publishes."""
+
+from pathlib import Path
+from typing import Any
+
+from tailrace_engine.loading.generation_config import (
+    from_model_config,
+    sampling_defaults,
+    warn_of_unapplied,
+)
+from tailrace_engine.messages import Capacity
+from tailrace_engine.settings import EngineSettings
+from tailrace_shared.checkpoint import Checkpoint, read_json
+from tailrace_shared.errors import StartupError
+from tailrace_shared.settings import flag
+from tailrace_shared.v1.events_pb2 import ModelCard, SamplingDefaults
+
+GENERATION_CONFIG = "generation_config.json"
+
+
+def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
+    """All of the card that is known before the model loads."""
+    for name in settings.adapters.keys() & checkpoint.names:
+        raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
+    for name in "lora_modules", "quantization", "speculative_config":
+        if checkpoint.embeds and getattr(settings, name):
+            raise StartupError(f"{flag(name)} does not apply to an embedding model")
+    if checkpoint.embeds and settings.tensor_parallel_size > 1:
+        raise StartupError("--tensor-parallel-size does not apply to an embedding model")
+    model_config = read_json(checkpoint.folder / "config.json")
+    own = {} if checkpoint.embeds else checkpoint.optional_config(GENERATION_CONFIG)
+    if own is None:
+        own = from_model_config(model_config)
+    if settings.generation_config == "auto":
+        chosen = own
+    elif settings.generation_config == "vllm":
+        chosen = {}
+    else:
+        chosen = read_json(Path(settings.generation_config) / GENERATION_CONFIG)
+    context = model_config.get("max_position_embeddings") or model_config.get("n_positions")
+    warn_of_unapplied(chosen, context)
+    configs = model_config, own, chosen
+    try:
+        return ModelCard(
+            key=checkpoint.key(),
+            names=checkpoint.names,
+            adapters=settings.adapters,
+            embeds=checkpoint.embeds,
+            eos_token_ids=sorted({token for config in configs for token in eos_ids(config)}),
+            defaults=SamplingDefaults(**sampling_defaults(chosen)),
+        )
+    except (TypeError, ValueError) as error:
+        raise StartupError(
+            f"{GENERATION_CONFIG} has a bad value ({error}): "
+            "mend it or pass --generation-config vllm"
+        ) from error
+
+
+def complete_card(draft: ModelCard, capacity: Capacity) -> ModelCard:
+    card = ModelCard(max_model_len=capacity.max_model_len, vocab_size=capacity.vocab_size)
+    card.MergeFrom(draft)
+    card.eos_token_ids[:] = [token for token in draft.eos_token_ids if 0 <= token < card.vocab_size]
+    return card
+
+
+def eos_ids(config: dict[str, Any]) -> list[int]:
+    ids = config.get("eos_token_id")
+    return [ids] if isinstance(ids, int) else ids or []

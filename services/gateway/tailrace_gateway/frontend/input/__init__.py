@@ -1,0 +1,1 @@
+"""From a caller's prompts and options to checked requests of token ids."""

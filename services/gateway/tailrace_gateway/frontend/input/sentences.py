@@ -1,0 +1,51 @@
+"""What sentence-transformers puts around a text before it embeds it."""
+
+from typing import Any
+
+from tailrace_gateway.frontend.input.content_forms import as_parts
+from tailrace_gateway.frontend.input.templates import ChatTemplates
+from tailrace_shared.errors import RequestError, StartupError
+from tailrace_shared.sentence_config import SentenceConfig
+
+
+class SentenceFrame:
+    def __init__(self, config: SentenceConfig, templates: ChatTemplates) -> None:
+        self._config = config
+        self._templates = templates
+        self.is_chat = config.message_format is not None
+        try:
+            self._empty = self.around("")
+        except RequestError as error:
+            raise StartupError(
+                f"modality_config embeds each text as a message, but {error.message}"
+            ) from error
+
+    def __str__(self) -> str:
+        return self._empty
+
+    def around(self, text: str) -> str:
+        prompt = self._config.prompt
+        if not self.is_chat:
+            return prompt + text
+        messages = [self._message("system", prompt)] if prompt else []
+        messages.append(self._message("user", text))
+        return self._templates.apply(messages, **self._config.template_arguments)
+
+    def closing(self, backend: Any) -> list[int]:
+        """The tokens that the template puts after any text."""
+        if not self.is_chat:
+            return []
+        one, other = (
+            backend.encode(self.around(text), add_special_tokens=False).ids for text in ("a", "b c")
+        )
+        closing: list[int] = []
+        while one and other and one[-1] == other.pop():
+            closing.insert(0, one.pop())
+        return closing
+
+    def _message(self, role: str, text: str) -> dict[str, Any]:
+        if self._config.message_format == "flat":
+            return {"role": role, "content": text}
+        if self._config.message_format == "structured":
+            return {"role": role, "content": as_parts([text])}
+        return {"role": role, "content": self._templates.forms()[role].content(text)}

@@ -1,0 +1,114 @@
+"""Turns a conversation into a prompt with the model's chat templates."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.content_forms import ContentForms, Conversation
+from tailrace_shared.errors import RequestError, StartupError, first_line
+
+# Arguments of apply_chat_template itself, which a caller's template variables must not reach.
+RESERVED = frozenset(
+    [
+        "self",
+        "conversation",
+        "conversations",
+        "messages",
+        "tools",
+        "documents",
+        "chat_template",
+        "tokenize",
+        "padding",
+        "truncation",
+        "max_length",
+        "return_tensors",
+        "return_dict",
+        "return_assistant_tokens_mask",
+        "tokenizer_kwargs",
+        "add_generation_prompt",
+        "continue_final_message",
+    ]
+)
+DEFAULT = "default"
+TOOL_USE = "tool_use"
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+
+
+class ChatTemplates:
+    """As in Transformers, a chat with tools takes the template named tool_use if there is one."""
+
+    def __init__(self, tokenizer: Any, override: str | None) -> None:
+        self._tokenizer = tokenizer
+        own = override or tokenizer.chat_template or {}
+        named = own if isinstance(own, dict) else {DEFAULT: own}
+        self._sources = {name: named[name] for name in (DEFAULT, TOOL_USE) if name in named}
+        self._forms = {
+            with_tools: ContentForms(
+                partial(self.apply, tools=[PROBE_TOOL] if with_tools else None)
+            )
+            for with_tools in (False, True)
+        }
+
+    @property
+    def source(self) -> str:
+        return "\n".join(self._sources.values())
+
+    def forms(self, *, with_tools: bool = False) -> ContentForms:
+        return self._forms[with_tools]
+
+    def render(self, chat: Chat) -> str:
+        if reserved := RESERVED & chat.chat_template_kwargs.keys():
+            raise RequestError(
+                f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs"
+            )
+        if chat.add_generation_prompt and chat.continue_final_message:
+            raise RequestError(
+                "add_generation_prompt and continue_final_message cannot both be true",
+                "continue_final_message",
+            )
+        opens_reply = chat.add_generation_prompt is not False and not chat.continue_final_message
+        forms = self.forms(with_tools=bool(chat.tools))
+        return self.apply(
+            [message.for_template(forms) for message in chat.messages],
+            tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
+            add_generation_prompt=opens_reply,
+            continue_final_message=chat.continue_final_message,
+            **chat.chat_template_kwargs,
+        )
+
+    def apply(self, conversation: Conversation, /, **arguments: Any) -> str:
+        name = TOOL_USE if arguments.get("tools") and TOOL_USE in self._sources else DEFAULT
+        if name not in self._sources:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, or serve it with "
+                "--chat-template",
+                "messages",
+            )
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                conversation, chat_template=self._sources[name], tokenize=False, **arguments
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(
+                f"the chat template refused the messages: {first_line(error)}", "messages"
+            ) from error
+        return text
+
+
+def read_template(template: str | None) -> str | None:
+    if template is None or "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(
+            f"--chat-template must be a Jinja template or a UTF-8 file that holds one ({error})"
+        ) from error

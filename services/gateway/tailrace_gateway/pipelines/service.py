@@ -1,0 +1,135 @@
+"""Runs the jobs topic's records. A job is done once its result or dead letter is stored."""
+
+import asyncio
+import contextlib
+
+from tailrace_gateway.apis.openai.batch import Ticket, read_line
+from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.input.limits import check_size
+from tailrace_gateway.pipelines.dispatch import Dispatcher
+from tailrace_gateway.pipelines.job import Job, Reply
+from tailrace_gateway.pipelines.replies import ReplyTopics
+from tailrace_gateway.pipelines.waiting import WaitingTopics
+from tailrace_gateway.settings import PipelineSettings
+from tailrace_shared.bus.kafka.client.connection import Connection
+from tailrace_shared.bus.kafka.client.watch import TopicWatch
+from tailrace_shared.bus.kafka.client.writer import Writer
+from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
+from tailrace_shared.bus.kafka.queue.consumer import consume
+from tailrace_shared.bus.kafka.queue.work_queue import Item, WorkQueue
+from tailrace_shared.bus.kafka.records import OversizeError, RefusedError
+from tailrace_shared.errors import RequestError, StartupError, TooLargeError
+
+FLUSH_SECONDS = 1
+
+
+def jobs_topic(connection: Connection, settings: PipelineSettings) -> str:
+    topic = settings.jobs_topic or connection.names.jobs
+    if not LEGAL_TOPIC.fullmatch(topic) or topic == connection.names.results:
+        raise StartupError(f"--jobs-topic must be a legal topic name of its own, not {topic!r}")
+    return topic
+
+
+class Pipelines:
+    def __init__(
+        self,
+        frontend: Frontend,
+        connection: Connection,
+        watch: TopicWatch,
+        settings: PipelineSettings,
+    ) -> None:
+        self._frontend = frontend
+        self._connection = connection
+        self._watch = watch
+        self._settings = settings
+        self._topic = jobs_topic(connection, settings)
+        prefix = settings.reply_topic_prefix or connection.names.results
+        self._reply_topics = ReplyTopics(connection, watch.topics, prefix, self._topic)
+        self._writer = Writer(connection, watch)
+        self._waiting = WaitingTopics(watch, self._writer, self._topic, frontend.catalog.models)
+        self._dispatcher = Dispatcher(frontend, self._waiting, settings.max_open_jobs)
+        self._queues: list[WorkQueue] = []
+        self._running: dict[Item, asyncio.Task[None]] = {}
+
+    @property
+    def backlog(self) -> int:
+        return sum(queue.backlog for queue in self._queues)
+
+    @property
+    def problem(self) -> str | None:
+        """Why jobs cannot end until an operator mends a topic."""
+        names = self._connection.names
+        topics = self._topic, names.results, names.dead_letters, *self._waiting.names
+        return self._watch.problem(topics)
+
+    async def run(self) -> None:
+        """Until cancelled. Open jobs then go to another gateway, which starts them again."""
+        specs = self._watch.topics.for_pipelines(self._topic)
+        await self._connection.keep_trying(lambda: self._watch.keep(specs))
+        async with contextlib.aclosing(self._writer), asyncio.TaskGroup() as self._tasks:
+            group = self._connection.names.jobs_group(self._topic)
+            capacity = self._settings.max_open_jobs * len(self._frontend.catalog.models)
+            self._tasks.create_task(self._consume(self._topic, group, capacity))
+            for topic in self._waiting.names:
+                self._tasks.create_task(self._consume_waiting(topic))
+            try:
+                await asyncio.Future()
+            finally:
+                for queue in self._queues:
+                    queue.stop_taking()
+                for task in self._running.values():
+                    task.cancel()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(FLUSH_SECONDS):
+                        for queue in self._queues:
+                            await queue.flush()
+
+    def begin(self, item: Item) -> None:
+        self._running[item] = self._tasks.create_task(self._work(item))
+
+    def confirm(self, item: Item) -> None:
+        """A job that is redelivered starts again, so nothing waits for this."""
+
+    def abandon(self, item: Item) -> None:
+        self._running.pop(item).cancel()
+
+    def orphan(self, item: Item) -> None:
+        """It runs on, as this gateway has the only copy."""
+
+    async def _consume(self, topic: str, group: str, capacity: int) -> None:
+        queue = WorkQueue(self, capacity)
+        self._queues.append(queue)
+        await consume(self._connection, self._watch.topics, topic, group, queue)
+
+    async def _consume_waiting(self, topic: str) -> None:
+        with self._watch.observing(topic):
+            await self._watch.until(lambda: topic in self._watch.present)
+            await self._connection.keep_trying(lambda: self._waiting.keep(topic))
+        await self._consume(topic, topic, self._settings.max_open_jobs)
+
+    async def _work(self, item: Item) -> None:
+        record = item.record
+        try:
+            has_waited = record.topic != self._topic
+            record = job = Job.read(record, item.generation, has_waited=has_waited)
+            await self._answer(item, job)
+        except RequestError as error:
+            await self._writer.dead_letter(record, error.message)
+        except RefusedError as error:
+            await self._writer.dead_letter(record, f"its result cannot be sent: {error}")
+        self._running.pop(item, None)
+        item.close()
+
+    async def _answer(self, item: Item, job: Job) -> None:
+        """Raises RequestError or RefusedError if not even an error result can be written."""
+        check_size(len(job.value or b""), self._frontend.limits)
+        custom_id, line = read_line(job.value)
+        ticket = Ticket(custom_id, job.digest)
+        reply = Reply(self._writer, await self._reply_topics.resolve(job.headers), job, ticket)
+        try:
+            if response := await self._dispatcher.run(item, job, ticket, line, reply):
+                await reply.send(ticket.result(response))
+        except RequestError as error:
+            await reply.send(ticket.failure(error))
+        except OversizeError as error:
+            await reply.send(ticket.failure(TooLargeError(f"the result cannot be sent: {error}")))

@@ -1,0 +1,1 @@
+"""Connects to Kafka, and reads, writes and manages its topics."""

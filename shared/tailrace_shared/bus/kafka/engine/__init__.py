@@ -1,0 +1,1 @@
+"""An engine's end of the Kafka bus."""

@@ -1,0 +1,52 @@
+"""What an engine knows of the model's other engines, and how it passes a request to one."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from tailrace_shared.bus.kafka.client import reader
+from tailrace_shared.bus.kafka.client.connection import RETRY_SECONDS, TRANSIENT
+from tailrace_shared.bus.kafka.client.timeout import patience
+from tailrace_shared.bus.kafka.client.writer import Writer
+from tailrace_shared.bus.kafka.records import Record, RefusedError
+from tailrace_shared.bus.kafka.routing import Router
+from tailrace_shared.v1.events_pb2 import Control, Request
+
+ANSWER_SECONDS = 5
+
+
+class KafkaPeers:
+    def __init__(self, engine_id: str, model_key: str, writer: Writer, timeout: float) -> None:
+        self.handovers = 0
+        self._engine_id = engine_id
+        self._model_key = model_key
+        self._writer = writer
+        self._timeout = timeout
+        self._router = Router()
+
+    def on_status(self, record: Record) -> None:
+        for message in reader.messages(Control, record):
+            if message.engine.engine_id == self._engine_id:
+                self._router.beats += 1
+            elif message.engine.card.key == self._model_key:
+                self._router.update(message.engine)
+
+    def all_have(self, feature: str) -> bool:
+        return all(feature in engine.status.card.features for engine in self._router.live())
+
+    async def hand_over(self, topic: str, request: Request, is_wanted: Callable[[], bool]) -> bool:
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + self._timeout
+        while is_wanted():
+            partition = self._router.partition(self._model_key, [request])
+            if partition is not None:
+                with contextlib.suppress(*TRANSIENT, RefusedError):
+                    async with patience(ANSWER_SECONDS):
+                        value = request.SerializeToString()
+                        await (await self._writer.enqueue(topic, partition, value))
+                    self.handovers += 1
+                    return True
+            if loop.time() >= give_up_at:
+                break
+            await asyncio.sleep(RETRY_SECONDS)
+        return False

@@ -1,0 +1,1 @@
+"""A work queue on a consumer group, whose records may finish in any order."""

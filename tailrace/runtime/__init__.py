@@ -1,0 +1,1 @@
+"""Wires gateways, engines and buses into running services."""

@@ -1,0 +1,390 @@
+"""The real work queue, relay and fold, around a broker and engines that fail on a seeded schedule.
+
+Each owner of a request makes different tokens, so two answers spliced together would show. Engines
+differ in their weights, adapters and contexts, and topics are deleted, truncated and grown.
+"""
+
+import asyncio
+import random
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+import pytest
+
+from tailrace_gateway.frontend.continuation import continuation
+from tailrace_shared.bus.kafka.engine.bus import tenant_of
+from tailrace_shared.bus.kafka.engine.failover import Relay
+from tailrace_shared.bus.kafka.names import Names
+from tailrace_shared.bus.kafka.queue.offsets import Commit
+from tailrace_shared.bus.kafka.queue.work_queue import Sharing, WorkQueue
+from tailrace_shared.events import Fold, cancelled_event
+from tailrace_shared.fleet import FEATURES, shortfall
+from tailrace_shared.v1 import events_pb2 as pb
+
+REPLIES, LENGTH, FAULTY_TURNS = "p.replies.g.0", 6, 900
+SITUATIONS = [
+    "zombie",
+    "kept",
+    "continued",
+    "handed over",
+    "overtaken",
+    "orphan",
+    "truncated",
+    "sent again",
+]
+KINDS = [
+    {"fingerprint": "1", "max_model_len": 100},
+    {"fingerprint": "1", "max_model_len": 10},
+    {"fingerprint": "2", "max_model_len": 100, "adapter_fingerprints": {"sql": "3"}},
+]
+
+
+def record(topic, partition, offset, value):
+    return SimpleNamespace(
+        topic=topic, partition=partition, offset=offset, value=value, timestamp=offset
+    )
+
+
+def token(before, weights, salt):
+    """Names the tokens that it follows, the weights that made it, and who made it."""
+    return hash(tuple(before)) % 10**6 * 1000 + int(weights) * 100 + salt
+
+
+class Call:
+    """What a gateway does for one request: fold its events, and send it again if they are lost."""
+
+    def __init__(self, world, request):
+        self.world, self.tokens, self.fingerprint, self.final = world, [], "", None
+        self.was_cancelled = False
+        self.send(request)
+
+    def send(self, request):
+        world = self.world
+        request.id = world.random.randbytes(16)
+        request.reply.CopyFrom(
+            pb.Position(topic=REPLIES, offset=len(world.replies), topic_id=world.reply_id)
+        )
+        self.request, self.fold = request, Fold(count=len(self.tokens))
+        self.place = world.produce(world.random.choice(list(world.requests)), request)
+        world.call_of[request.id] = self
+        if self.was_cancelled:
+            world.cancelled.add(request.id)
+
+    def send_again(self):
+        if not self.final:
+            self.world.happened["sent again"] += bool(self.tokens)
+            self.world.cancelled.add(self.request.id)
+            self.send(continuation(self.request, self.tokens, self.fingerprint, 0))
+
+    def receive(self, event):
+        if event.request_id != self.request.id or not self.fold.accept(event):
+            return
+        self.tokens += event.tokens.ids
+        self.fingerprint = self.fingerprint or event.fingerprint
+        if event.error.status == 410:
+            self.send_again()
+        elif event.finish:
+            self.final = event
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.requests = {partition: [] for partition in range(3)}
+        self.starts, self.topic_id, self.reply_id = defaultdict(int), 0, b"0"
+        self.replies, self.commits, self.cancelled = [], {}, set()
+        self.generation, self.engines, self.owners = 0, [], {}
+        self.calls, self.call_of, self.given_up = [], {}, set()
+        self.read, self.is_faulty = 0, True
+        self.happened = Counter()
+
+    def submit(self):
+        choose = self.random.choice
+        request = pb.Request(
+            version=1,
+            prompt=[0] * choose([1, 1, 20]),
+            sampling={"max_tokens": LENGTH},
+            adapter=choose(["", "", "", "sql"]),
+            tenant=choose("aaab"),
+        )
+        self.calls.append(Call(self, request))
+
+    def produce(self, partition, request):
+        log = self.requests[partition]
+        log.append(record("requests", partition, len(log), request.SerializeToString()))
+        return partition, len(log) - 1
+
+    def store(self, value):
+        self.replies.append(record(REPLIES, 0, len(self.replies), value))
+        return len(self.replies) - 1
+
+    def read_a_reply(self):
+        if self.read < len(self.replies):
+            self.read += 1
+            for event in pb.EventBatch.FromString(self.replies[self.read - 1].value).events:
+                self.call_of[event.request_id].receive(event)
+
+    def delete_requests(self):
+        self.requests = {partition: [] for partition in self.requests}
+        self.starts.clear()
+        self.commits.clear()
+        self.topic_id += 1
+        for call in self.calls:
+            call.send_again()
+
+    def delete_replies(self):
+        self.replies, self.read, self.reply_id = [], 0, self.reply_id + b"0"
+        for call in self.calls:
+            call.send_again()
+
+    def truncate(self):
+        partition = self.random.choice(list(self.requests))
+        log = self.requests[partition]
+        cut = log[self.starts[partition] :]
+        self.starts[partition] = len(log)
+        for each in cut:
+            request = pb.Request.FromString(each.value)
+            if (call := self.call_of[request.id]).request.id == request.id:
+                call.send_again()
+
+    def grow(self):
+        self.requests[len(self.requests)] = []
+
+    def rebalance(self):
+        """Frozen engines are expelled without knowing it. Most partitions stay where they are."""
+        self.generation += 1
+        members = [engine for engine in self.engines if not engine.frozen]
+        for partition in self.requests if members else ():
+            if self.owners.get(partition) not in members or self.random.random() < 0.3:
+                self.owners[partition] = self.random.choice(members)
+        if not self.is_faulty:
+            self.owners.update(enumerate(members))
+        for engine in members:
+            own = [partition for partition in self.requests if self.owners[partition] is engine]
+            self.happened["kept"] += any(
+                engine.queue.lanes[p].items for p in engine.queue.lanes.keys() & own
+            )
+            engine.join(own)
+
+
+class Engine:
+    """The group member, the log, the peers and the worker of one engine."""
+
+    def __init__(self, world, kind):
+        self.world, self.kind, self.frozen, self.calls = world, kind, False, []
+        adapters = kind.get("adapter_fingerprints", ())
+        self.card = pb.ModelCard(**kind, adapters=adapters, features=FEATURES)
+        self.positions, self.paused, self.running = {}, {}, {}
+        self.topic_id = world.topic_id
+        self.task = asyncio.create_task(self.live())
+
+    async def live(self):
+        async with asyncio.TaskGroup() as self.tasks:
+            self.relay = Relay(self, self, self, Names("p"), self.world.cancelled, self.tasks)
+            self.queue = WorkQueue(self.relay, 3, Sharing(tenant_of, lambda: True, 2000))
+            await asyncio.Future()
+
+    def notice_deletion(self):
+        if was_deleted := self.topic_id != self.world.topic_id:
+            self.world.happened["orphan"] += bool(self.running)
+            self.topic_id, self.positions = self.world.topic_id, {}
+            self.queue.forget_topic()
+        return was_deleted
+
+    def join(self, partitions):
+        self.notice_deletion()
+        self.positions = {}
+        self.queue.assign(self, self.world.generation, partitions, self.tasks)
+
+    async def network(self):
+        self.calls.append(arrived := asyncio.Future())
+        await arrived
+
+    def act(self):
+        choose, kind = self.world.random.choice, self.world.random.random()
+        if kind < 0.6 and self.calls:
+            self.calls.remove(call := choose(self.calls))
+            call.done() or call.set_result(None)
+        elif kind < 0.75 and (open_ones := [p for p in self.positions if not self.paused[p]]):
+            self.fetch(choose(open_ones))
+        elif self.running:
+            self.step(choose(list(self.running)))
+
+    def fetch(self, partition):
+        """Until it notices a deletion, it reads the new topic at the old one's offsets."""
+        log, at = self.world.requests[partition], self.positions[partition]
+        start = self.world.starts[partition]
+        if start <= at <= len(log):
+            records = log[at : at + self.world.random.choice([1, 3])]
+            self.positions[partition] += len(records)
+            self.queue.feed(partition, records)
+        elif not self.notice_deletion():
+            self.world.happened["truncated"] += 1
+            self.queue.restart_at(partition, range(start, len(log)))
+
+    def step(self, request_id):
+        history, weights, salt = self.running[request_id]
+        event = pb.Event(request_id=request_id, start=len(history.tokens))
+        event.tokens.ids.append(token(history.tokens, weights, salt))
+        history.extend(event.tokens.ids)
+        if request_id in self.world.cancelled:
+            event = cancelled_event(request_id)
+        elif len(history.tokens) == LENGTH:
+            event.finish = pb.FINISH_REASON_LENGTH
+        if event.finish:
+            del self.running[request_id]
+        self.relay.emit([event])
+
+    def start(self, request, history):
+        assert len(history.tokens) < LENGTH
+        assert len(request.prompt) + LENGTH <= self.card.max_model_len
+        assert request.id not in self.running
+        adapters = dict(self.card.adapter_fingerprints)
+        weights = adapters[request.adapter] if request.adapter else self.card.fingerprint
+        self.world.happened["continued"] += bool(history.tokens)
+        self.world.happened["handed over"] += bool(history.tokens and request.handovers)
+        self.running[request.id] = history, weights, self.world.random.randrange(100)
+
+    def drop(self, request_id):
+        return self.running.pop(request_id, [None])[0]
+
+    async def hand_over(self, topic, request, is_wanted):
+        world = self.world
+        while is_wanted():
+            await self.network()
+            able = [
+                partition
+                for partition, owner in world.owners.items()
+                if not shortfall(request, owner.card, request.fingerprint)
+            ]
+            if able:
+                world.produce(world.random.choice(able), request)
+                await self.network()
+                if world.random.random() < 0.7:  # else the acknowledgement was lost
+                    return True
+            elif world.is_faulty and world.random.random() < 0.02:
+                world.given_up.add(request.id)
+                break
+        return False
+
+    async def append(self, topic, partition, value):
+        while True:
+            await self.network()
+            offset = self.world.store(value)
+            await self.network()
+            if self.world.random.random() < 0.85:  # else the acknowledgement was lost
+                return offset
+
+    async def read(self, spans, accept):
+        await self.network()
+        [span] = spans.values()
+        for each in self.world.replies[span.start : span.stop]:
+            accept(each)
+        return span.stop <= len(self.world.replies) and self.world.random.random() < 0.9
+
+    async def topic_ids(self, topics):
+        await self.network()
+        return {REPLIES: self.world.reply_id}
+
+    async def committed(self, partitions):
+        await self.network()
+        found = {p: self.world.commits.get(p, Commit(0, "")) for p in partitions}
+        self.world.happened["overtaken"] += any(commit.overtaken for commit in found.values())
+        await self.network()
+        return found
+
+    async def commit(self, generation, commits):
+        await self.network()
+        if self.notice_deletion() or generation != self.world.generation:
+            self.world.happened["zombie"] += 1
+            await asyncio.Future()
+        self.world.commits.update(commits)
+        await self.network()
+
+    async def spans(self, partitions):
+        await self.network()
+        return {p: range(self.world.starts[p], len(self.world.requests[p])) for p in partitions}
+
+    def seek(self, partition, offset):
+        self.positions[partition] = offset
+
+    def pause(self, partition, paused):
+        self.paused[partition] = paused
+
+
+async def disturb(world):
+    engine, kind = world.random.choice(world.engines), world.random.random()
+    if kind < 0.04:
+        world.submit()
+    elif kind < 0.043:
+        call = world.random.choice(world.calls)
+        call.was_cancelled = True
+        world.cancelled.add(call.request.id)
+    elif kind < 0.05:
+        world.engines.remove(engine)
+        engine.task.cancel()
+        world.engines.append(Engine(world, engine.kind))
+        await asyncio.sleep(0)
+    elif kind < 0.06:
+        engine.frozen = not engine.frozen
+    elif kind < 0.075:
+        world.rebalance()
+    elif kind < 0.078:
+        events = world.delete_requests, world.delete_replies, world.truncate, world.grow
+        world.random.choice(events)()
+
+
+def is_settled(world):
+    done = {p: Commit.of(len(log), []) for p, log in world.requests.items()}
+    return world.commits == done and world.read == len(world.replies)
+
+
+async def simulate(seed):
+    world = World(seed)
+    world.engines = [Engine(world, kind) for kind in KINDS]
+    await asyncio.sleep(0)
+    world.submit()
+    world.rebalance()
+    for turn in range(100_000):
+        if turn < FAULTY_TURNS:
+            await disturb(world)
+        elif turn == FAULTY_TURNS:
+            world.is_faulty = False
+            for engine in world.engines:
+                engine.frozen = False
+            world.rebalance()
+        elif is_settled(world):
+            break
+        if not (engine := world.random.choice(world.engines)).frozen:
+            engine.act()
+        if world.random.random() < 0.5:
+            world.read_a_reply()
+        await asyncio.sleep(0)
+        assert not engine.task.done(), engine.task.exception()
+    for engine in world.engines:
+        engine.task.cancel()
+    assert is_settled(world), seed
+    return world
+
+
+def check(world, call):
+    got, final = call.tokens, call.final
+    assert got == [token(got[:i], call.fingerprint, each % 100) for i, each in enumerate(got)]
+    assert final
+    if final.finish == pb.FINISH_REASON_CANCELLED:
+        assert call.was_cancelled
+    elif final.finish == pb.FINISH_REASON_ERROR:
+        assert (final.error.status, final.request_id in world.given_up) == (503, True)
+    else:
+        assert len(got) == LENGTH
+
+
+@pytest.mark.parametrize("first", [0, 70, 140])
+async def test_no_schedule_loses_repeats_or_splices_a_token(first):
+    happened = Counter()
+    for seed in range(first, first + 70):
+        world = await simulate(seed)
+        for call in world.calls:
+            check(world, call)
+        happened += world.happened
+    assert min(happened[kind] for kind in SITUATIONS) > 10, happened

@@ -1,0 +1,233 @@
+"""What every bus promises, checked with a real worker and core around a fake model."""
+
+import asyncio
+import contextlib
+import os
+import time
+
+import pytest
+import pytest_asyncio
+
+from tailrace.runtime.lifecycle import running
+from tailrace_engine.messages import Sampling
+from tailrace_engine.settings import EngineSettings
+from tailrace_engine.worker.worker import EngineWorker
+from tailrace_shared.bus.kafka.client.connection import Connection
+from tailrace_shared.bus.kafka.engine.bus import KafkaEngineBus
+from tailrace_shared.bus.kafka.gateway.bus import KafkaGatewayBus
+from tailrace_shared.bus.kafka.settings import IntakeSettings, KafkaSettings
+from tailrace_shared.bus.memory import MemoryBus
+from tailrace_shared.errors import RequestError, UnavailableError
+from tailrace_shared.events import HistoryFold, now_ms
+from tailrace_shared.settings import LifetimeSettings
+from tailrace_shared.v1 import events_pb2 as pb
+from tests.support.fakes import CRASH_SEED, HANG_SEED, FakeCoreFactory, expected_output
+from tests.support.streams import until
+
+KEY, VOCAB, POOL = "fake-0", 301, 4
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+def request(tokens=20, seed=1, prompt=(1, 2, 3), seconds=60, **fields):
+    sampling = pb.SamplingParams(max_tokens=tokens, seed=seed, top_p=1, repetition_penalty=1)
+    return pb.Request(
+        version=1,
+        id=os.urandom(16),
+        prompt=prompt,
+        sampling=sampling,
+        deadline_ms=now_ms() + round(seconds * 1000),
+        **fields,
+    )
+
+
+def expected(each):
+    sampling = Sampling(each.sampling.max_tokens, seed=each.sampling.seed)
+    return expected_output(each.prompt, sampling, VOCAB)
+
+
+class Call:
+    def __init__(self, bus, *requests):
+        self.bus, self.requests = bus, requests
+        self.folds = {each.id: HistoryFold() for each in requests}
+        self.finals = {}
+
+    def sink(self, event):
+        if fold := self.folds.get(event.request_id):
+            fold.accept(event)
+            if fold.fold.ended:
+                self.finals.setdefault(event.request_id, event)
+
+    def tokens(self, index=0):
+        return self.folds[self.requests[index].id].history.tokens
+
+    async def submit(self):
+        self.position = await self.bus.submit(KEY, self.requests, self.sink)
+        return self
+
+    async def end(self):
+        await until(lambda: len(self.finals) == len(self.requests))
+        self.bus.release(self.requests)
+        return [self.finals[each.id] for each in self.requests]
+
+    async def check(self):
+        assert {event.finish for event in await self.end()} == {pb.FINISH_REASON_LENGTH}
+        for index, each in enumerate(self.requests):
+            assert self.tokens(index) == expected(each)
+
+
+def is_served(bus):
+    with contextlib.suppress(UnavailableError):
+        return bus.engines(KEY)
+
+
+@pytest_asyncio.fixture(
+    scope="module", loop_scope="module", params=["memory", "per-request", "shared"]
+)
+async def parts(request):
+    lifetime, stop, ready = LifetimeSettings(), asyncio.Event(), asyncio.Future()
+    if request.param == "memory":
+        front = back = MemoryBus(lifetime)
+    else:
+        broker, prefix = request.getfixturevalue("broker"), f"t{os.urandom(4).hex()}"
+        settings = KafkaSettings(broker, prefix, request_partitions=2, kafka_session_timeout=10)
+        pool = POOL if request.param == "per-request" else 0
+        front = KafkaGatewayBus(Connection(settings), lifetime, [KEY], "gateway", pool)
+        back = KafkaEngineBus(Connection(settings), lifetime, IntakeSettings())
+
+    async def serve():
+        card, settings = pb.ModelCard(key=KEY), EngineSettings(step_timeout=0.5)
+        worker = EngineWorker(back, FakeCoreFactory(), card, settings)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(worker.close)
+            await worker.ready()
+            await stack.enter_async_context(running(worker.run()))
+            if front is not back:
+                await stack.enter_async_context(running(front.run()))
+            await until(lambda: is_served(front))
+            ready.set_result(worker)
+            await stop.wait()
+
+    task = asyncio.create_task(serve())
+    await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)
+    if not task.done():
+        yield front, ready.result()
+    stop.set()
+    await task
+
+
+@pytest.fixture
+def bus(parts):
+    return parts[0]
+
+
+@pytest.fixture
+def worker(parts):
+    return parts[1]
+
+
+async def test_engines_publish_their_cards(bus):
+    [engine] = bus.engines(KEY)
+    assert (engine.card.vocab_size, engine.card.max_model_len) == (VOCAB, 8192)
+    with pytest.raises(UnavailableError, match="no engine is serving other"):
+        bus.engines("other")
+    with pytest.raises(UnavailableError):
+        await bus.submit("other", [request()], print)
+
+
+async def test_more_calls_than_reply_topics_each_get_their_own_tokens(bus):
+    calls = [Call(bus, request(seed=i), request(30, seed=i, prompt=[i])) for i in range(POOL * 8)]
+    await asyncio.gather(*(call.submit() for call in calls))
+    for call in calls:
+        await call.check()
+
+
+async def test_a_stall_of_the_event_loop_is_not_taken_for_an_outage(bus):
+    call = Call(bus, request())
+    submitting = asyncio.create_task(call.submit())
+    await asyncio.sleep(0)
+    time.sleep(5.2)  # noqa: ASYNC251 - as a burst of requests would
+    assert bus.engines(KEY)
+    await submitting
+    await call.check()
+
+
+async def test_a_cancel_ends_only_its_request(bus, worker):
+    call = await Call(bus, request(8000), request(300)).submit()
+    await until(call.tokens)
+    bus.cancel(call.requests[0], "enough")
+    finals = await call.end()
+    assert [e.finish for e in finals] == [pb.FINISH_REASON_CANCELLED, pb.FINISH_REASON_LENGTH]
+    assert call.tokens(1) == expected(call.requests[1])
+    await until(lambda: worker.load == pb.Load())
+
+
+async def test_a_cancel_that_overtakes_its_request(bus):
+    call = Call(bus, request(8000))
+    bus.cancel(call.requests[0], "too soon")
+    await call.submit()
+    assert (await call.end())[0].finish == pb.FINISH_REASON_CANCELLED
+
+
+async def test_an_expired_request_is_never_computed(bus):
+    call = await Call(bus, request(seconds=-1)).submit()
+    assert ((await call.end())[0].error.status, call.tokens()) == (504, [])
+
+
+async def test_a_deadline_ends_a_running_request(bus):
+    call = await Call(bus, request(8000, seconds=0.5)).submit()
+    assert (await call.end())[0].error.status == 504
+
+
+async def test_a_bad_request_fails_alone(bus):
+    good = await Call(bus, request(100)).submit()
+    [final] = await (await Call(bus, request(prompt=[VOCAB])).submit()).end()
+    assert (final.error.status, final.error.param) == (400, "prompt")
+    await good.check()
+
+
+async def test_a_released_call_gets_no_more_events(bus):
+    gone, other = Call(bus, request(200)), Call(bus, request(250))
+    await gone.submit()
+    bus.release(gone.requests)
+    count = len(gone.tokens())
+    await (await other.submit()).check()
+    assert len(gone.tokens()) == count < 200
+
+
+async def test_a_resumable_call_is_replayed_while_it_runs_and_afterwards(bus):
+    call = await Call(bus, request(200, context=b"ours"), request(100, seed=2)).submit()
+    for _ in "while it runs", "afterwards":
+        first = await bus.lookup(call.position)
+        assert (first.id, first.context) == (call.requests[0].id, b"ours")
+        again = Call(bus, *call.requests)
+        async with contextlib.aclosing(bus.replay(first)) as batches:
+            while len(again.finals) < 2:
+                for event in await anext(batches):
+                    again.sink(event)
+        await call.check()
+        assert again.finals == call.finals
+        assert again.folds == call.folds
+
+
+async def test_a_position_that_holds_nothing(bus):
+    call = await Call(bus, request()).submit()
+    await call.check()
+    for wrong in pb.Position(topic=call.position.topic, offset=10**9), pb.Position(topic="x/y"):
+        with pytest.raises(RequestError) as caught:
+            await bus.lookup(wrong)
+        assert caught.value.status == 404
+
+
+async def test_requests_outlive_their_core(bus, worker):
+    call = await Call(bus, request(400)).submit()
+    await until(call.tokens)
+    worker.core.kill()
+    await call.check()
+
+
+@pytest.mark.parametrize("seed", [CRASH_SEED, HANG_SEED])
+async def test_a_request_that_keeps_killing_cores_fails_and_its_batch_mates_do_not(bus, seed):
+    mates = await Call(bus, request(500), request(500, seed=2)).submit()
+    [final] = await (await Call(bus, request(seed=seed)).submit()).end()
+    assert (final.error.status, "killed its engine" in final.error.message) == (500, True)
+    await mates.check()
