@@ -118,7 +118,7 @@ class CpuOps(Ops[Panels]):
         out = self._take(x, x.shape[1] + len(owners))
         return self._run("append_owned", out, *tensors, x.shape[1], len(owners))
 
-    def apply(self, change: Callable[..., object], *tensors: Tensor) -> None:
+    def host_callback(self, change: Callable[..., object], *tensors: Tensor) -> None:
         if not (recording := self._recording):
             change(*tensors)
             return
@@ -148,7 +148,7 @@ class CpuOps(Ops[Panels]):
         return self._run("sample", torch.empty(count, dtype=torch.int32), *tensors, vocab_size)
 
     @contextmanager
-    def only(self, wanted: Tensor | None) -> Iterator[None]:
+    def skip_unneeded(self, wanted: Tensor | None) -> Iterator[None]:
         self._wanted = address(wanted)
         try:
             yield

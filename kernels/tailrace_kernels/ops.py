@@ -121,11 +121,11 @@ class Ops(ABC, Generic[Packed]):
         assert batch.adapters is not None
         return torch.cat([x, low.where(owners == batch.adapters[batch.rows][:, None], 0)], dim=1)
 
-    def apply(self, change: Callable[..., object], *tensors: Tensor) -> None:
+    def host_callback(self, change: Callable[..., object], *tensors: Tensor) -> None:
         """Run torch code that changes tensors in place. Each must have a row for each token."""
         change(*tensors)
 
-    def only(self, wanted: Tensor | None) -> AbstractContextManager[None]:
+    def skip_unneeded(self, wanted: Tensor | None) -> AbstractContextManager[None]:
         """Within it, results may be anything for tokens whose `wanted` is 0. K and V stay right."""
         return nullcontext()
 

@@ -15,7 +15,7 @@ from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import LifetimeSettings
 
 if TYPE_CHECKING:
-    from tailrace_shared.bus.kafka.client.admin import Upkeep
+    pass
 
 app = typer.Typer(no_args_is_help=True, help="List, create and prune a deployment's Kafka topics.")
 
@@ -25,13 +25,13 @@ def with_upkeep(
     lifetime: LifetimeSettings,
     action: "Callable[[Upkeep], Awaitable[list[str]]]",
 ) -> None:
-    from tailrace_shared.bus.kafka.client.admin import Upkeep
+    from tailrace_shared.bus.kafka.client.admin import TopicAdmin
     from tailrace_shared.bus.kafka.client.connection import TRANSIENT, Connection
 
     async def run() -> list[str]:
         connection = Connection(kafka)
         try:
-            return await action(Upkeep(connection, lifetime))
+            return await action(TopicAdmin(connection, lifetime))
         except TRANSIENT as error:
             raise StartupError(await connection.explain(error)) from error
 

@@ -2,11 +2,11 @@
 
 import sys
 
-from tailrace_engine.messages import Capacity
+from tailrace_engine.messages import EngineInfo
 from tailrace_shared.checkpoint import Checkpoint
 
 
-def describe(checkpoint: Checkpoint, capacity: Capacity) -> None:
+def describe(checkpoint: Checkpoint, capacity: EngineInfo) -> None:
     tokens = capacity.num_blocks * capacity.block_size
     size = tokens * capacity.kv_bytes_per_token / 2**30
     say("Model", f"{checkpoint.names[0]}, with a context of {capacity.max_model_len:,} tokens")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tailrace_engine.core.build import build_core
-from tailrace_engine.messages import Add, Sampling
+from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.reference import ReferenceOps
@@ -29,7 +29,9 @@ def check_engine(device, dtype, folder):
 def check_steps_never_wait(folder):
     core, capacity = build_core(find(folder / "qwen3"), EngineSettings(gpu_memory_utilization=0.3))
     core.scheduler.add(
-        Add(0, [1] * 40, Sampling(9, 2, 1, logprobs=1, prompt_logprobs=1, presence_penalty=1))
+        AddRequest(
+            0, [1] * 40, Sampling(9, 2, 1, logprobs=1, prompt_logprobs=1, presence_penalty=1)
+        )
     )
     torch.cuda.set_sync_debug_mode("error")
     for _ in range(3):

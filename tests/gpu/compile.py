@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from tailrace_engine.runner.gpu_memory import worst_step
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Limits
+from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Norm
 from tests.gpu.shapes import config, random_model
@@ -52,7 +52,7 @@ def run(dtype, kv_dtype=None, bits=None, deterministic=False, **shape):
     ops = TritonOps(META, deterministic=deterministic)
     model = random_model(ops, dtype, config(num_hidden_layers=1, **shape), bits)
     for tokens in 2, 1024:
-        limits = Limits(64, 16, 2, tokens)
+        limits = SchedulerConfig(64, 16, 2, tokens)
         runner, plan = (
             ModelRunner(model, limits, 8192, kv_dtype or dtype, eager=True),
             worst_step(limits, 8192),

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from tailrace_engine.core.loop import Core
-from tailrace_engine.messages import Abort, Add, Sampling
+from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Limits, Scheduler
+from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.support.checkpoints import VOCAB, find
 from tests.support.engines import random_tokens
 
-TIGHT = Limits(num_blocks=6, block_size=16, max_num_seqs=4, max_num_batched_tokens=21)
+TIGHT = SchedulerConfig(num_blocks=6, block_size=16, max_num_seqs=4, max_num_batched_tokens=21)
 CANCELLED = 2
 
 
@@ -20,21 +20,23 @@ def traffic(folder, ops, length, *, overlap=0, eager=True, dtype=torch.float32):
     """The tokens of each request. One is cancelled after its third, and the rest run to an end."""
     sampling = Sampling(length, 2, 1.1, top_p=0.95, frequency_penalty=0.2, repetition_penalty=1.1)
     adds = [
-        Add(i, random_tokens(16, VOCAB) + random_tokens(own, VOCAB, i), replace(sampling, seed=i))
+        AddRequest(
+            i, random_tokens(16, VOCAB) + random_tokens(own, VOCAB, i), replace(sampling, seed=i)
+        )
         for i, own in enumerate([14, 13, 1, 15, 11])
     ]
     adds[0] = replace(adds[0], sampling=Sampling(length, logit_bias={5: 1.0}, logprobs=2))
     adds[1] = replace(adds[1], sampling=replace(sampling, stop_token_ids=frozenset(range(150))))
     runner = ModelRunner(load_model(find(folder), ops, dtype), TIGHT, 96, dtype, eager=eager)
-    core, commands, finishes = Core(Scheduler(TIGHT), runner, overlap), adds, set()
+    core, commands, finishes = EngineCore(Scheduler(TIGHT), runner, overlap), adds, set()
     tokens = {add.id: [] for add in adds}
     while commands or core.busy:
-        outputs, commands = core.turn(commands).outputs, []
+        outputs, commands = core.step(commands).outputs, []
         for output in outputs:
             tokens[output.id] += output.tokens
             finishes.add(output.finish)
             if output.id == CANCELLED and len(tokens[CANCELLED]) == 3:
-                commands.append(Abort(CANCELLED))
+                commands.append(AbortRequest(CANCELLED))
     assert core.scheduler.num_preemptions
     assert finishes == {None, "stop", "length"}
     return tokens

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tailrace_engine.loading.layer_loader import Assembler
+from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.models import llama
 
 EIGHT_B = {
@@ -36,5 +36,5 @@ def config(kind="llama", **changes):
 
 
 def random_model(ops, dtype, shape, bits=None):
-    make = Assembler(ops, RandomWeights(ops.device, dtype), bits=bits)
+    make = LayerLoader(ops, RandomWeights(ops.device, dtype), bits=bits)
     return llama.build(shape, make, shape.max_position_embeddings)

@@ -7,10 +7,10 @@ import torch
 import transformers
 from torch.nn import functional
 
-from tailrace_engine.core.loop import Core
-from tailrace_engine.messages import Add, Sampling
+from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Limits, Scheduler
+from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Attention, Batch
 from tests.gpu.shapes import random_model
@@ -68,13 +68,13 @@ def throughput(device, dtype, shape, batches, length):
     """Prompts and outputs of `length` tokens each."""
     most = max(batches)
     prompts = [random_tokens(length, shape.vocab_size, seed) for seed in range(most)]
-    sizes = Limits(
+    sizes = SchedulerConfig(
         most * (length // 8 + 1), 16, most, min(4096, most * length), prefix_caching=False
     )
     runner = ModelRunner(random_model(TritonOps(device), dtype, shape), sizes, 2 * length, dtype)
-    core, ours = Core(Scheduler(sizes), runner, overlap=1), {}
+    core, ours = EngineCore(Scheduler(sizes), runner, overlap=1), {}
     for count in batches:
-        adds = [Add(i, prompts[i], Sampling(length)) for i in range(count)]
+        adds = [AddRequest(i, prompts[i], Sampling(length)) for i in range(count)]
         ours[count] = seconds(lambda adds=adds, core=core: generate(core, adds), 1)
     del core, runner
     gc.collect()

@@ -10,7 +10,7 @@ import torch
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Limits
+from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.gpu import graphs
@@ -93,7 +93,10 @@ def test_what_a_card_lacks_is_named(card):
 
 
 def test_the_pool_gets_what_a_worst_step_leaves(card, tiny):
-    model, limits = load_model(find(tiny), CpuOps(1), max_model_len=64), Limits(1, 16, 7, 50)
+    model, limits = (
+        load_model(find(tiny), CpuOps(1), max_model_len=64),
+        SchedulerConfig(1, 16, 7, 50),
+    )
     assert sum(chunk.size for chunk in gpu_memory.worst_step(limits, 64).chunks) == 50
 
     def pool(share):

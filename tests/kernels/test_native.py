@@ -120,7 +120,7 @@ def test_only_wanted_rows_are_computed(ops, bits):
     wanted = ints([index in (0, 29, 59) for index in range(60)])
     want = ops.linear(x, packed).clone()
     ops.linear(x, packed).fill_(torch.nan)  # the next result gets this buffer
-    with ops.only(wanted):
+    with ops.skip_unneeded(wanted):
         got = ops.linear(x, packed)
     assert torch.equal(got[wanted == 1], want[wanted == 1])
     assert got.isnan().all(1).sum() == 60 - 3 * 6

@@ -10,9 +10,9 @@ import psutil
 
 from tailrace import LLM, SamplingParams
 from tailrace.bench.workloads import WORKLOADS
-from tailrace_engine.core.loop import Core
-from tailrace_engine.messages import Add, Sampling
-from tailrace_engine.scheduler.scheduler import Limits, Scheduler
+from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.messages import AddRequest, Sampling
+from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.support.api import Api
 from tests.support.fakes import FakeRunner
 from tests.support.processes import Service
@@ -53,8 +53,8 @@ def footprint():
 
 def scheduling():
     for waiting in 100, 10_000:
-        scheduler = Scheduler(limits := Limits(100_000, 16, 64, 256))
-        core, times = Core(scheduler, FakeRunner(limits, 1000, audit=False)), []
+        scheduler = Scheduler(limits := SchedulerConfig(100_000, 16, 64, 256))
+        core, times = EngineCore(scheduler, FakeRunner(limits, 1000, audit=False)), []
 
         def timed(schedule=scheduler.schedule, times=times):
             began, step = time.perf_counter(), schedule()
@@ -62,9 +62,9 @@ def scheduling():
             return step
 
         scheduler.schedule = timed
-        core.turn(Add(i, [i] * 8, Sampling(5000)) for i in range(64 + waiting))
+        core.step(AddRequest(i, [i] * 8, Sampling(5000)) for i in range(64 + waiting))
         for _ in range(1000):
-            core.turn()
+            core.step()
         print(f"{waiting} waiting: {statistics.median(times) * 1e6:.0f} microseconds a step")
 
 
@@ -78,10 +78,12 @@ def speculation():
     core = build_core(find(SMOL), EngineSettings(speculative_config='{"method": "ngram"}'))[0]
     bodies, rows, forward = chat.bodies("0", 30000), [], core.runner.forward
     core.runner.forward = lambda plan: rows.extend(c.size for c in plan.chunks) or forward(plan)
-    adds = [Add(i, body["prompt"], Sampling(body["max_tokens"])) for i, body in enumerate(bodies)]
+    adds = [
+        AddRequest(i, body["prompt"], Sampling(body["max_tokens"])) for i, body in enumerate(bodies)
+    ]
     while adds or core.busy:
         room = chat.concurrency - len(core.scheduler.requests)
-        core.turn(adds[:room])
+        core.step(adds[:room])
         del adds[:room]
     needed = sum(len(body["prompt"]) + body["max_tokens"] - 1 for body in bodies)
     print(f"{sum(rows)} rows for {needed}: {sum(rows) / needed - 1:.2%} more")

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 
 import torch
 
-from tailrace_engine.core.loop import Core
+from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import Sampling
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.plan import Admission, Blocks, Chunk, StepPlan
-from tailrace_engine.scheduler.scheduler import Limits, Scheduler
+from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
+from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 
 
 def random_tokens(count, vocab, seed=0):
@@ -18,13 +18,14 @@ def random_tokens(count, vocab, seed=0):
 
 def all_logits(model, tokens, chunk=37, kv_dtype=torch.float32, adapter=0, **options):
     """Logits at every position, computed in chunks over shuffled blocks in a pool full of NaN."""
-    limits = Limits(len(tokens) // 16 + 4, 16, 2, chunk)
+    limits = SchedulerConfig(len(tokens) // 16 + 4, 16, 2, chunk)
     runner = ModelRunner(model, limits, len(tokens) + 1, kv_dtype, **options)
     for cache in runner.caches:
         cache.fill_(torch.nan)
     blocks = random.Random(0).sample(range(limits.num_blocks), -(-len(tokens) // 16))
     plan = StepPlan(
-        [Admission(1, tokens, len(tokens), Sampling(1, adapter=adapter))], [Blocks(1, 0, blocks)]
+        [NewRequest(1, tokens, len(tokens), Sampling(1, adapter=adapter))],
+        [BlockTableUpdate(1, 0, blocks)],
     )
     pieces = []
     for start in range(0, len(tokens), chunk):
@@ -43,7 +44,7 @@ class RecordingRunner(ModelRunner):
 
     def forward(self, plan):
         logits = super().forward(plan)
-        self.seeds.update((each.row, each.sampling.seed) for each in plan.admissions)
+        self.seeds.update((each.row, each.sampling.seed) for each in plan.new_requests)
         for index, chunk in enumerate(c for c in plan.chunks if c.num_logits):
             self.logits[self.seeds[chunk.row], chunk.start + chunk.size].append(
                 logits[index].clone()
@@ -53,7 +54,7 @@ class RecordingRunner(ModelRunner):
 
 def make_core(model, limits, kv_dtype=torch.float16, overlap=0, **options):
     runner = RecordingRunner(model, limits, 512, kv_dtype, **options)
-    return Core(Scheduler(limits), runner, overlap)
+    return EngineCore(Scheduler(limits), runner, overlap)
 
 
 def audit_blocks(scheduler):
@@ -65,7 +66,7 @@ def audit_blocks(scheduler):
 def generate(core, adds):
     tokens = {add.id: [] for add in adds}
     while adds or core.busy:
-        for output in core.turn(adds).outputs:
+        for output in core.step(adds).outputs:
             tokens[output.id] += output.tokens
         adds = []
     return tokens

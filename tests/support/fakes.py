@@ -4,10 +4,10 @@ import os
 import time
 from dataclasses import dataclass
 
-from tailrace_engine.core.loop import Core
-from tailrace_engine.messages import Capacity, Score
-from tailrace_engine.scheduler.plan import Drawn
-from tailrace_engine.scheduler.scheduler import Limits, Scheduler
+from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.messages import EngineInfo, TokenLogprobs
+from tailrace_engine.scheduler.plan import SamplerOutput
+from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 
 # A request with one of these seeds does this to the core when its third token is due.
 CRASH_SEED, HANG_SEED = 666, 777
@@ -57,7 +57,7 @@ class FakeRunner:
     def forward(self, plan):
         assert sum(chunk.size for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
         assert len({chunk.row for chunk in plan.chunks}) == len(plan.chunks)
-        for admission in plan.admissions:
+        for admission in plan.new_requests:
             assert admission.row < self.limits.max_num_seqs
             self.tokens[admission.row] = list(admission.token_ids)
             self.admissions[admission.row], self.tables[admission.row] = admission, []
@@ -84,9 +84,9 @@ class FakeRunner:
 
     def sample(self, plan, logits, masks):
         results = [
-            Drawn(
+            SamplerOutput(
                 [self.draw(row, start + size - i) for i in reversed(range(num_logits))],
-                prompt_scores=[Score(at, 1, [], []) for at in plan.scored.get(row, ())],
+                prompt_scores=[TokenLogprobs(at, 1, [], []) for at in plan.scored.get(row, ())],
             )
             for row, start, size, num_logits in plan.chunks
         ]
@@ -116,10 +116,10 @@ class FakeCoreFactory:
     max_model_len: int = 8192
 
     def __call__(self, previous):
-        limits = Limits(100_000, 16, self.max_num_seqs, 512)
+        limits = SchedulerConfig(100_000, 16, self.max_num_seqs, 512)
         runner = FakeRunner(limits, self.vocab, self.delay, audit=False)
-        capacity = Capacity("fake", self.vocab, self.max_model_len, 512, limits.num_blocks, 16, 1)
-        return Core(Scheduler(limits), runner), capacity
+        capacity = EngineInfo("fake", self.vocab, self.max_model_len, 512, limits.num_blocks, 16, 1)
+        return EngineCore(Scheduler(limits), runner), capacity
 
 
 @dataclass(frozen=True)

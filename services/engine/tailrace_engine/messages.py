@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-Finish = Literal["stop", "length"]
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Add:
+class AddRequest:
     """Start a request, or go on with one: `generated` is treated as its own output."""
 
     id: int
@@ -49,14 +49,14 @@ class Add:
     is_job: bool = False  # it yields to every request that is not
 
 
-class Abort(NamedTuple):
+class AbortRequest(NamedTuple):
     id: int
 
 
-Command = Add | Abort
+Command = AddRequest | AbortRequest
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
     """A token's log-probability, before any temperature or penalty."""
 
     logprob: float
@@ -65,22 +65,22 @@ class Score(NamedTuple):
     top_logprobs: list[float]
 
 
-class Output(NamedTuple):
+class CoreOutput(NamedTuple):
     id: int
     tokens: list[int]
-    finish: Finish | None
+    finish: FinishReason | None
     num_cached_tokens: int = 0
-    scores: Sequence[Score] = ()
-    prompt_scores: Sequence[Score] = ()
+    scores: Sequence[TokenLogprobs] = ()
+    prompt_scores: Sequence[TokenLogprobs] = ()
     num_scored: int = 0  # prompt scores that came before these
     embedding: Sequence[float] = ()
     error: str = ""  # ends the request
 
 
-class Report(NamedTuple):
+class StepOutput(NamedTuple):
     """What the core sends after each turn of its loop."""
 
-    outputs: list[Output]
+    outputs: list[CoreOutput]
     running: int
     waiting: int
     kv_cache_usage: float
@@ -90,7 +90,7 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Capacity:
+class EngineInfo:
     """What the core sends once it is ready."""
 
     backend: str
@@ -109,4 +109,4 @@ class Loop(Protocol):
     @property
     def busy(self) -> bool: ...
 
-    def turn(self, commands: Iterable[Command]) -> Report: ...
+    def step(self, commands: Iterable[Command]) -> StepOutput: ...

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from tailrace_engine.speculation.ngram import Speculation
+from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, setting
 
@@ -76,7 +76,7 @@ class EngineSettings(Settings):
                 f"--quantization {self.quantization} is not supported: use int8 or int4"
             )
         if self.speculative_config:
-            Speculation.parse(self.speculative_config)
+            SpeculativeConfig.parse(self.speculative_config)
         if len(self.adapters) < len(self.lora_modules):
             raise StartupError("--lora-modules: each adapter needs a name of its own")
 

@@ -8,7 +8,7 @@ import torch
 from llguidance import grammar_from
 
 from tailrace_engine.core.build import build_core
-from tailrace_engine.messages import Add, Sampling
+from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.backends import load_ops
@@ -28,7 +28,7 @@ def core_of(model, overlap=0, **settings):
 def outputs(core, adds):
     made = []
     while adds or core.busy:
-        made += core.turn(adds).outputs
+        made += core.step(adds).outputs
         adds = []
     return made
 
@@ -40,7 +40,7 @@ def test_speculation_changes_no_token_and_no_score(tiny):
         replace(few, temperature=1, seed=1),
         replace(few, temperature=2, frequency_penalty=0.1),
     )
-    adds = [Add(i, [5, 6, 7] * 5, sampling) for i, sampling in enumerate(kinds)]
+    adds = [AddRequest(i, [5, 6, 7] * 5, sampling) for i, sampling in enumerate(kinds)]
     plain = outputs(core_of(tiny), adds)
     guessed = outputs(core_of(tiny, speculative_config='{"method": "ngram"}'), adds)
     for add in adds:
@@ -82,7 +82,7 @@ def test_refusals(tiny, settings, cause):
 def test_a_grammar_survives_preemption_overlap_and_a_new_core(tiny):
     grammar = grammar_from("regex", "([a-c]{3}-){20}")
     sampling = Sampling(99, temperature=1, stop_token_ids=STOPS, grammar=grammar)
-    adds = [Add(i, [i] * 20, replace(sampling, seed=i)) for i in range(4)]
+    adds = [AddRequest(i, [i] * 20, replace(sampling, seed=i)) for i in range(4)]
     want = generate(core_of(tiny), adds)
     assert {len(find(tiny).load_tokenizer().decode(t[:-1]).split("-")) for t in want.values()} == {
         21
@@ -98,7 +98,7 @@ def test_a_grammar_survives_preemption_overlap_and_a_new_core(tiny):
 def test_a_draw_made_again_for_a_late_mask_has_the_same_token_and_score(tiny, overlap):
     grammar = grammar_from("regex", "([a-c]{3}-){20}")
     sampling = Sampling(40, temperature=1, frequency_penalty=0.5, logprobs=1, grammar=grammar)
-    adds = [Add(i, [i] * 15, replace(sampling, seed=i)) for i in range(3)]
+    adds = [AddRequest(i, [i] * 15, replace(sampling, seed=i)) for i in range(3)]
     late = core_of(tiny, overlap)
     constraints = late._constraints
     unwanted = itertools.cycle([True, False])
@@ -124,9 +124,9 @@ def test_a_grammar_waits_for_a_thought_to_close(tiny):
         9, stop_token_ids=STOPS, grammar=grammar_from("regex", "x"), thinking=(opens, closes)
     )
     adds = [
-        Add(0, [5], replace(sampling, logit_bias={opens: 50, closes: 100})),
-        Add(1, [5, opens], replace(sampling, logit_bias={closes: 100}), generated=[7, 8]),
-        Add(2, [opens, closes], replace(sampling, logit_bias={opens: 100})),
+        AddRequest(0, [5], replace(sampling, logit_bias={opens: 50, closes: 100})),
+        AddRequest(1, [5, opens], replace(sampling, logit_bias={closes: 100}), generated=[7, 8]),
+        AddRequest(2, [opens, closes], replace(sampling, logit_bias={opens: 100})),
     ]
     assert generate(core_of(tiny), adds) == {
         0: [opens, closes, x, EOS],
@@ -137,7 +137,8 @@ def test_a_grammar_waits_for_a_thought_to_close(tiny):
 
 def test_a_bad_grammar_fails_alone(tiny):
     made = outputs(
-        core_of(tiny), [Add(0, [5], Sampling(3, grammar="start: (")), Add(1, [5], Sampling(3))]
+        core_of(tiny),
+        [AddRequest(0, [5], Sampling(3, grammar="start: (")), AddRequest(1, [5], Sampling(3))],
     )
     assert [(o.id, bool(o.error)) for o in made if o.error or o.finish] in (
         [(0, True), (1, False)],

@@ -6,20 +6,22 @@ import _tailrace_cpu
 import pytest
 import torch
 
-from tailrace_engine.messages import Add, Sampling
+from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.scheduler.scheduler import Limits
+from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.cpu import CpuOps
 from tests.support.checkpoints import SMOL, VOCAB, find, save
 from tests.support.engines import all_logits, generate, make_core, random_tokens
 
-ROOMY = Limits(num_blocks=200, block_size=16, max_num_seqs=8, max_num_batched_tokens=512)
+ROOMY = SchedulerConfig(num_blocks=200, block_size=16, max_num_seqs=8, max_num_batched_tokens=512)
 ALONE = replace(ROOMY, max_num_seqs=1, prefix_caching=False)
 SAMPLING = Sampling(
     40, 5, 1.2, 0.95, 0.001, 100, 0, 0.3, 0.2, 1.1, {7: 2.0}, stop_token_ids=frozenset([3])
 )
 ADDS = [
-    Add(i, random_tokens(50, VOCAB) + random_tokens(own, VOCAB, i), replace(SAMPLING, seed=i))
+    AddRequest(
+        i, random_tokens(50, VOCAB) + random_tokens(own, VOCAB, i), replace(SAMPLING, seed=i)
+    )
     for i, own in enumerate([0, 1, 13, 14, 15, 47, 90], 1)
 ]
 

@@ -11,7 +11,7 @@ from tailrace_engine.core.build import build_runner
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import Sampling
-from tailrace_engine.scheduler.plan import Admission, Blocks, Chunk, StepPlan
+from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.errors import StartupError
 from tests.support.adapters import save_adapter
@@ -21,8 +21,10 @@ from tests.support.processes import Service, alive, wait_for
 
 
 def logits(runner, adapter):
-    admission = Admission(0, list(range(5, 285, 7)), 40, Sampling(1, adapter=adapter))
-    return runner.forward(StepPlan([admission], [Blocks(0, 0, [2, 0, 1])], [Chunk(0, 0, 40, 40)]))
+    admission = NewRequest(0, list(range(5, 285, 7)), 40, Sampling(1, adapter=adapter))
+    return runner.forward(
+        StepPlan([admission], [BlockTableUpdate(0, 0, [2, 0, 1])], [Chunk(0, 0, 40, 40)])
+    )
 
 
 def compare(model, *adapters):

@@ -10,7 +10,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 
-from tailrace_engine.messages import Add, Sampling
+from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.pooling.embedder import Embedder
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ def load(folder, **settings):
 
 
 def embed(embedder, prompts):
-    report = embedder.turn([Add(i, prompt, Sampling(0)) for i, prompt in enumerate(prompts)])
+    report = embedder.step([AddRequest(i, prompt, Sampling(0)) for i, prompt in enumerate(prompts)])
     return np.array([output.embedding for output in report.outputs])
 
 

@@ -9,7 +9,7 @@ from transformers import (
 
 from tailrace_engine.messages import Sampling
 from tailrace_engine.sampling.sampler import Draw, Sampler
-from tailrace_engine.scheduler.plan import Admission
+from tailrace_engine.scheduler.plan import NewRequest
 from tailrace_kernels.backends import load_ops
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.5, 0.0, -0.5, -1.0, -4.0])
@@ -18,7 +18,7 @@ LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.5, 0.0, -0.5, -1.0, -4.0])
 def run(history=(0,), num_prompt=1, count=1, backend="cpu", mask=None, **options):
     """Draw after `history` at `count` positions. Returns the tokens and the adjusted logits."""
     sampler = Sampler(load_ops(backend, 1), torch.tensor([history], dtype=torch.int32))
-    sampler.admit(Admission(0, list(history), num_prompt, Sampling(9, **options)))
+    sampler.admit(NewRequest(0, list(history), num_prompt, Sampling(9, **options)))
     logits, draws = LOGITS.repeat(count, 1), [Draw(0, len(history) - 1)]
     rows, positions = torch.zeros(count, dtype=torch.int32), torch.arange(count, dtype=torch.int32)
     return sampler.sample(logits, draws, rows, positions, {0: mask}), logits[0]
@@ -82,7 +82,7 @@ def test_each_row_of_a_batch_has_its_own_lists_and_mask():
     kinds = [{}, {"allowed_token_ids": (4, 6)}, {"logit_bias": {7: 100.0}}, {}]
     sampler = Sampler(load_ops("cpu", 1), torch.zeros((4, 1), dtype=torch.int32))
     for row, options in enumerate(kinds):
-        sampler.admit(Admission(row, [0], 1, Sampling(9, **options)))
+        sampler.admit(NewRequest(row, [0], 1, Sampling(9, **options)))
     rows = torch.tensor([3, 2, 1, 0], dtype=torch.int32)
     draws = [Draw(row, 0) for row in rows.tolist()]
     masks = {1: bytes([0b11100000]), 3: bytes([0b1100])}

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from llguidance import grammar_from
 
-from tailrace_engine.messages import Add, Sampling
+from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_engine.structured.masks import Constraint
 from tailrace_gateway.frontend.input import grammar_check
@@ -157,7 +157,7 @@ def test_a_token_has_the_same_effect_with_or_without_the_gil(compile_grammar, en
 
 def test_bad_words_are_matched_in_the_output_alone():
     words = ((7,), (0, 1), (1, 1, 2), (256, 3), (0, 1, 0, 4))
-    constraint = Constraint(Add(0, [0, 1, 0], Sampling(99, bad_words=words)), None, VOCAB)
+    constraint = Constraint(AddRequest(0, [0, 1, 0], Sampling(99, bad_words=words)), None, VOCAB)
     output = []
     for token in ([0, 1, 256][index] for index in random_tokens(99, 3)):
         allowed = int.from_bytes(constraint.mask(), "little")

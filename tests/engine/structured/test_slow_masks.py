@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace_engine.core.loop import Core
-from tailrace_engine.messages import Abort, Add, Sampling
-from tailrace_engine.scheduler.scheduler import PAUSED_STEPS_WITH_A_SEAT, Limits, Scheduler
-from tailrace_engine.speculation.ngram import Drafter, Speculation
+from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
+from tailrace_engine.scheduler.scheduler import PAUSED_STEPS_WITH_A_SEAT, Scheduler, SchedulerConfig
+from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig
 from tailrace_engine.structured import constraints
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.lanes import BACKGROUND_NICENESS, MAX_THREADS
@@ -24,7 +24,7 @@ from tests.support.engines import audit_blocks
 from tests.support.fakes import FakeRunner, digest, expected_output, next_token
 
 VOCAB = 4
-ROOMY = Limits(num_blocks=4000, block_size=4, max_num_seqs=256, max_num_batched_tokens=512)
+ROOMY = SchedulerConfig(num_blocks=4000, block_size=4, max_num_seqs=256, max_num_batched_tokens=512)
 MODES = [{}, {"overlap": 1}, {"drafts": True}]
 
 
@@ -85,10 +85,10 @@ class Engine:
     """A grammar named "mask 3" is held at its mask after 3 tokens, until `release` is set."""
 
     def __init__(self, limits=ROOMY, *, overlap=0, drafts=False, before=None):
-        drafter = Drafter(Speculation(3, 3, 1)) if drafts else None
+        drafter = NgramProposer(SpeculativeConfig(3, 3, 1)) if drafts else None
         grammars = Constraints(lambda grammar: Matcher(grammar, before or self.hold), VOCAB)
         runner = MaskedRunner(limits, VOCAB, audit=limits is not ROOMY)
-        self.core = Core(Scheduler(limits, drafter), runner, overlap, grammars)
+        self.core = EngineCore(Scheduler(limits, drafter), runner, overlap, grammars)
         self.release = threading.Event()
         self.held = []  # native thread ids
         self.tokens = defaultdict(list)
@@ -99,8 +99,8 @@ class Engine:
             self.held.append(threading.get_native_id())
             self.release.wait(120)
 
-    def turn(self, *commands):
-        report = self.core.turn(commands)
+    def step(self, *commands):
+        report = self.core.step(commands)
         for output in report.outputs:
             assert output.id not in self.ends
             self.tokens[output.id] += output.tokens
@@ -113,7 +113,7 @@ class Engine:
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline
-            self.turn()
+            self.step()
 
     def finish(self, *adds):
         self.release.set()
@@ -123,7 +123,7 @@ class Engine:
 
 
 def request(number, grammar="", length=12, **fields):
-    return Add(
+    return AddRequest(
         number, [number % VOCAB] * 5, Sampling(length, seed=number, grammar=grammar), **fields
     )
 
@@ -143,23 +143,23 @@ def resumed(add, count):
 )
 def test_another_stream_gets_a_token_in_every_step(slow, mode):
     engine = Engine(**mode)
-    engine.turn(slow)
+    engine.step(slow)
     engine.run_until(lambda: engine.held)
     plain = request(1, length=200)
-    engine.turn(plain)
+    engine.step(plain)
     for _ in range(30):
-        assert 1 in [output.id for output in engine.turn().outputs]
+        assert 1 in [output.id for output in engine.step().outputs]
     assert len(engine.tokens[0]) <= 4
     engine.finish(slow, plain)
 
 
 def test_a_request_that_sits_out_is_not_computed_and_the_loop_sleeps_but_reports(monkeypatch):
     engine = Engine()
-    engine.turn(slow := request(0, "mask 3"))
+    engine.step(slow := request(0, "mask 3"))
     engine.run_until(lambda: engine.held)
-    engine.turn()
+    engine.step()
     monkeypatch.setattr(engine.core.runner, "forward", None)
-    reports = [engine.turn() for _ in range(5)]
+    reports = [engine.step() for _ in range(5)]
     assert all(report.seconds >= constraints.IDLE_SECONDS for report in reports)
     assert {(report.running, report.waiting) for report in reports} == {(1, 0)}
     monkeypatch.undo()
@@ -171,11 +171,11 @@ def test_quick_masks_cost_no_step(mode, monkeypatch):
     monkeypatch.setattr(constraints, "WAIT_SECONDS", 60)  # however busy this machine is
     engine = Engine(**mode)
     adds = [request(number, f"quick {number % 2}", 1000) for number in range(6)]
-    engine.turn(*adds)
+    engine.step(*adds)
     engine.run_until(lambda: len(engine.tokens) == len(adds))
     for _ in range(30):
-        assert len(engine.turn().outputs) == len(adds)
-    engine.turn(*(Abort(add.id) for add in adds))
+        assert len(engine.step().outputs) == len(adds)
+    engine.step(*(AbortRequest(add.id) for add in adds))
 
 
 @pytest.mark.parametrize("stage", ["compile 0", "mask 1", "consume 1"])
@@ -187,9 +187,9 @@ def test_quick_masks_cost_no_step(mode, monkeypatch):
 def test_many_slow_grammars_leave_a_thread_for_a_quick_one(stage, grammars, tenant):
     engine = Engine()
     slow = [request(n, f"{stage} {n % grammars}", 4, tenant="same") for n in range(40)]
-    engine.turn(*slow)
+    engine.step(*slow)
     engine.run_until(lambda: len(engine.held) >= min(2 * grammars, MAX_THREADS))
-    engine.turn(quick := request(99, "quick", tenant=tenant))
+    engine.step(quick := request(99, "quick", tenant=tenant))
     engine.run_until(lambda: 99 in engine.ends)
     assert list(engine.ends) == [99]
     assert len(engine.held) <= MAX_THREADS
@@ -206,14 +206,14 @@ def test_a_slow_grammar_takes_its_tokens_without_the_gil_live_and_in_a_replay(mo
     for add, first in (request(0, "slow"), True), (resumed(request(0, "slow"), 8), False):
         without_gil = []
         engine = Engine()
-        engine.turn(add)
+        engine.step(add)
         engine.finish(add)
         assert without_gil == [first] + [True] * 10
 
 
 def test_a_slow_mask_leaves_the_cores_to_the_model():
     engine = Engine()
-    engine.turn(slow := request(0, "mask 3"))
+    engine.step(slow := request(0, "mask 3"))
     engine.run_until(lambda: engine.held)
     usual = os.getpriority(os.PRIO_PROCESS, 0)
     lowered = min(19, usual + BACKGROUND_NICENESS)
@@ -225,10 +225,10 @@ def test_a_slow_mask_leaves_the_cores_to_the_model():
 def test_a_grammar_known_to_be_slow_is_neither_waited_for_nor_drawn_twice(monkeypatch):
     monkeypatch.setattr(constraints, "WAIT_SECONDS", 600)
     monkeypatch.setattr(constraints.time, "thread_time", itertools.count().__next__)
-    engine = Engine(Limits(100, 4, 8, 64))
-    engine.turn(slow := request(0, "mask 3"))
+    engine = Engine(SchedulerConfig(100, 4, 8, 64))
+    engine.step(slow := request(0, "mask 3"))
     engine.run_until(lambda: engine.held)
-    engine.turn(plain := request(1))
+    engine.step(plain := request(1))
     engine.run_until(lambda: 1 in engine.ends)
     engine.finish(slow, plain)
     draws = sum(chunk.num_logits for plan in engine.core.runner.plans for chunk in plan.chunks)
@@ -236,17 +236,17 @@ def test_a_grammar_known_to_be_slow_is_neither_waited_for_nor_drawn_twice(monkey
 
 
 @pytest.mark.parametrize(
-    "limits", [Limits(100, 4, 2, 64), Limits(6, 4, 8, 64)], ids=["rows", "blocks"]
+    "limits", [SchedulerConfig(100, 4, 2, 64), SchedulerConfig(6, 4, 8, 64)], ids=["rows", "blocks"]
 )
 def test_a_request_that_sits_out_for_long_gives_its_seat_to_one_that_waits(limits):
     engine = Engine(limits)
     slow = [request(number, "mask 3") for number in range(2)]
-    engine.turn(*slow)
+    engine.step(*slow)
     engine.run_until(lambda: len(engine.held) == 2)
     plain = replace(request(2, length=3), prompt=[3] * 17)
-    engine.turn(plain)
+    engine.step(plain)
     for _ in range(PAUSED_STEPS_WITH_A_SEAT + 4):
-        engine.turn()
+        engine.step()
     assert engine.ends == {2: "length"}
     engine.finish(plain, *slow)
 
@@ -254,11 +254,11 @@ def test_a_request_that_sits_out_for_long_gives_its_seat_to_one_that_waits(limit
 @pytest.mark.parametrize("grammar", ["compile 0", "mask 3"])
 def test_a_request_can_be_cancelled_while_it_is_held(grammar):
     engine = Engine()
-    engine.turn(request(0, grammar))
+    engine.step(request(0, grammar))
     engine.run_until(lambda: engine.held)
-    report = engine.turn(Abort(0))
+    report = engine.step(AbortRequest(0))
     assert (report.running, report.waiting, engine.core.busy) == (0, 0, False)
-    engine.turn(after := request(1, grammar))
+    engine.step(after := request(1, grammar))
     engine.finish(after)
     assert list(engine.ends) == [1]
 
@@ -271,7 +271,7 @@ def test_a_grammar_that_fails_midway_fails_alone_and_once(mode):
 
     engine = Engine(before=fail, **mode)
     bad = request(0, "bad")
-    engine.turn(bad, good := request(1, "good"))
+    engine.step(bad, good := request(1, "good"))
     # Masks are then made between turns too, so a mask and the next one's error come together.
     engine.run_until(lambda: time.sleep(0.002) or 0 in engine.ends)
     engine.finish(good)
@@ -290,7 +290,7 @@ def test_a_grammar_that_fails_midway_fails_alone_and_once(mode):
 def test_late_masks_change_no_token(seed, num_blocks, seqs, budget, caching, mode):
     """Each mask is held for a random number of steps, amid preemptions, replays and aborts."""
     rng = random.Random(seed)
-    engine = Engine(Limits(num_blocks, 4, seqs, budget, caching), **mode)
+    engine = Engine(SchedulerConfig(num_blocks, 4, seqs, budget, caching), **mode)
     engine.core._constraints._lanes = SteppedLanes(rng)
     engine.core._constraints._all_made.wait = lambda _: None  # no other thread would end the wait
     adds = {}
@@ -298,11 +298,11 @@ def test_late_masks_change_no_token(seed, num_blocks, seqs, budget, caching, mod
         add = request(number, rng.choice(["", "g", "g"]), tenant=rng.choice("xy"))
         add = replace(add, priority=rng.choice([0, 0, 1]), is_job=rng.random() < 0.2)
         adds[number] = resumed(add, rng.choice([0, 0, 4]))
-        engine.turn(adds[number])
+        engine.step(adds[number])
         if rng.random() < 0.2:
-            engine.turn(Abort(adds.pop(rng.choice(list(adds))).id))
+            engine.step(AbortRequest(adds.pop(rng.choice(list(adds))).id))
         for _ in range(rng.randrange(10)):
-            engine.turn()
+            engine.step()
     engine.finish(*adds.values())
 
 

@@ -7,7 +7,7 @@ import pytest
 from tailrace_gateway.frontend import stream as streams
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.frontend.output.detokenizer import Decoding
+from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
 from tailrace_shared.errors import UnavailableError
 from tailrace_shared.v1 import events_pb2 as pb
 
@@ -20,7 +20,7 @@ def flooded(context):
     cancelled = []
     bus = SimpleNamespace(cancel=lambda request, _: cancelled.append(request), release=len)
     request = pb.Request(id=b"1", context=context)
-    call = Call(Model("m", ("m",), tokenizer), [[1]], [request], Decoding(), None, 60)
+    call = Call(Model("m", ("m",), tokenizer), [[1]], [request], DetokenizeOptions(), None, 60)
     stream = streams.Stream(bus, call, lambda _: None)
     for start in range(COUNT):
         finish = pb.FINISH_REASON_LENGTH if start == COUNT - 1 else 0

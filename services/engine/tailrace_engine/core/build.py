@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from tailrace_engine.core.loop import Core
+from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.kv_cache.sizing import plan_capacity, step_budget
 from tailrace_engine.layers.shard import Shard
-from tailrace_engine.messages import Capacity, Loop
+from tailrace_engine.messages import EngineInfo, Loop
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.loader import checked_config, load_config, load_model
 from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import Runner
-from tailrace_engine.scheduler.scheduler import Limits, Scheduler
+from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_engine.settings import BITS, EngineSettings
-from tailrace_engine.speculation.ngram import Drafter, Speculation
+from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.backends import load_ops, resolve
@@ -30,7 +30,7 @@ from tailrace_shared.errors import StartupError
 KV_SHARE_OF_MEMORY = 0.25
 
 
-def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, Capacity]:
+def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, EngineInfo]:
     if checkpoint.embeds:
         from tailrace_engine.pooling.embedder import Embedder
 
@@ -52,17 +52,17 @@ def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, 
         capacity = leader.capacity
 
     config = settings.speculative_config
-    drafter = Drafter(Speculation.parse(config)) if config else None
+    drafter = NgramProposer(SpeculativeConfig.parse(config)) if config else None
     limits = limits_of(settings, capacity.num_blocks, capacity.max_num_batched_tokens)
     constraints = Constraints(GrammarCompiler(checkpoint, capacity.vocab_size), capacity.vocab_size)
     # A draft is made from tokens that the host has read.
     overlap = int(on_gpu and not drafter)
-    return Core(Scheduler(limits, drafter), runner, overlap, constraints), capacity
+    return EngineCore(Scheduler(limits, drafter), runner, overlap, constraints), capacity
 
 
 def build_runner(
     checkpoint: Checkpoint, settings: EngineSettings, shard: Shard
-) -> tuple[ModelRunner, Capacity]:
+) -> tuple[ModelRunner, EngineInfo]:
     threads = settings.threads or max(1, system_limits.available_cores() // shard.size)
     try:
         ops = load_ops(settings.backend, threads, shard.rank, deterministic=settings.deterministic)
@@ -90,8 +90,8 @@ def build_runner(
 
 def with_pool(
     model: Decoder[Any], kv_dtype: torch.dtype, settings: EngineSettings, gpu_free: int | None
-) -> tuple[ModelRunner, Capacity]:
-    def make_runner(limits: Limits, max_model_len: int) -> ModelRunner:
+) -> tuple[ModelRunner, EngineInfo]:
+    def make_runner(limits: SchedulerConfig, max_model_len: int) -> ModelRunner:
         return ModelRunner(model, limits, max_model_len, kv_dtype, eager=settings.enforce_eager)
 
     if settings.kv_cache_memory_bytes:
@@ -132,8 +132,8 @@ def choose_dtypes(
     return dtype, kv_dtype
 
 
-def limits_of(settings: EngineSettings, num_blocks: int, budget: int) -> Limits:
-    return Limits(
+def limits_of(settings: EngineSettings, num_blocks: int, budget: int) -> SchedulerConfig:
+    return SchedulerConfig(
         num_blocks,
         settings.block_size,
         settings.max_num_seqs,

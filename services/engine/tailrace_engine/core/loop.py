@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from tailrace_engine.messages import Add, Command, Output, Report
-from tailrace_engine.scheduler.plan import Drawn, Runner
+from tailrace_engine.messages import AddRequest, Command, CoreOutput, StepOutput
+from tailrace_engine.scheduler.plan import Runner, SamplerOutput
 from tailrace_engine.scheduler.scheduler import Scheduler, Step
 from tailrace_engine.structured.constraints import Constraints
 
@@ -15,7 +15,7 @@ def refuse_grammar(_: str) -> NoReturn:
     raise ValueError("this engine cannot use grammars")
 
 
-class Core:
+class EngineCore:
     """With `overlap` 1, a step is launched before the previous one's tokens are read."""
 
     def __init__(
@@ -27,14 +27,14 @@ class Core:
     ) -> None:
         self.scheduler, self.runner, self._overlap = scheduler, runner, overlap
         self._constraints = constraints or Constraints(refuse_grammar, 0)
-        self._in_flight: deque[tuple[Step, Callable[[], list[Drawn]]]] = deque()
-        self._outputs: list[Output] = []
+        self._in_flight: deque[tuple[Step, Callable[[], list[SamplerOutput]]]] = deque()
+        self._outputs: list[CoreOutput] = []
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.requests or self._in_flight or self._constraints.num_new)
 
-    def turn(self, commands: Iterable[Command] = ()) -> Report:
+    def step(self, commands: Iterable[Command] = ()) -> StepOutput:
         """Always returns within a step, so a core that only waits for masks is seen to be alive."""
         scheduler, began = self.scheduler, time.perf_counter()
         preemptions = scheduler.num_preemptions
@@ -52,7 +52,7 @@ class Core:
         outputs, self._outputs = self._outputs, []
         if not scheduler.requests and scheduler.pool.num_used:
             raise AssertionError(f"{scheduler.pool.num_used} KV blocks leaked")
-        return Report(
+        return StepOutput(
             outputs,
             running=len(scheduler.running),
             waiting=len(scheduler.requests) - len(scheduler.running) + self._constraints.num_new,
@@ -64,7 +64,7 @@ class Core:
 
     def _take(self, commands: Iterable[Command]) -> None:
         for command in commands:
-            if not isinstance(command, Add):
+            if not isinstance(command, AddRequest):
                 self._remove(command.id)
             elif command.sampling.is_constrained:
                 self._constraints.add(command)
@@ -75,7 +75,7 @@ class Core:
         for add, is_new, error in self._constraints.ready():
             if error:
                 self._remove(add.id)
-                self._emit([Output(add.id, [], None, error=error)])
+                self._emit([CoreOutput(add.id, [], None, error=error)])
             elif is_new:
                 self._emit(self.scheduler.add(add))
             else:
@@ -111,7 +111,7 @@ class Core:
             step, read = self._in_flight.popleft()
             self._emit(self.scheduler.record(step, read()))
 
-    def _emit(self, outputs: list[Output]) -> None:
+    def _emit(self, outputs: list[CoreOutput]) -> None:
         self._outputs += outputs
         for output in outputs:
             if output.finish:

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace_engine.core import ipc
-from tailrace_engine.messages import Capacity, Loop
+from tailrace_engine.messages import EngineInfo, Loop
 from tailrace_shared.errors import StartupError
 
 # Runs in the core's process, so it must pickle. It is given the capacity of the core it replaces.
-CoreFactory = Callable[[Capacity | None], tuple[Loop, Capacity]]
+CoreFactory = Callable[[EngineInfo | None], tuple[Loop, EngineInfo]]
 
 
 class WorkerLink:
@@ -45,7 +45,7 @@ class WorkerLink:
         os._exit(0)
 
 
-def serve(build: CoreFactory, previous: Capacity | None, link: WorkerLink) -> None:
+def serve(build: CoreFactory, previous: EngineInfo | None, link: WorkerLink) -> None:
     gc.disable()  # imports make many objects and little garbage
     try:
         core, capacity = build(previous)
@@ -57,7 +57,7 @@ def serve(build: CoreFactory, previous: Capacity | None, link: WorkerLink) -> No
     link.send(capacity)
     while True:
         batches = link.receive(wait=not core.busy)
-        link.send(core.turn(command for batch in batches for command in batch))
+        link.send(core.step(command for batch in batches for command in batch))
 
 
 def main() -> None:

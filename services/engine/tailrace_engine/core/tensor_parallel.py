@@ -16,7 +16,7 @@ from tailrace_engine.core import ipc
 from tailrace_engine.core.main import WorkerLink
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.plan import Drawn, Masks, StepPlan
+from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
 from tailrace_engine.worker.core_process import spawn
 from tailrace_shared.errors import StartupError
 
@@ -76,7 +76,7 @@ class Leader:
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
-    ) -> Callable[[], list[Drawn]]:
+    ) -> Callable[[], list[SamplerOutput]]:
         self._send(masks)
         return self._runner.sample(plan, logits, masks)
 

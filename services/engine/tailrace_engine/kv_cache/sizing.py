@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tailrace_engine.messages import Capacity
+from tailrace_engine.messages import EngineInfo
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.errors import StartupError
@@ -21,7 +21,7 @@ def step_budget(settings: EngineSettings, device: torch.device, max_model_len: i
 
 def plan_capacity(
     model: Decoder[Any], kv_dtype: torch.dtype, settings: EngineSettings, memory: int
-) -> Capacity:
+) -> EngineInfo:
     block_size = settings.block_size
     try:
         block_bytes = sum(map(math.prod, model.kv_block_shapes(block_size))) * kv_dtype.itemsize
@@ -46,7 +46,7 @@ def plan_capacity(
             f"The context is cut from {model.max_positions} to the {fitting} tokens that the KV "
             "pool holds; --kv-cache-memory-bytes raises it."
         )
-    return Capacity(
+    return EngineInfo(
         backend=model.ops.description,
         vocab_size=model.vocab_size,
         max_model_len=max_model_len,

@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Assembler(Generic[Packed]):
+class LayerLoader(Generic[Packed]):
     ops: Ops[Packed]
     weights: Weights
     shard: Shard = field(default_factory=Shard)
@@ -39,13 +39,13 @@ class Assembler(Generic[Packed]):
 
         return Norm(vector("weight"), eps, vector("bias") if centred else None)
 
-    def widening(
+    def column_parallel(
         self, parts: list[Part], inputs: int, activation: Activation = "none", *, biased: bool
     ) -> Projection[Packed]:
         """Each rank computes some of the outputs."""
         return self._projection(parts, inputs, range(inputs), activation, self._bias(parts, biased))
 
-    def narrowing(
+    def row_parallel(
         self, module: str, inputs: int, kept: range, outputs: int, *, biased: bool
     ) -> Projection[Packed]:
         """Each rank has some of the inputs, and the ranks' results are summed."""

@@ -59,7 +59,7 @@ class Decoder(Generic[Packed]):
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.qkv(ops, ops.norm(hidden, layer.attention_norm, update), batch)
             # Of the last layer, most of a prompt needs only its keys and values.
-            with ops.only(batch.wanted if layer is self.layers[-1] else None):
+            with ops.skip_unneeded(batch.wanted if layer is self.layers[-1] else None):
                 x = ops.attention(x, layer.attention, cache, batch)
                 update = self._summed(layer.output(ops, x, batch))
                 x = layer.up(ops, ops.norm(hidden, layer.mlp_norm, update), batch)
@@ -83,10 +83,10 @@ class Decoder(Generic[Packed]):
         def localise(local: Tensor, ids: Tensor) -> None:
             local.copy_((ids - own.start).where((ids >= own.start) & (ids < own.stop), len(own)))
 
-        self.ops.apply(localise, local := torch.zeros_like(ids), ids)
+        self.ops.host_callback(localise, local := torch.zeros_like(ids), ids)
         return self._summed(self.ops.embed(local, self.embedding))
 
     def _summed(self, x: Tensor) -> Tensor:
         if self.shard.size > 1:
-            self.ops.apply(distributed.all_reduce, x)
+            self.ops.host_callback(distributed.all_reduce, x)
         return x

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tailrace_engine.loading.layer_loader import Assembler, Part
+from tailrace_engine.loading.layer_loader import LayerLoader, Part
 from tailrace_engine.loading.weights import progress
 from tailrace_engine.models.decoder import Decoder, Layer
 from tailrace_kernels.ops import Attention, Norm, Packed
@@ -18,7 +18,7 @@ def check(config: Any) -> None:
         )
 
 
-def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[Packed]:
+def build(config: Any, make: LayerLoader[Packed], max_positions: int) -> Decoder[Packed]:
     make, width, vocab_size = replace(make, transposed=True), config.n_embd, config.vocab_size
     inner, dim = config.n_inner or 4 * width, width // config.n_head
     channels, own = make.shard.heads(config.n_head, dim), make.shard.part(inner)
@@ -35,12 +35,14 @@ def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[P
         qkv = [Part(f"{name}.attn.c_attn", 3 * width, third) for third in thirds]
         return Layer(
             attention_norm=norm(f"{name}.ln_1"),
-            qkv=make.widening(qkv, width, biased=True),
+            qkv=make.column_parallel(qkv, width, biased=True),
             attention=Attention(heads, heads, dim, scale),
-            output=make.narrowing(f"{name}.attn.c_proj", width, channels, width, biased=True),
+            output=make.row_parallel(f"{name}.attn.c_proj", width, channels, width, biased=True),
             mlp_norm=norm(f"{name}.ln_2"),
-            up=make.widening([Part(f"{name}.mlp.c_fc", inner, own)], width, "gelu", biased=True),
-            down=make.narrowing(f"{name}.mlp.c_proj", inner, own, width, biased=True),
+            up=make.column_parallel(
+                [Part(f"{name}.mlp.c_fc", inner, own)], width, "gelu", biased=True
+            ),
+            down=make.row_parallel(f"{name}.mlp.c_proj", inner, own, width, biased=True),
         )
 
     layers = [layer(index) for index in progress(range(config.n_layer))]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace_engine.layers.rope import check_rope, rope_table
-from tailrace_engine.loading.layer_loader import Assembler, Part
+from tailrace_engine.loading.layer_loader import LayerLoader, Part
 from tailrace_engine.loading.weights import progress
 from tailrace_engine.models.decoder import Decoder, Layer
 from tailrace_kernels.ops import Attention, Norm, Packed
@@ -22,7 +22,7 @@ def check(config: Any) -> None:
             )
 
 
-def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[Packed]:
+def build(config: Any, make: LayerLoader[Packed], max_positions: int) -> Decoder[Packed]:
     width, inner, vocab_size = config.hidden_size, config.intermediate_size, config.vocab_size
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     dim = getattr(config, "head_dim", None) or width // heads
@@ -53,14 +53,14 @@ def build(config: Any, make: Assembler[Packed], max_positions: int) -> Decoder[P
         window = sliding_window(config, index)
         return Layer(
             attention_norm=norm(f"{name}.input_layernorm"),
-            qkv=make.widening(qkv, width, biased=qkv_bias),
+            qkv=make.column_parallel(qkv, width, biased=qkv_bias),
             attention=Attention(
                 len(q) // dim, len(kv) // dim, dim, dim**-0.5, window, rope, q_norm, k_norm
             ),
-            output=make.narrowing(f"{attn}.o_proj", heads * dim, q, width, biased=output_bias),
+            output=make.row_parallel(f"{attn}.o_proj", heads * dim, q, width, biased=output_bias),
             mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            up=make.widening(gate_up, width, "swiglu", biased=mlp_bias),
-            down=make.narrowing(f"{mlp}.down_proj", inner, own, width, biased=mlp_bias),
+            up=make.column_parallel(gate_up, width, "swiglu", biased=mlp_bias),
+            down=make.row_parallel(f"{mlp}.down_proj", inner, own, width, biased=mlp_bias),
         )
 
     layers = [layer(index) for index in progress(range(config.num_hidden_layers))]

@@ -12,7 +12,7 @@ from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading import identity
 from tailrace_engine.loading.adapters import Adapters
 from tailrace_engine.loading.config_keys import check_keys, ignored_keys
-from tailrace_engine.loading.layer_loader import Assembler
+from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.weights import Weights
 from tailrace_engine.models import gpt2, llama
 from tailrace_engine.models.decoder import Decoder
@@ -51,7 +51,7 @@ def load_model(
     identity.check_no_adapter(checkpoint, adapters)
     updates = Adapters(adapters)
     weights = Weights(checkpoint.weight_files(), dtype)
-    make = Assembler(ops, weights, shard, updates, bits)
+    make = LayerLoader(ops, weights, shard, updates, bits)
     positions = max_model_len or cache_window(config) or trained_context(config)
     model: Decoder[Packed] = FAMILIES[config.model_type].build(config, make, positions)
     weights.check_all_read()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tailrace_engine.messages import Add, Capacity, Command, Output, Report
+from tailrace_engine.messages import AddRequest, Command, CoreOutput, EngineInfo, StepOutput
 from tailrace_engine.models.loader import check_context
 from tailrace_engine.pooling.encoder import load_encoder, position_table, trained_context
 from tailrace_engine.pooling.modules import checked_modules, load_pooling, load_stage
@@ -32,7 +32,7 @@ class Embedder:
             "cuda" if on_gpu else "cpu"
         )
         self._stages = [load_stage(checkpoint, module) for module in later]
-        self._waiting: dict[int, Add] = {}
+        self._waiting: dict[int, AddRequest] = {}
 
         tokenizer = checkpoint.load_tokenizer()
         self._config.adapt(tokenizer.backend_tokenizer)
@@ -42,32 +42,32 @@ class Embedder:
         self._budget = max(length, settings.max_num_batched_tokens or TOKENS_IN_A_STEP)
         name = f"Transformers' encoder ({self._model.device.type})"
         vocab_size = self._model.config.get_text_config().vocab_size
-        self.capacity = Capacity(name, vocab_size, length, self._budget, 0, 1, 0)
+        self.capacity = EngineInfo(name, vocab_size, length, self._budget, 0, 1, 0)
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def turn(self, commands: Iterable[Command]) -> Report:
+    def step(self, commands: Iterable[Command]) -> StepOutput:
         for command in commands:
-            if isinstance(command, Add):
+            if isinstance(command, AddRequest):
                 self._waiting[command.id] = command
             else:
                 self._waiting.pop(command.id, None)
         batch = self._next_batch()
         vectors = self._embed([add.prompt for add in batch]) if batch else []
         outputs = [
-            Output(add.id, [], "stop", embedding=vector)
+            CoreOutput(add.id, [], "stop", embedding=vector)
             for add, vector in zip(batch, vectors, strict=True)
         ]
-        return Report(outputs, 0, len(self._waiting), 0, [add.id for add in batch])
+        return StepOutput(outputs, 0, len(self._waiting), 0, [add.id for add in batch])
 
-    def _next_batch(self) -> list[Add]:
+    def _next_batch(self) -> list[AddRequest]:
         """Tenants take turns, and jobs come last."""
-        lines: dict[tuple[bool, str], list[Add]] = {}
+        lines: dict[tuple[bool, str], list[AddRequest]] = {}
         for add in self._waiting.values():
             lines.setdefault((add.is_job, add.tenant), []).append(add)
-        batch: list[Add] = []
+        batch: list[AddRequest] = []
         longest = 0
         for jobs in False, True:
             own = [line for (is_job, _), line in lines.items() if is_job == jobs]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.scheduler.plan import StepPlan
-from tailrace_engine.scheduler.scheduler import Limits
+from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import upload
 from tailrace_kernels.memory import lazy_zeros
 
@@ -20,7 +20,11 @@ class DeviceState:
     """
 
     def __init__(
-        self, model: Decoder[Any], limits: Limits, max_model_len: int, kv_dtype: torch.dtype
+        self,
+        model: Decoder[Any],
+        limits: SchedulerConfig,
+        max_model_len: int,
+        kv_dtype: torch.dtype,
     ) -> None:
         self._device, self.spare_row = model.ops.device, limits.max_num_seqs
         self.caches = [
@@ -40,7 +44,7 @@ class DeviceState:
     def update(self, plan: StepPlan) -> None:
         writes = [(self.block_tables, *each) for each in plan.blocks]
         writes += [(self.tokens, *each) for each in plan.drafts]
-        for admission in plan.admissions:
+        for admission in plan.new_requests:
             writes.append((self.tokens, admission.row, 0, admission.token_ids))
             writes.append((self.adapters, admission.row, 0, [admission.sampling.adapter]))
         places: list[int] = []

@@ -10,8 +10,8 @@ import torch
 from tailrace_engine.messages import Sampling
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.plan import Admission, Chunk, StepPlan
-from tailrace_engine.scheduler.scheduler import Limits
+from tailrace_engine.scheduler.plan import Chunk, NewRequest, StepPlan
+from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import MAX_LOGPROBS
@@ -51,22 +51,22 @@ def out_of_memory() -> StartupError:
     )
 
 
-def worst_step(limits: Limits, max_model_len: int) -> StepPlan:
+def worst_step(limits: SchedulerConfig, max_model_len: int) -> StepPlan:
     """As many tokens and as many logits as a step can have, at the context's end."""
     count = min(limits.max_num_seqs, limits.max_num_batched_tokens)
     size = min(max_model_len - 1, limits.max_num_batched_tokens // count)
     extra = min(max_model_len - 1 - size, limits.max_num_batched_tokens - size * count)
     sizes = [size + extra] + [size] * (count - 1)
     return StepPlan(
-        [Admission(row, [0], 1, COSTLIEST) for row in range(count)],
+        [NewRequest(row, [0], 1, COSTLIEST) for row in range(count)],
         chunks=[Chunk(row, max_model_len - 1 - n, n, 1) for row, n in enumerate(sizes)],
     )
 
 
 def measure_pool(
     model: Decoder[Any],
-    make_runner: Callable[[Limits, int], ModelRunner],
-    limits: Limits,
+    make_runner: Callable[[SchedulerConfig, int], ModelRunner],
+    limits: SchedulerConfig,
     settings: EngineSettings,
     free_at_start: int,
 ) -> int:

@@ -10,7 +10,7 @@ from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Batch
 
 
-class Inputs:
+class InputBatch:
     """Padding is position 0 of the spare row."""
 
     def __init__(self, state: DeviceState, most: int, padded: Callable[[int], int]) -> None:

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailrace_engine.messages import Score
+from tailrace_engine.messages import TokenLogprobs
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.runner.device_state import DeviceState
-from tailrace_engine.runner.input_batch import Inputs
+from tailrace_engine.runner.input_batch import InputBatch
 from tailrace_engine.sampling.logprobs import log_probabilities, score
 from tailrace_engine.sampling.sampler import Draw, Sampler
-from tailrace_engine.scheduler.plan import Drawn, Masks, StepPlan
-from tailrace_engine.scheduler.scheduler import Limits
+from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
+from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import download, upload
 
 SCORED_AT_ONCE = 64  # a whole prompt's logits would take gigabytes
 
-Scores = Callable[[], list[Score]]
+Scores = Callable[[], list[TokenLogprobs]]
 
 
 class ModelRunner:
     def __init__(
         self,
         model: Decoder[Any],
-        limits: Limits,
+        limits: SchedulerConfig,
         max_model_len: int,
         kv_dtype: torch.dtype,
         *,
@@ -38,7 +38,7 @@ class ModelRunner:
         self.caches = state.caches
         self._sampler = Sampler(model.ops, state.tokens)
         padded = (lambda count: count) if eager else model.ops.padded
-        self._inputs = Inputs(state, limits.max_num_batched_tokens, padded)
+        self._inputs = InputBatch(state, limits.max_num_batched_tokens, padded)
         self._following, batch = state.tokens[:, 1:], self._inputs.batch
         forward = partial(model.forward, caches=self.caches)
         self._forward: Callable[[int], Tensor] = (
@@ -53,7 +53,7 @@ class ModelRunner:
     def forward(self, plan: StepPlan) -> Tensor | None:
         """Return the logits that the plan asks for, in its order, or None if it asks for none."""
         self._state.update(plan)
-        for admission in plan.admissions:
+        for admission in plan.new_requests:
             self._sampler.admit(admission)
 
         rows: list[int] = []
@@ -87,15 +87,15 @@ class ModelRunner:
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
-    ) -> Callable[[], list[Drawn]]:
+    ) -> Callable[[], list[SamplerOutput]]:
         sampling, prompt_scores = self._sampler.sampling, self._prompt_scores
         is_scored = [sampling[chunk.row].logprobs is not None for chunk in plan.chunks]
         drawn, scores = (lambda: [[]], list) if logits is None else self._draw(logits, masks)
 
-        def read() -> list[Drawn]:
+        def read() -> list[SamplerOutput]:
             each_token, each_score = iter(drawn()[0]), iter(scores())
             return [
-                Drawn(
+                SamplerOutput(
                     list(islice(each_token, count)),
                     list(islice(each_score, count)) if scored else (),
                     [each for piece in prompt_scores.get(row, ()) for each in piece()],

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.scheduler.plan import Admission, Masks
+from tailrace_engine.scheduler.plan import Masks, NewRequest
 from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Ops, SamplingTable
 
@@ -52,7 +52,7 @@ class Sampler:
         self._options: list[Any] = [np.zeros(len(tokens), kind) for kind in kinds]
         self._table: SamplingTable | None = None
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admission: NewRequest) -> None:
         row, s = admission.row, admission.sampling
         self.sampling[row], self._prompt_lengths[row] = s, admission.num_prompt_tokens
         self._lists[row] = TokenLists(s)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
-from tailrace_engine.messages import Sampling, Score
+from tailrace_engine.messages import Sampling, TokenLogprobs
 
 Logits = TypeVar("Logits")
 Masks = Mapping[int, bytes]  # by row: a bit for each token id, lowest first, set if it may be drawn
 
 
-class Admission(NamedTuple):
+class NewRequest(NamedTuple):
     """A request takes over a row of device state."""
 
     row: int
@@ -19,7 +19,7 @@ class Admission(NamedTuple):
     sampling: Sampling
 
 
-class Blocks(NamedTuple):
+class BlockTableUpdate(NamedTuple):
     """New entries of a row's block table, from index `first` on."""
 
     row: int
@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     num_logits: int
 
 
-class Draft(NamedTuple):
+class DraftTokens(NamedTuple):
     """Guesses at a row's tokens from position `start` on."""
 
     row: int
@@ -44,20 +44,20 @@ class Draft(NamedTuple):
     token_ids: list[int]
 
 
-class Drawn(NamedTuple):
+class SamplerOutput(NamedTuple):
     """A chunk's result: one token for each of its logits."""
 
     tokens: list[int]
-    scores: Sequence[Score] = ()
-    prompt_scores: Sequence[Score] = ()
+    scores: Sequence[TokenLogprobs] = ()
+    prompt_scores: Sequence[TokenLogprobs] = ()
 
 
 @dataclass(slots=True)
 class StepPlan:
-    admissions: list[Admission] = field(default_factory=list)
-    blocks: list[Blocks] = field(default_factory=list)
+    new_requests: list[NewRequest] = field(default_factory=list)
+    blocks: list[BlockTableUpdate] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    drafts: list[Draft] = field(default_factory=list)
+    drafts: list[DraftTokens] = field(default_factory=list)
     # By row: the positions of its chunk whose logits score the prompt's next token.
     scored: dict[int, range] = field(default_factory=dict)
 
@@ -65,5 +65,7 @@ class StepPlan:
 class Runner(Protocol[Logits]):
     def forward(self, plan: StepPlan) -> Logits: ...
 
-    def sample(self, plan: StepPlan, logits: Logits, masks: Masks) -> Callable[[], list[Drawn]]:
+    def sample(
+        self, plan: StepPlan, logits: Logits, masks: Masks
+    ) -> Callable[[], list[SamplerOutput]]:
         """Draw tokens and append them to their rows. Only the returned function waits for them."""

@@ -7,7 +7,7 @@ from tailrace_engine.scheduler.queue import WaitingQueue
 from tailrace_engine.scheduler.request import Request
 
 
-class Lineup:
+class FairPolicy:
     """Tenants take turns, a request each. Priorities order only a tenant's own requests."""
 
     def __init__(

@@ -4,11 +4,11 @@ from array import array
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from tailrace_engine.messages import Add, Finish
+from tailrace_engine.messages import AddRequest, FinishReason
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class Allocation:
     """What a request holds from its admission until it ends or is preempted."""
 
     row: int
@@ -23,9 +23,9 @@ class Seat:
 class Request:
     id: int
     urgency: tuple[int, int]  # within its tenant: priority, then arrival; lower is sooner
-    source: Add
+    source: AddRequest
     token_ids: list[int]
-    seat: Seat | None = None
+    seat: Allocation | None = None
     num_cached_tokens: int | None = None  # at its first admission
     num_scored: int = 0  # of the prompt's tokens after the first
     _hashes: list[bytes] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Request:
         wanted = source.sampling.prompt_logprobs is not None and not source.generated
         return range(self.num_scored, len(source.prompt) - 1 if wanted else 0)
 
-    def finish(self) -> Finish | None:
+    def finish(self) -> FinishReason | None:
         has_output = len(self.token_ids) > len(self.source.prompt)
         if has_output and self.token_ids[-1] in self.source.sampling.stop_token_ids:
             return "stop"

@@ -6,12 +6,19 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from tailrace_engine.kv_cache.block_pool import BlockPool
-from tailrace_engine.messages import Add, Output
-from tailrace_engine.scheduler.plan import Admission, Blocks, Chunk, Draft, Drawn, StepPlan
-from tailrace_engine.scheduler.policy import Lineup
+from tailrace_engine.messages import AddRequest, CoreOutput
+from tailrace_engine.scheduler.plan import (
+    BlockTableUpdate,
+    Chunk,
+    DraftTokens,
+    NewRequest,
+    SamplerOutput,
+    StepPlan,
+)
+from tailrace_engine.scheduler.policy import FairPolicy
 from tailrace_engine.scheduler.queue import WaitingQueue
-from tailrace_engine.scheduler.request import Request, Seat
-from tailrace_engine.speculation.ngram import Drafter
+from tailrace_engine.scheduler.request import Allocation, Request
+from tailrace_engine.speculation.ngram import NgramProposer
 
 HEAD_START = 2**62
 BEHIND_EVERY_PRIORITY = 2**64
@@ -19,7 +26,7 @@ PAUSED_STEPS_WITH_A_SEAT = 8  # after these, any request that needs the seat may
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     num_blocks: int
     block_size: int
     max_num_seqs: int
@@ -32,7 +39,7 @@ class Limits:
 class Step:
     budget: int
     plan: StepPlan = field(default_factory=StepPlan)
-    owners: list[tuple[Request, Seat]] = field(default_factory=list)  # of the plan's chunks
+    owners: list[tuple[Request, Allocation]] = field(default_factory=list)  # of the plan's chunks
     started: list[int] = field(default_factory=list)
     discarded: set[int] = field(default_factory=set)  # rows whose drawn token does not count
 
@@ -40,7 +47,7 @@ class Step:
 class Scheduler:
     """Serves requests in order of urgency. Each must fit the pool on its own."""
 
-    def __init__(self, limits: Limits, drafter: Drafter | None = None) -> None:
+    def __init__(self, limits: SchedulerConfig, drafter: NgramProposer | None = None) -> None:
         """With a drafter, each step must be recorded before the next is scheduled."""
         self.limits, self._drafter = limits, drafter
         self.pool = BlockPool(limits.num_blocks)
@@ -54,13 +61,13 @@ class Scheduler:
         # The turn at which each was paused. One that has no seat is not in `waiting` either.
         self._paused: dict[int, int] = {}
 
-    def add(self, add: Add) -> list[Output]:
+    def add(self, add: AddRequest) -> list[CoreOutput]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
         priority = add.priority + BEHIND_EVERY_PRIORITY * add.is_job
         urgency = priority, next(self._arrivals) - (HEAD_START if add.resumed else 0)
         request = Request(add.id, urgency, add, add.prompt + add.generated)
         if finish := request.finish():
-            return [Output(add.id, [], finish, 0)]
+            return [CoreOutput(add.id, [], finish, 0)]
         self.requests[add.id] = request
         self.waiting.push(request)
         return []
@@ -104,7 +111,7 @@ class Scheduler:
         for request in self.running:
             is_idle = self._paused.get(request.id, self._turn) <= long_ago
             (idle if is_idle else active).append(request)
-        lineup = Lineup(active, idle, self.waiting, self._turn)
+        lineup = FairPolicy(active, idle, self.waiting, self._turn)
         self._turn += 1
         for request in lineup:
             if not (self._advance if request.seat else self._admit)(request, step, lineup):
@@ -113,7 +120,7 @@ class Scheduler:
                 break
         return step
 
-    def record(self, step: Step, results: list[Drawn]) -> list[Output]:
+    def record(self, step: Step, results: list[SamplerOutput]) -> list[CoreOutput]:
         outputs = []
         for (request, seat), (tokens, scores, prompt_scores) in zip(
             step.owners, results, strict=True
@@ -136,11 +143,11 @@ class Scheduler:
                 self.remove(request.id)
             cached, scores = request.num_cached_tokens or 0, scores[: len(tokens)]
             outputs.append(
-                Output(request.id, tokens, finish, cached, scores, prompt_scores, num_scored)
+                CoreOutput(request.id, tokens, finish, cached, scores, prompt_scores, num_scored)
             )
         return outputs
 
-    def _verify(self, request: Request, seat: Seat, tokens: list[int]) -> list[int]:
+    def _verify(self, request: Request, seat: Allocation, tokens: list[int]) -> list[int]:
         """A token was drawn as it would have been anyway if the guesses before it were right."""
         assert self._drafter
         draft, seat.draft, right = seat.draft, [], 0
@@ -151,7 +158,7 @@ class Scheduler:
         self._drafter.learn(request, right)
         return tokens[: right + 1]
 
-    def _admit(self, request: Request, step: Step, lineup: Lineup) -> bool:
+    def _admit(self, request: Request, step: Step, lineup: FairPolicy) -> bool:
         """Seat a request if all its known tokens fit, at the cost of weaker claims only."""
         block_size, length = self.limits.block_size, len(request.token_ids)
         # Positions whose logits are needed are always computed.
@@ -171,22 +178,22 @@ class Scheduler:
         insort(self.running, request, key=attrgetter("urgency"))
         lineup.seated(request)
         self.pool.share(hit)
-        seat = request.seat = Seat(self._free_rows.pop(), list(hit), num_hit, len(hit))
+        seat = request.seat = Allocation(self._free_rows.pop(), list(hit), num_hit, len(hit))
         if request.num_cached_tokens is None:
             step.started.append(request.id)
             request.num_cached_tokens = min(num_hit, len(request.source.prompt))
-        step.plan.admissions.append(
-            Admission(
+        step.plan.new_requests.append(
+            NewRequest(
                 seat.row,
                 list(request.token_ids),
                 len(request.source.prompt),
                 request.source.sampling,
             )
         )
-        step.plan.blocks.append(Blocks(seat.row, 0, hit))
+        step.plan.blocks.append(BlockTableUpdate(seat.row, 0, hit))
         return self._advance(request, step, lineup)
 
-    def _advance(self, request: Request, step: Step, lineup: Lineup) -> bool:
+    def _advance(self, request: Request, step: Step, lineup: FairPolicy) -> bool:
         """Put a running request's next tokens in the step. False if it lost its seat instead."""
         seat = request.seat
         assert seat
@@ -209,11 +216,11 @@ class Scheduler:
             room = min(spare, capacity - end, request.max_len - 1 - end)
             batch_size = len(self.requests) - len(self._paused)
             if draft := self._drafter.propose(request, room, batch_size):
-                step.plan.drafts.append(Draft(seat.row, end, draft))
+                step.plan.drafts.append(DraftTokens(seat.row, end, draft))
                 seat.draft, end = draft, end + len(draft)
         if (missing := self._missing_blocks(seat, end)) > 0:
             blocks = [self.pool.allocate() for _ in range(missing)]
-            step.plan.blocks.append(Blocks(seat.row, len(seat.blocks), blocks))
+            step.plan.blocks.append(BlockTableUpdate(seat.row, len(seat.blocks), blocks))
             seat.blocks += blocks
         if (unscored := request.unscored) and end > unscored.start:
             step.plan.scored[seat.row] = range(max(start, unscored.start), min(end, unscored.stop))
@@ -226,10 +233,10 @@ class Scheduler:
         self._publish_blocks(request, seat)
         return True
 
-    def _missing_blocks(self, seat: Seat, tokens: int) -> int:
+    def _missing_blocks(self, seat: Allocation, tokens: int) -> int:
         return -(-tokens // self.limits.block_size) - len(seat.blocks)
 
-    def _publish_blocks(self, request: Request, seat: Seat) -> None:
+    def _publish_blocks(self, request: Request, seat: Allocation) -> None:
         """Cache full blocks as soon as they are scheduled, so that batch-mates can hit them."""
         block_size = self.limits.block_size
         full = min(seat.num_computed_tokens, len(request.token_ids)) // block_size
@@ -246,7 +253,7 @@ class Scheduler:
             self.waiting.push(request)
         self.num_preemptions += 1
 
-    def _unseat(self, request: Request, seat: Seat) -> None:
+    def _unseat(self, request: Request, seat: Allocation) -> None:
         self.pool.release(seat.blocks)
         self._free_rows.append(seat.row)
         self.running.remove(request)

@@ -11,14 +11,14 @@ LONGEST_PAUSE = 16
 
 
 @dataclass(frozen=True)
-class Speculation:
+class SpeculativeConfig:
     num_speculative_tokens: int = 5
     prompt_lookup_max: int = 4
     prompt_lookup_min: int = 2
     disable_by_batch_size: int = 8
 
     @classmethod
-    def parse(cls, text: str) -> "Speculation":
+    def parse(cls, text: str) -> "SpeculativeConfig":
         try:
             options = dict(json.loads(text))
         except (TypeError, ValueError):
@@ -40,8 +40,8 @@ class Trail:
     pause: int = 0
 
 
-class Drafter:
-    def __init__(self, options: Speculation) -> None:
+class NgramProposer:
+    def __init__(self, options: SpeculativeConfig) -> None:
         self._options = options
         self._trails: WeakKeyDictionary[Request, Trail] = WeakKeyDictionary()
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from tailrace_engine.messages import Add
+from tailrace_engine.messages import AddRequest
 from tailrace_engine.structured.lanes import LaneKind, Lanes
 from tailrace_engine.structured.masks import Constraint, Matcher
 from tailrace_shared.errors import first_line
@@ -39,7 +39,7 @@ def lane_for(seconds: float) -> LaneKind:
 class Progress:
     """One request's way through its constraint. At most one thread works on it at a time."""
 
-    add: Add
+    add: AddRequest
     unread: deque[int]  # tokens that the constraint has yet to take
     constraint: Constraint = field(init=False)
     mask: bytes | None = None  # for the next token
@@ -65,7 +65,7 @@ class Progress:
 class Ready(NamedTuple):
     """A request that has its next mask, or has failed."""
 
-    add: Add
+    add: AddRequest
     is_new: bool
     error: str
 
@@ -86,7 +86,7 @@ class Constraints:
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._requests
 
-    def add(self, add: Add) -> None:
+    def add(self, add: AddRequest) -> None:
         """Start on a request's first mask. It joins the scheduler once that is ready."""
         progress = Progress(add, deque(add.generated))
         self._requests[add.id] = progress

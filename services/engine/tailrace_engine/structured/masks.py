@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Protocol
 
-from tailrace_engine.messages import Add
+from tailrace_engine.messages import AddRequest
 
 
 class ConstraintError(Exception):
@@ -23,7 +23,7 @@ class Matcher(Protocol):
 class Constraint:
     """A set of tokens is an integer with a bit for each. All state follows from the tokens."""
 
-    def __init__(self, add: Add, matcher: Matcher | None, vocab_size: int) -> None:
+    def __init__(self, add: AddRequest, matcher: Matcher | None, vocab_size: int) -> None:
         sampling = add.sampling
         self._matcher = matcher
         self._sampling = sampling

@@ -13,7 +13,7 @@ from typing import Any
 
 from tailrace_engine.core import ipc
 from tailrace_engine.core.main import CoreFactory, WorkerLink, serve
-from tailrace_engine.messages import Capacity, Command, Report
+from tailrace_engine.messages import Command, EngineInfo, StepOutput
 from tailrace_shared.errors import StartupError
 
 
@@ -36,7 +36,7 @@ def spawn(task: Callable[[WorkerLink], None]) -> tuple[subprocess.Popen[bytes], 
 class CoreProcess:
     """Starts loading at once."""
 
-    def __init__(self, build: CoreFactory, previous: Capacity | None = None) -> None:
+    def __init__(self, build: CoreFactory, previous: EngineInfo | None = None) -> None:
         self._process, self._socket = spawn(partial(serve, build, previous))
         self._decoder = ipc.Decoder()
         self._inbox: deque[Any] = deque()
@@ -47,10 +47,10 @@ class CoreProcess:
     def pid(self) -> int:
         return self._process.pid
 
-    async def ready(self) -> Capacity:
+    async def ready(self) -> EngineInfo:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         first = await self._next()
-        if isinstance(first, Capacity):
+        if isinstance(first, EngineInfo):
             return first
         raise first or StartupError(
             f"the engine's core ended with status {self.kill()} while loading the model; "
@@ -63,9 +63,9 @@ class CoreProcess:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(command)
 
-    async def receive(self) -> Report | None:
+    async def receive(self) -> StepOutput | None:
         """The next report, or None once the core is dead."""
-        report: Report | None = await self._next()
+        report: StepOutput | None = await self._next()
         return report
 
     def kill(self) -> int:

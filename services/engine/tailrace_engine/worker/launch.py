@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from prometheus_client import CollectorRegistry
 
-from tailrace_engine.messages import Capacity, Loop
+from tailrace_engine.messages import EngineInfo, Loop
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_engine.worker.model_card import draft_card
@@ -23,7 +23,7 @@ class ModelCoreFactory:
     checkpoint: Checkpoint
     settings: EngineSettings
 
-    def __call__(self, previous: Capacity | None) -> tuple[Loop, Capacity]:
+    def __call__(self, previous: EngineInfo | None) -> tuple[Loop, EngineInfo]:
         if not (self.checkpoint.embeds or self.checkpoint.trust_remote_code):
             import_transformers_alone()
         from tailrace_engine.core.build import build_core

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from tailrace_engine.messages import Output
+from tailrace_engine.messages import CoreOutput
 from tailrace_shared.telemetry import tracing
 from tailrace_shared.telemetry.metrics import SECONDS
 from tailrace_shared.v1.events_pb2 import Request
@@ -48,7 +48,7 @@ class EngineObserver:
             "decode": histogram("vllm:request_decode_time_seconds", "From the first token."),
         }
 
-    def output(self, request: Request, times: Timeline, output: Output, now: float) -> None:
+    def output(self, request: Request, times: Timeline, output: CoreOutput, now: float) -> None:
         if times.first_token:
             self._gap.observe(now - times.last_token)
         else:

@@ -8,7 +8,7 @@ from tailrace_engine.loading.generation_config import (
     sampling_defaults,
     warn_of_unapplied,
 )
-from tailrace_engine.messages import Capacity
+from tailrace_engine.messages import EngineInfo
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError
@@ -56,7 +56,7 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
         ) from error
 
 
-def complete_card(draft: ModelCard, capacity: Capacity) -> ModelCard:
+def complete_card(draft: ModelCard, capacity: EngineInfo) -> ModelCard:
     card = ModelCard(max_model_len=capacity.max_model_len, vocab_size=capacity.vocab_size)
     card.MergeFrom(draft)
     card.eos_token_ids[:] = [token for token in draft.eos_token_ids if 0 <= token < card.vocab_size]

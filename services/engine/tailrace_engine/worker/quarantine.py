@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-from tailrace_engine.worker.tracked_request import Job
+from tailrace_engine.worker.tracked_request import TrackedRequest
 from tailrace_shared.errors import RequestError
 
 DEATHS_TO_SUSPECT = 2
@@ -13,11 +13,11 @@ class Quarantine:
     """Suspects run alone, one after another, each until its next token."""
 
     def __init__(self, capacity: int) -> None:
-        self.on_trial: Job | None = None
+        self.on_trial: TrackedRequest | None = None
         self._capacity = capacity
-        self._suspects: dict[Job, None] = {}
+        self._suspects: dict[TrackedRequest, None] = {}
 
-    def screen(self, job: Job) -> None:
+    def screen(self, job: TrackedRequest) -> None:
         """Take in a job if it is a suspect. Raises RequestError if it is proven guilty."""
         history = job.history
         if history.deaths_alone >= DEATHS_ALONE_TO_FAIL:
@@ -30,11 +30,11 @@ class Quarantine:
         if history.deaths_alone or (history.deaths >= DEATHS_TO_SUSPECT and room):
             self._suspects[job] = None
 
-    def next_trial(self) -> Job | None:
+    def next_trial(self) -> TrackedRequest | None:
         self.on_trial = next(iter(self._suspects), None)
         return self.on_trial
 
-    def discharge(self, job: Job) -> None:
+    def discharge(self, job: TrackedRequest) -> None:
         self._suspects.pop(job, None)
         if job is self.on_trial:
             self.on_trial = None

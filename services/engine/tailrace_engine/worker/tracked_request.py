@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tailrace_engine.messages import Add, Output, Sampling
+from tailrace_engine.messages import AddRequest, CoreOutput, Sampling
 from tailrace_engine.worker.metrics import Timeline
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import History, error_event
@@ -20,14 +20,14 @@ SCORES_IN_AN_EVENT = 1024
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class TrackedRequest:
     request: Request
     expiry: asyncio.TimerHandle
     history: History
     times: Timeline
     ticket: int | None = None  # its id in the core; a new one each time, so late output is known
 
-    def command(self, ticket: int, adapters: Sequence[str], *, by_priority: bool) -> Add:
+    def command(self, ticket: int, adapters: Sequence[str], *, by_priority: bool) -> AddRequest:
         request, s = self.request, self.request.sampling
         sampling = Sampling(
             max_tokens=s.max_tokens,
@@ -50,7 +50,7 @@ class Job:
             prompt_logprobs=s.prompt_logprobs if s.HasField("prompt_logprobs") else None,
             adapter=list(adapters).index(request.adapter) + 1 if request.adapter else 0,
         )
-        return Add(
+        return AddRequest(
             ticket,
             list(request.prompt),
             sampling,
@@ -62,7 +62,7 @@ class Job:
             is_job=request.is_job,
         )
 
-    def record(self, output: Output) -> Iterator[Event]:
+    def record(self, output: CoreOutput) -> Iterator[Event]:
         if output.error:
             yield error_event(self.request.id, RequestError(output.error))
         for at in range(0, len(output.prompt_scores), SCORES_IN_AN_EVENT):

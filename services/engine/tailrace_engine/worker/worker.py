@@ -9,14 +9,14 @@ import structlog
 from prometheus_client import CollectorRegistry
 
 from tailrace_engine.core.main import CoreFactory
-from tailrace_engine.messages import Abort, Capacity, Report
+from tailrace_engine.messages import AbortRequest, EngineInfo, StepOutput
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.core_process import CoreProcess
 from tailrace_engine.worker.fingerprint import Fingerprints
 from tailrace_engine.worker.metrics import EngineObserver, Timeline
 from tailrace_engine.worker.model_card import complete_card
 from tailrace_engine.worker.quarantine import Quarantine
-from tailrace_engine.worker.tracked_request import Job
+from tailrace_engine.worker.tracked_request import TrackedRequest
 from tailrace_shared.bus.interface import EngineBus
 from tailrace_shared.errors import RequestError, StartupError
 from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
@@ -41,12 +41,12 @@ class EngineWorker:
         identify: Callable[[], Fingerprints] = lambda: Fingerprints("", {}),
     ) -> None:
         self._identify = identify
-        self.card, self._report = draft, Report([], 0, 0, 0)
+        self.card, self._report = draft, StepOutput([], 0, 0, 0)
         self.core = CoreProcess(build)
         self._bus, self._build, self._settings = bus, build, settings
-        self._jobs: dict[bytes, Job] = {}
-        self._in_core: dict[int, Job] = {}
-        self._outside: dict[Job, None] = {}
+        self._jobs: dict[bytes, TrackedRequest] = {}
+        self._in_core: dict[int, TrackedRequest] = {}
+        self._outside: dict[TrackedRequest, None] = {}
         self._quarantine = Quarantine(settings.max_num_seqs)
         self._tickets = itertools.count()
         self._core_is_up = False
@@ -84,7 +84,7 @@ class EngineWorker:
             or self.silence > self._settings.step_timeout * STALLED_SHARE,
         )
 
-    async def ready(self) -> Capacity:
+    async def ready(self) -> EngineInfo:
         capacity = self._capacity = await self.core.ready()
         self.fingerprints = await asyncio.to_thread(self._identify)
         self.card = complete_card(self.card, capacity)
@@ -122,7 +122,7 @@ class EngineWorker:
         expiry = asyncio.get_running_loop().call_later(
             seconds_left, lambda: self._end(error_event(request.id, expired()))
         )
-        job = self._jobs[request.id] = Job(
+        job = self._jobs[request.id] = TrackedRequest(
             request, expiry, history, Timeline(inherited=len(history.tokens))
         )
         if history.deaths or len(history.tokens) > len(request.generated):
@@ -146,14 +146,14 @@ class EngineWorker:
         if self.drop(final.request_id, final.error.status):
             self._bus.emit([final])
 
-    def _forget(self, job: Job, status: int) -> None:
+    def _forget(self, job: TrackedRequest, status: int) -> None:
         self._observer.end(job.request, job.times, len(job.history.tokens), status)
         job.expiry.cancel()
         del self._jobs[job.request.id]
         self._outside.pop(job, None)
         self._quarantine.discharge(job)
 
-    def _screen(self, job: Job) -> None:
+    def _screen(self, job: TrackedRequest) -> None:
         try:
             self._quarantine.screen(job)
         except RequestError as error:
@@ -182,7 +182,7 @@ class EngineWorker:
         # On record first, in case it takes this whole process with it.
         self._bus.when_stored(suspect.history.fence(suspect.request.id, release=False), run_alone)
 
-    def _enter_core(self, job: Job) -> None:
+    def _enter_core(self, job: TrackedRequest) -> None:
         if not self._in_core:
             self._last_progress = time.monotonic()
         del self._outside[job]
@@ -191,13 +191,13 @@ class EngineWorker:
         by_priority = self._settings.scheduling_policy == "priority"
         self.core.send(job.command(job.ticket, self.card.adapters, by_priority=by_priority))
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: TrackedRequest) -> None:
         if job.ticket is not None:
-            self.core.send(Abort(job.ticket))
+            self.core.send(AbortRequest(job.ticket))
             del self._in_core[job.ticket]
             job.ticket, self._outside[job] = None, None
 
-    def _record(self, report: Report) -> None:
+    def _record(self, report: StepOutput) -> None:
         self._last_progress, self._report, now = time.monotonic(), report, time.time()
         for job in filter(None, map(self._in_core.get, report.started)):
             job.times.started = job.times.started or now - report.seconds
@@ -219,7 +219,7 @@ class EngineWorker:
 
     async def _replace_core(self) -> None:
         log.error("the core died; restarting it", status=self.core.kill(), requests=len(self._jobs))
-        self._core_is_up, self._report = False, Report([], 0, 0, 0)
+        self._core_is_up, self._report = False, StepOutput([], 0, 0, 0)
         self._observer.restarts.inc()
         alone, self._quarantine.on_trial = self._quarantine.on_trial, None
         for job in list(self._in_core.values()):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.frontend.output.detokenizer import Decoding
+from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
 from tailrace_shared.v1.events_pb2 import Request
 
 
@@ -22,7 +22,7 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Presentation:
+class ResponseOptions:
     """What a door needs to write the answer, beside the deltas."""
 
     request_id: str
@@ -45,8 +45,8 @@ class Call:
     model: Model
     prompts: list[list[int]]
     requests: list[Request]
-    decoding: Decoding
-    presentation: Presentation
+    decoding: DetokenizeOptions
+    presentation: ResponseOptions
     timeout: float
 
     @property

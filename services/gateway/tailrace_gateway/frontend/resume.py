@@ -8,9 +8,9 @@ from typing import Literal
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ValidationError
 
-from tailrace_gateway.frontend.call import Call, Presentation
+from tailrace_gateway.frontend.call import Call, ResponseOptions
 from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.frontend.output.detokenizer import Decoding
+from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
 from tailrace_shared.errors import RequestError, UnknownStreamError
 from tailrace_shared.events import FORMAT_VERSION, ID_BYTES
 from tailrace_shared.v1.events_pb2 import Position, Request, StreamId
@@ -23,8 +23,8 @@ class CallContext(BaseModel):
     model_key: str
     request_ids: list[str]
     prompts: list[list[int]]
-    decoding: Decoding
-    presentation: Presentation
+    decoding: DetokenizeOptions
+    presentation: ResponseOptions
 
 
 def context_of(call: Call) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from tailrace_gateway.frontend.call import Call, Presentation
+from tailrace_gateway.frontend.call import Call, ResponseOptions
 from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_shared.v1.events_pb2 import SamplingParams
 
@@ -39,7 +39,7 @@ def generated_token_size(sampling: SamplingParams) -> int:
 
 
 def repeated_prompts_size(
-    prompts: Sequence[Sequence[int]], sampling: SamplingParams, shown: Presentation
+    prompts: Sequence[Sequence[int]], sampling: SamplingParams, shown: ResponseOptions
 ) -> int:
     """What one sample of each prompt says of that prompt: its scores, its ids and its echo."""
     per_token = TOKEN_BYTES if shown.with_token_ids else 0

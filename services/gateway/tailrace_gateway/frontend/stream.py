@@ -10,7 +10,7 @@ from http import HTTPStatus
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.continuation import continuation
 from tailrace_gateway.frontend.output.delta import Delta, Wholes
-from tailrace_gateway.frontend.output.detokenizer import ChoiceDecoder
+from tailrace_gateway.frontend.output.detokenizer import Detokenizer
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.events import ABRUPT, Fold, expired, now_ms
@@ -30,7 +30,7 @@ def cancelled() -> RequestError:
 class OpenChoice:
     request: Request
     fold: Fold
-    decoder: ChoiceDecoder
+    decoder: Detokenizer
     prompt_scores: list[Score] = field(default_factory=list)
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
 
@@ -72,7 +72,7 @@ class Stream:
             request.id: OpenChoice(
                 request,
                 Fold(),
-                ChoiceDecoder(index, call.model.tokenizer, call.decoding, request.id),
+                Detokenizer(index, call.model.tokenizer, call.decoding, request.id),
             )
             for index, request in enumerate(call.requests)
         }

@@ -12,7 +12,7 @@ from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST
 from tailrace_gateway.pipelines.job import Job, Reply
 from tailrace_gateway.pipelines.waiting import WaitingTopics
-from tailrace_shared.bus.kafka.queue.work_queue import Item
+from tailrace_shared.bus.kafka.queue.work_queue import WorkItem
 from tailrace_shared.errors import RequestError, UnavailableError
 
 RETRY_SECONDS = 0.5
@@ -34,7 +34,7 @@ class Dispatcher:
         self._slots = {each.key: asyncio.Semaphore(max_open_jobs) for each in self._catalog.models}
 
     async def run(
-        self, item: Item, job: Job, ticket: Ticket, line: Json, reply: Reply
+        self, item: WorkItem, job: Job, ticket: Ticket, line: Json, reply: Reply
     ) -> Json | None:
         """The job's response, or None once it is stored in a waiting topic.
 
@@ -73,7 +73,7 @@ class Dispatcher:
             return min(self._catalog.models, key=self._catalog.is_ready), False
         return model, self._catalog.is_ready(model, adapter)
 
-    async def _take_slot(self, model: Model, item: Item, waits_for: Model | None) -> bool:
+    async def _take_slot(self, model: Model, item: WorkItem, waits_for: Model | None) -> bool:
         slots = self._slots[model.key]
         if slots.locked() and self._is_in_the_way(item, waits_for) and self._waiting.is_usable:
             return False
@@ -82,7 +82,7 @@ class Dispatcher:
                 return await slots.acquire()
         return False
 
-    def _is_in_the_way(self, item: Item, waits_for: Model | None) -> bool:
+    def _is_in_the_way(self, item: WorkItem, waits_for: Model | None) -> bool:
         """Whether jobs wait behind it, of which some might run now."""
         models = [waits_for] if waits_for else self._catalog.models
         return item.queue.is_full and any(

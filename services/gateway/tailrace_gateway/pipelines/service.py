@@ -16,7 +16,7 @@ from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
 from tailrace_shared.bus.kafka.queue.consumer import consume
-from tailrace_shared.bus.kafka.queue.work_queue import Item, WorkQueue
+from tailrace_shared.bus.kafka.queue.work_queue import WorkItem, WorkQueue
 from tailrace_shared.bus.kafka.records import OversizeError, RefusedError
 from tailrace_shared.errors import RequestError, StartupError, TooLargeError
 
@@ -49,7 +49,7 @@ class Pipelines:
         self._waiting = WaitingTopics(watch, self._writer, self._topic, frontend.catalog.models)
         self._dispatcher = Dispatcher(frontend, self._waiting, settings.max_open_jobs)
         self._queues: list[WorkQueue] = []
-        self._running: dict[Item, asyncio.Task[None]] = {}
+        self._running: dict[WorkItem, asyncio.Task[None]] = {}
 
     @property
     def backlog(self) -> int:
@@ -84,16 +84,16 @@ class Pipelines:
                         for queue in self._queues:
                             await queue.flush()
 
-    def begin(self, item: Item) -> None:
+    def begin(self, item: WorkItem) -> None:
         self._running[item] = self._tasks.create_task(self._work(item))
 
-    def confirm(self, item: Item) -> None:
+    def confirm(self, item: WorkItem) -> None:
         """A job that is redelivered starts again, so nothing waits for this."""
 
-    def abandon(self, item: Item) -> None:
+    def abandon(self, item: WorkItem) -> None:
         self._running.pop(item).cancel()
 
-    def orphan(self, item: Item) -> None:
+    def orphan(self, item: WorkItem) -> None:
         """It runs on, as this gateway has the only copy."""
 
     async def _consume(self, topic: str, group: str, capacity: int) -> None:
@@ -107,7 +107,7 @@ class Pipelines:
             await self._connection.keep_trying(lambda: self._waiting.keep(topic))
         await self._consume(topic, topic, self._settings.max_open_jobs)
 
-    async def _work(self, item: Item) -> None:
+    async def _work(self, item: WorkItem) -> None:
         record = item.record
         try:
             has_waited = record.topic != self._topic
@@ -120,7 +120,7 @@ class Pipelines:
         self._running.pop(item, None)
         item.close()
 
-    async def _answer(self, item: Item, job: Job) -> None:
+    async def _answer(self, item: WorkItem, job: Job) -> None:
         """Raises RequestError or RefusedError if not even an error result can be written."""
         check_size(len(job.value or b""), self._frontend.limits)
         custom_id, line = read_line(job.value)

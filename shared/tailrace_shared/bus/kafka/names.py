@@ -9,7 +9,7 @@ SHARED = "shared"
 
 
 @dataclass(frozen=True)
-class Names:
+class TopicNames:
     """An engines' consumer group is named as the topic that it reads."""
 
     prefix: str

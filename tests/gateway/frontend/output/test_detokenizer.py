@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_gateway.apis.openai.encoding import one_line
-from tailrace_gateway.frontend.output.detokenizer import ChoiceDecoder, Decoding, Delta
+from tailrace_gateway.frontend.output.detokenizer import Delta, DetokenizeOptions, Detokenizer
 from tailrace_gateway.frontend.output.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, SMOL, VOCAB, find
@@ -32,7 +32,7 @@ def sentencepiece(tmp_path_factory):
 
 
 def decode(tokenizer, groups, **decoding):
-    decoder, whole = ChoiceDecoder(0, tokenizer, Decoding(**decoding)), Delta(0)
+    decoder, whole = Detokenizer(0, tokenizer, DetokenizeOptions(**decoding)), Delta(0)
     for index, group in enumerate(groups):
         whole.extend(decoder.feed(group, last=index == len(groups) - 1))
         if whole.finish_reason:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_gateway.frontend.output.delta import Delta
-from tailrace_gateway.frontend.output.detokenizer import ChoiceDecoder, Decoding
+from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions, Detokenizer
 from tailrace_gateway.frontend.output.parsers.tool_calls import FORMATS, ToolParsing
 
 ARGUMENTS = {"city": 'a "}" \\ é', "days": [1, {"x": None}]}
@@ -25,8 +25,8 @@ def parse(pieces, form=None, reasoning="off", **options):
     """Each piece is a token. Returns their deltas joined."""
     tokenizer = SimpleNamespace(special_ids=frozenset(), token_bytes=[*pieces, b""].__getitem__)
     tools = form and ToolParsing(form, ("f", "g"), **options)
-    decoding = Decoding(stop_token_ids={len(pieces)}, reasoning=reasoning, tools=tools)
-    decoder, whole = ChoiceDecoder(0, tokenizer, decoding, b"id"), Delta(0)
+    decoding = DetokenizeOptions(stop_token_ids={len(pieces)}, reasoning=reasoning, tools=tools)
+    decoder, whole = Detokenizer(0, tokenizer, decoding, b"id"), Delta(0)
     for token in range(len(pieces) + 1):
         whole.extend(decoder.feed([token], last=False))
     whole.token_ids, whole.stop_reason = [], None

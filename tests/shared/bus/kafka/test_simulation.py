@@ -14,7 +14,7 @@ import pytest
 from tailrace_gateway.frontend.continuation import continuation
 from tailrace_shared.bus.kafka.engine.bus import tenant_of
 from tailrace_shared.bus.kafka.engine.failover import Relay
-from tailrace_shared.bus.kafka.names import Names
+from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.queue.offsets import Commit
 from tailrace_shared.bus.kafka.queue.work_queue import Sharing, WorkQueue
 from tailrace_shared.events import Fold, cancelled_event
@@ -180,7 +180,7 @@ class Engine:
 
     async def live(self):
         async with asyncio.TaskGroup() as self.tasks:
-            self.relay = Relay(self, self, self, Names("p"), self.world.cancelled, self.tasks)
+            self.relay = Relay(self, self, self, TopicNames("p"), self.world.cancelled, self.tasks)
             self.queue = WorkQueue(self.relay, 3, Sharing(tenant_of, lambda: True, 2000))
             await asyncio.Future()
 

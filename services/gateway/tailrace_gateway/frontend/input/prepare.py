@@ -5,14 +5,14 @@ import random
 import time
 from dataclasses import dataclass
 
-from tailrace_gateway.frontend.call import Call, Caller, Presentation
+from tailrace_gateway.frontend.call import Call, Caller, ResponseOptions
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.input.chat import Chat, Tool
 from tailrace_gateway.frontend.input.grammar import build_grammar, forces_a_call
 from tailrace_gateway.frontend.input.limits import check_copies, check_counts, check_response
 from tailrace_gateway.frontend.input.options import EmbeddingOptions, Options
 from tailrace_gateway.frontend.input.prompts import Source, fit
-from tailrace_gateway.frontend.output.detokenizer import Decoding
+from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
 from tailrace_gateway.frontend.output.parsers import reasoning
 from tailrace_gateway.frontend.output.parsers.tool_calls import MARKERS, ToolParsing
 from tailrace_gateway.frontend.sizes import generated_token_size, repeated_prompts_size
@@ -87,7 +87,7 @@ class Preparation:
         self,
         requests: list[Request],
         prompts: list[list[int]],
-        shown: Presentation,
+        shown: ResponseOptions,
         limits: LimitSettings,
     ) -> None:
         """Refuses an answer that could be too large, or lowers a max_tokens that was not given."""
@@ -191,14 +191,14 @@ class Preparation:
 
     def _decoding(
         self, sampling: SamplingParams, prompt: list[int], tools: ToolParsing | None
-    ) -> Decoding:
+    ) -> DetokenizeOptions:
         options, tokenizer = self.options, self.model.tokenizer
         reasons = bool(self.chat and self.model.reasons)
         opened = reasons and tokenizer.decode(prompt[-16:]).rstrip().endswith(reasoning.OPEN)
         # With a grammar, only a thought that has tokens of its own is let be.
         reasons &= not sampling.grammar or bool(sampling.thinking)
         markers = MARKERS * bool(tools) + (reasoning.OPEN, reasoning.CLOSE) * reasons
-        return Decoding(
+        return DetokenizeOptions(
             stop=options.stop,
             stop_token_ids=frozenset(sampling.stop_token_ids),
             eos_token_ids=frozenset(self.card.eos_token_ids),
@@ -212,14 +212,14 @@ class Preparation:
 
     def _presentation(
         self, first: Request, prompts: list[list[int]], were_cut: list[bool]
-    ) -> Presentation:
+    ) -> ResponseOptions:
         options, usage, echoes = self.options, self.options.stream_options, []
         if options.echo and not isinstance(self.source, Chat):
             echoes = [
                 given if isinstance(given, str) and not cut else self.model.tokenizer.decode(ids)
                 for given, ids, cut in zip(self.source, prompts, were_cut, strict=True)
             ]
-        return Presentation(
+        return ResponseOptions(
             request_id=options.request_id or first.id[:8].hex(),  # the rest guards its stream id
             created=int(time.time()),
             model_name=options.model or self.model.names[0],

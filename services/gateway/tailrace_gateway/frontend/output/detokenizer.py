@@ -13,7 +13,7 @@ from tailrace_gateway.frontend.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DetokenizeOptions:
     stop: Sequence[str] = ()
     stop_token_ids: frozenset[int] = frozenset()
     eos_token_ids: frozenset[int] = frozenset()
@@ -25,9 +25,9 @@ class Decoding:
     tools: ToolParsing | None = None
 
 
-class ChoiceDecoder:
+class Detokenizer:
     def __init__(
-        self, index: int, tokenizer: Tokenizer, decoding: Decoding, request_id: bytes = b""
+        self, index: int, tokenizer: Tokenizer, decoding: DetokenizeOptions, request_id: bytes = b""
     ) -> None:
         self._index, self._tokenizer, self._decoding = index, tokenizer, decoding
         self._hidden = tokenizer.special_ids if decoding.skip_special_tokens else frozenset()

@@ -15,7 +15,7 @@ from tailrace_shared.v1.events_pb2 import Control
 LEAST_SILENCE_SECONDS = 60
 
 
-class Upkeep:
+class TopicAdmin:
     def __init__(self, connection: Connection, lifetime: LifetimeSettings) -> None:
         self._connection, self._names, self._lifetime = connection, connection.names, lifetime
         self._topics = Topics(connection, lifetime)

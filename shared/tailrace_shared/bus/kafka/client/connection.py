@@ -13,8 +13,8 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import create_conn
 from aiokafka.errors import KafkaError
 
-from tailrace_shared.bus.kafka.client.timeout import patience
-from tailrace_shared.bus.kafka.names import Names
+from tailrace_shared.bus.kafka.client.timeout import loop_timeout
+from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.settings import KafkaSettings
 from tailrace_shared.errors import StartupError, first_line
 
@@ -38,7 +38,7 @@ class Connection:
     def __init__(self, settings: KafkaSettings) -> None:
         if not settings.kafka:
             raise StartupError("name the brokers with --kafka HOST:PORT")
-        self.settings, self.names = settings, Names(settings.topic_prefix)
+        self.settings, self.names = settings, TopicNames(settings.topic_prefix)
         self.problem: str | None = None  # the last failure's cause
         self.dead_letters = 0
         self.losses = 0
@@ -110,7 +110,7 @@ class Connection:
     async def _probe(self, address: str) -> str | None:
         host, _, port = address.rpartition(":")
         try:
-            async with patience(PROBE_SECONDS):
+            async with loop_timeout(PROBE_SECONDS):
                 connection = await create_conn(host.strip("[]"), int(port), **self._security)
         except TimeoutError:
             return f"no answer in {PROBE_SECONDS} s"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import structlog
 
 from tailrace_shared.bus.kafka.client.connection import TRANSIENT, Connection
-from tailrace_shared.bus.kafka.client.timeout import patience
+from tailrace_shared.bus.kafka.client.timeout import loop_timeout
 from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.records import Partition, RefusedError
 from tailrace_shared.events import FORMAT_VERSION, now_ms
@@ -43,7 +43,7 @@ class Announcer:
         self.attempts += 1
         status = self._status()
         status.version = FORMAT_VERSION
-        async with patience(PATIENCE_SECONDS):
+        async with loop_timeout(PATIENCE_SECONDS):
             partition = statuses(self._connection)
             await (await self._writer.enqueue(*partition, status.SerializeToString()))
 

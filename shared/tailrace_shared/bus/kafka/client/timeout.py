@@ -8,7 +8,7 @@ TICK_SECONDS = 0.1
 
 
 @contextlib.asynccontextmanager
-async def patience(seconds: float) -> AsyncIterator[None]:
+async def loop_timeout(seconds: float) -> AsyncIterator[None]:
     """A burst of requests can hold the event loop for seconds. That counts as one tick."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle

@@ -10,7 +10,7 @@ import structlog
 
 from tailrace_shared.bus.kafka.client.connection import Connection, TopicError
 from tailrace_shared.bus.kafka.client.metadata import TopicInfo
-from tailrace_shared.bus.kafka.client.timeout import patience
+from tailrace_shared.bus.kafka.client.timeout import loop_timeout
 from tailrace_shared.bus.kafka.client.topics import CONTROL_PARTITIONS, Topics, TopicSpec, describe
 
 log = structlog.get_logger()
@@ -88,7 +88,7 @@ class TopicWatch:
         async with self._connection.admin() as admin:
             while True:
                 names = self._kept.keys() | self._observed.keys()
-                async with patience(ANSWER_SECONDS):
+                async with loop_timeout(ANSWER_SECONDS):
                     found = await describe(admin, names)
                 self._note(names & (self._kept.keys() | self._observed.keys()), found)
                 await self._restore()

@@ -11,8 +11,8 @@ from typing import Protocol
 from tailrace_shared.bus.interface import Worker
 from tailrace_shared.bus.kafka.engine.outbox import Log, Outbox, Stored
 from tailrace_shared.bus.kafka.engine.recovery import Search, search
-from tailrace_shared.bus.kafka.names import Names
-from tailrace_shared.bus.kafka.queue.work_queue import Item
+from tailrace_shared.bus.kafka.names import TopicNames
+from tailrace_shared.bus.kafka.queue.work_queue import WorkItem
 from tailrace_shared.bus.kafka.records import (
     MalformedError,
     OversizeError,
@@ -44,7 +44,7 @@ class Peers(Protocol):
 class Claim:
     """This engine's hold on a request."""
 
-    item: Item
+    item: WorkItem
     request: Request
     reply: Partition
     epoch: int
@@ -59,7 +59,7 @@ class Relay:
         worker: Worker,
         log: Log,
         peers: Peers,
-        names: Names,
+        names: TopicNames,
         cancelled: Container[bytes],
         tasks: asyncio.TaskGroup,
     ) -> None:
@@ -72,7 +72,7 @@ class Relay:
         self._holder = secrets.randbits(64)
         self._outbox = Outbox(log, tasks, self._on_refusal)
         self._claims: dict[bytes, Claim] = {}
-        self._claim_of: dict[Item, Claim] = {}
+        self._claim_of: dict[WorkItem, Claim] = {}
         self._fenced: dict[Claim, Search] = {}
         self._searching = False
         self._leaving = False
@@ -82,7 +82,7 @@ class Relay:
         """Whether every event so far is stored."""
         return self._outbox.empty and not any(claim.held for claim in self._claims.values())
 
-    def begin(self, item: Item) -> None:
+    def begin(self, item: WorkItem) -> None:
         try:
             request = self._parse(item)
         except MalformedError as error:
@@ -105,18 +105,18 @@ class Relay:
         else:
             self._start(claim, History.of(request))  # the prefill overlaps the commit
 
-    def confirm(self, item: Item) -> None:
+    def confirm(self, item: WorkItem) -> None:
         if claim := self._claim_of.get(item):
             held, claim.held = claim.held or [], None
             for event, then in held:
                 self._outbox.put(claim.reply, event, then)
 
-    def abandon(self, item: Item) -> None:
+    def abandon(self, item: WorkItem) -> None:
         if claim := self._claim_of.get(item):
             self._release(claim)
             self._forget(claim)
 
-    def orphan(self, item: Item) -> None:
+    def orphan(self, item: WorkItem) -> None:
         """It runs on if it is confirmed. Its gateway, if it is alive, will send it again."""
         claim = self._claim_of.get(item)
         if claim and claim.held is not None:
@@ -136,7 +136,7 @@ class Relay:
                     claim.fingerprint = ""
                 self._send(claim, event, partial(self._close, claim) if event.finish else then)
 
-    def _parse(self, item: Item) -> Request:
+    def _parse(self, item: WorkItem) -> Request:
         request = parse(Request, item.record.value)
         if len(request.id) != ID_BYTES:
             raise MalformedError(f"the request's id has {len(request.id)} bytes, not {ID_BYTES}")
@@ -245,11 +245,11 @@ class Relay:
             self._forget(claim)
             self._tasks.create_task(self._bury(claim.item, reason))
 
-    async def _bury(self, item: Item, reason: str) -> None:
+    async def _bury(self, item: WorkItem, reason: str) -> None:
         await self._log.dead_letter(item.record, reason)
         item.close()
 
-    async def _discard(self, item: Item) -> None:
+    async def _discard(self, item: WorkItem) -> None:
         """A task, since no item may be closed while one is begun."""
         item.close()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tailrace_shared.bus.kafka.client import reader
 from tailrace_shared.bus.kafka.client.connection import RETRY_SECONDS, TRANSIENT
-from tailrace_shared.bus.kafka.client.timeout import patience
+from tailrace_shared.bus.kafka.client.timeout import loop_timeout
 from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.records import Record, RefusedError
 from tailrace_shared.bus.kafka.routing import Router
@@ -41,7 +41,7 @@ class KafkaPeers:
             partition = self._router.partition(self._model_key, [request])
             if partition is not None:
                 with contextlib.suppress(*TRANSIENT, RefusedError):
-                    async with patience(ANSWER_SECONDS):
+                    async with loop_timeout(ANSWER_SECONDS):
                         value = request.SerializeToString()
                         await (await self._writer.enqueue(topic, partition, value))
                     self.handovers += 1

@@ -10,7 +10,7 @@ from tailrace_shared.bus.interface import Sink
 from tailrace_shared.bus.kafka.client import control, reader
 from tailrace_shared.bus.kafka.client.connection import TRANSIENT, Connection
 from tailrace_shared.bus.kafka.client.follower import Follower
-from tailrace_shared.bus.kafka.client.timeout import patience
+from tailrace_shared.bus.kafka.client.timeout import loop_timeout
 from tailrace_shared.bus.kafka.client.topics import Topics
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.client.writer import OVERSIZE, Writer
@@ -102,7 +102,7 @@ class KafkaGatewayBus:
         topic = self._connection.names.requests(model_key, jobs=requests[0].is_job)
         call = self._calls.add(topic, requests, sink)
         try:
-            async with patience(ANSWER_SECONDS):
+            async with loop_timeout(ANSWER_SECONDS):
                 await self._check_size(topic, requests)
                 await self._calls.address(call)
         except TRANSIENT as error:
@@ -129,7 +129,7 @@ class KafkaGatewayBus:
     async def lookup(self, position: Position) -> Request:
         self._check_link()
         try:
-            async with patience(ANSWER_SECONDS):
+            async with loop_timeout(ANSWER_SECONDS):
                 request = await replay.lookup(self._connection, position)
         except TRANSIENT as error:
             raise UnavailableError(await self._connection.report(error)) from error
@@ -180,7 +180,7 @@ class KafkaGatewayBus:
     async def _send(self, topic: str, routes: list[tuple[int, Request]]) -> Sequence[Record]:
         writer = self._requests
         try:
-            async with patience(ANSWER_SECONDS):
+            async with loop_timeout(ANSWER_SECONDS):
                 stored = [
                     await writer.enqueue(topic, partition, request.SerializeToString())
                     for partition, request in routes

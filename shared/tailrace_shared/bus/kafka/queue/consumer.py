@@ -52,7 +52,7 @@ async def consume(
             isolation_level="read_committed",
             auto_offset_reset="none",
         ) as consumer:
-            member = Member(connection, consumer, topic, group, queue, assignor)
+            member = QueueConsumer(connection, consumer, topic, group, queue, assignor)
             await member.run(found[topic].id)
 
     while True:
@@ -62,7 +62,7 @@ async def consume(
             compat.install()
 
 
-class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
         self,
         connection: Connection,

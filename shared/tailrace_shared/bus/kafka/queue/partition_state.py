@@ -12,7 +12,7 @@ RECORD_OVERHEAD_BYTES = 400  # of the Python objects around a value
 
 
 @dataclass(slots=True, eq=False)
-class Lane(Generic[T]):
+class PartitionState(Generic[T]):
     partition: int
     position: int  # the next offset to fetch
     unseen: int  # the first offset that neither an earlier owner nor this one has dealt with

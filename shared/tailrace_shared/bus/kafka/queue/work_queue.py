@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tailrace_shared.bus.kafka.queue.offsets import NO_COMMIT, Commit
-from tailrace_shared.bus.kafka.queue.partition_state import Lane
+from tailrace_shared.bus.kafka.queue.partition_state import PartitionState
 from tailrace_shared.bus.kafka.records import Record
 
 
@@ -28,7 +28,7 @@ class Group(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Item:
+class WorkItem:
     record: Record
     queue: "WorkQueue"
     generation: int
@@ -41,16 +41,16 @@ class Item:
 
 
 class Handler(Protocol):
-    def begin(self, item: Item) -> None:
+    def begin(self, item: WorkItem) -> None:
         """Must not close the item before it returns."""
 
-    def confirm(self, item: Item) -> None:
+    def confirm(self, item: WorkItem) -> None:
         """The item is committed as open: its next owner will know that it was begun."""
 
-    def abandon(self, item: Item) -> None:
+    def abandon(self, item: WorkItem) -> None:
         """The partition went to someone else, who inherits the item."""
 
-    def orphan(self, item: Item) -> None:
+    def orphan(self, item: WorkItem) -> None:
         """The topic was deleted, so nobody will inherit the item, and nothing will confirm it."""
 
 
@@ -67,7 +67,7 @@ class WorkQueue:
     """Holds no connection: a consumer calls `assign`, `revoke` and `feed`."""
 
     def __init__(self, handler: Handler, capacity: int, sharing: Sharing | None = None) -> None:
-        self.lanes: dict[int, Lane[Item]] = {}
+        self.lanes: dict[int, PartitionState[WorkItem]] = {}
         self.joined = asyncio.Event()
         self._handler = handler
         self._capacity = capacity
@@ -75,8 +75,8 @@ class WorkQueue:
         self._open = Counter[str]()  # items, by tenant
         self._group: Group | None = None  # None during a rebalance
         self._generation: int | None = None
-        self._unconfirmed: list[Item] = []
-        self._changed: set[Lane[Item]] = set()
+        self._unconfirmed: list[WorkItem] = []
+        self._changed: set[PartitionState[WorkItem]] = set()
         self._to_commit = asyncio.Event()
         self._committed = asyncio.Event()
         self._committer: asyncio.Task[None] | None = None
@@ -136,7 +136,7 @@ class WorkQueue:
             lost = lane.skip_to(span.start)
         else:  # the offsets are another log's, and say nothing of this one
             self._drop([partition], self._handler.abandon)
-            lane = Lane(partition, span.start, span.start, inherited_below=span.stop)
+            lane = PartitionState(partition, span.start, span.start, inherited_below=span.stop)
         self._open_lane(self._group, lane)
         return lost
 
@@ -168,7 +168,7 @@ class WorkQueue:
             self._group.seek(partition, wanted)
         self._fill()
 
-    def close(self, item: Item) -> None:
+    def close(self, item: WorkItem) -> None:
         if self._holds(item):
             lane = self.lanes[item.record.partition]
             del lane.items[item.record.offset]
@@ -193,7 +193,7 @@ class WorkQueue:
                 lane.paused = paused
                 self._group.pause(lane.partition, paused)
 
-    def _choose(self, *, may_overtake: bool) -> tuple[Lane[Item], str] | None:
+    def _choose(self, *, may_overtake: bool) -> tuple[PartitionState[WorkItem], str] | None:
         """The oldest record of the tenant that has the fewest open."""
         heads = [
             (self._open[tenant], line[0].timestamp, lane.partition, tenant)
@@ -210,35 +210,39 @@ class WorkQueue:
             return self.lanes[partition], tenant
         return None
 
-    def _begin(self, lane: Lane[Item], record: Record, tenant: str, *, inherited: bool) -> None:
+    def _begin(
+        self, lane: PartitionState[WorkItem], record: Record, tenant: str, *, inherited: bool
+    ) -> None:
         assert self._generation is not None
-        item = lane.items[record.offset] = Item(record, self, self._generation, inherited, tenant)
+        item = lane.items[record.offset] = WorkItem(
+            record, self, self._generation, inherited, tenant
+        )
         self._open[tenant] += 1
         # An inherited item is committed too, which proves that what was read was still ours.
         self._unconfirmed.append(item)
         self._touch(lane)
         self._handler.begin(item)
 
-    def _count_out(self, item: Item) -> None:
+    def _count_out(self, item: WorkItem) -> None:
         self._open[item.tenant] -= 1
         if not self._open[item.tenant]:
             del self._open[item.tenant]
 
-    def _open_lane(self, group: Group, lane: Lane[Item]) -> None:
+    def _open_lane(self, group: Group, lane: PartitionState[WorkItem]) -> None:
         self.lanes[lane.partition] = lane
         group.seek(lane.partition, lane.position)
         group.pause(lane.partition, lane.paused)
         self._touch(lane)
 
-    def _touch(self, lane: Lane[Item]) -> None:
+    def _touch(self, lane: PartitionState[WorkItem]) -> None:
         self._changed.add(lane)
         self._to_commit.set()
 
-    def _holds(self, item: Item) -> bool:
+    def _holds(self, item: WorkItem) -> bool:
         lane = self.lanes.get(item.record.partition)
         return lane is not None and lane.items.get(item.record.offset) is item
 
-    def _drop(self, partitions: Iterable[int], tell: Callable[[Item], None]) -> None:
+    def _drop(self, partitions: Iterable[int], tell: Callable[[WorkItem], None]) -> None:
         for partition in partitions:
             lane = self.lanes.pop(partition)
             self._changed.discard(lane)
@@ -254,7 +258,7 @@ class WorkQueue:
             if commit == NO_COMMIT:  # what expired before anyone read this topic is no loss
                 commit = Commit.of(spans[partition].start, [])
             inherited_below = spans[partition].stop if commit.overtaken else 0
-            self._open_lane(group, Lane.after(partition, commit, inherited_below))
+            self._open_lane(group, PartitionState.after(partition, commit, inherited_below))
 
     async def _own(self, group: Group, generation: int, partitions: Collection[int]) -> None:
         if gained := [partition for partition in partitions if partition not in self.lanes]:
