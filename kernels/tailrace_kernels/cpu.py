@@ -18,6 +18,7 @@ from tailrace_kernels.ops import (
     Batch,
     Norm,
     Ops,
+    PagedCache,
     SamplingTable,
     dtype_name,
 )
@@ -94,10 +95,10 @@ class CpuOps(Ops[Panels]):
             return halves.reshape(2, -1, lanes, inputs).transpose(0, 1)
         return pad_rows(weight, 2 * lanes).reshape(-1, 2, lanes, inputs)
 
-    def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
+    def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
         if block_size < WIDEST_VECTOR or block_size.bit_count() != 1:
             raise ValueError(f"the CPU kernels need a power of two from 16 up, not {block_size}")
-        return layer.kv_heads, 2, block_size, layer.head_dim + -layer.head_dim % WIDEST_VECTOR
+        return kv_heads, 2, block_size, head_dim + -head_dim % WIDEST_VECTOR
 
     def embed(self, ids: Tensor, table: Panels) -> Tensor:
         return self._run("embed", self._take(ids, table.inputs), address(ids), table.handle)
@@ -125,16 +126,16 @@ class CpuOps(Ops[Panels]):
         recording.steps += recording.program.run, partial(change_first, change, tensors)
         recording.program = native.Program(self._device)
 
-    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         norms = [norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm)]
-        tensors = batch.positions, batch.rows, batch.block_tables, layer.rope, *norms
-        block_size, padded_dim = cache.shape[-2:]
+        tensors = batch.positions, batch.rows, cache.block_tables, layer.rope, *norms
+        block_size, padded_dim = cache.blocks.shape[-2:]
         return self._run(
             "attention",
             self._take(qkv, layer.heads * layer.head_dim),
-            *(address(qkv), address(cache), native.Dtype[dtype_name(cache.dtype)]),
+            *(address(qkv), address(cache.blocks), native.Dtype[dtype_name(cache.blocks.dtype)]),
             *map(address, tensors),
-            *(batch.block_tables.shape[1], block_size),
+            *(cache.block_tables.shape[1], block_size),
             *(layer.heads, layer.kv_heads, layer.head_dim, padded_dim, layer.window or 0),
             *(layer.scale, layer.q_norm.eps if layer.q_norm else 0.0, self._wanted),
         )

@@ -19,15 +19,24 @@ class Batch:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    rows: Tensor  # [tokens]: the row of `block_tables` that the token's request owns
-    block_tables: Tensor  # [max_num_seqs, max blocks]
+    rows: Tensor  # [tokens]: the row of the block tables that the token's request owns
     adapters: Tensor | None = None  # [max_num_seqs]: each row's LoRA adapter, or 0
     wanted: Tensor | None = None  # [tokens]: 0 if nothing will read the token's result
 
     def first(self, count: int) -> "Batch":
         tokens = self.token_ids[:count], self.positions[:count], self.rows[:count]
         wanted = None if self.wanted is None else self.wanted[:count]
-        return Batch(*tokens, self.block_tables, self.adapters, wanted)
+        return Batch(*tokens, self.adapters, wanted)
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """One layer's keys and values. Layers may share either tensor, but never both."""
+
+    blocks: Tensor  # [blocks, *kv_block_shape]
+    # int32 [rows, max blocks]. An entry that lies wholly behind a layer's window may name any block
+    # whose values are finite.
+    block_tables: Tensor
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ class Ops(ABC, Generic[Packed]):
         """
 
     @abstractmethod
-    def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
+    def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
         """The shape of one block. A layer's cache is a tensor of such blocks."""
 
     @abstractmethod
@@ -100,7 +109,7 @@ class Ops(ABC, Generic[Packed]):
         """activation(x @ weight.T + bias)."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         """Norm and rotate, write the whole batch's K and V to `cache`, then attend from it.
 
         May overwrite `qkv`.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, SamplingTable
+from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, PagedCache, SamplingTable
 from tailrace_kernels.quantize import quantize
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -36,8 +36,8 @@ class ReferenceOps(Ops[Matrix]):
             weight = quantize(weight, bits).restore(weight.shape[1])
         return Matrix(weight.float(), None if bias is None else bias.float(), activation)
 
-    def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
-        return block_size, 2, layer.kv_heads, layer.head_dim
+    def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
+        return block_size, 2, kv_heads, head_dim
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         return table.weight[ids]
@@ -58,7 +58,7 @@ class ReferenceOps(Ops[Matrix]):
             x = functional.silu(gate) * up
         return x
 
-    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         heads = qkv.view(len(qkv), -1, layer.head_dim)
         q, k, v = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
         if layer.q_norm and layer.k_norm:
@@ -66,15 +66,17 @@ class ReferenceOps(Ops[Matrix]):
         if layer.rope is not None:
             q, k = rotate(q, layer.rope[batch.positions]), rotate(k, layer.rope[batch.positions])
 
-        block_size, limit = cache.shape[1], torch.finfo(cache.dtype).max
-        blocks = batch.block_tables[batch.rows, batch.positions // block_size]
-        entries = torch.stack([k, v], dim=1).clamp(-limit, limit).to(cache.dtype)
-        cache[blocks, batch.positions % block_size] = entries
+        block_size, limit = cache.blocks.shape[1], torch.finfo(cache.blocks.dtype).max
+        blocks = cache.block_tables[batch.rows, batch.positions // block_size]
+        entries = torch.stack([k, v], dim=1).clamp(-limit, limit).to(cache.blocks.dtype)
+        cache.blocks[blocks, batch.positions % block_size] = entries
 
         rows, counts = batch.rows.unique_consecutive(return_counts=True)
         sizes = counts.tolist()
         requests = zip(rows, q.split(sizes), batch.positions.split(sizes), strict=True)
-        outputs = [attend(q, at, cache, batch.block_tables[row], layer) for row, q, at in requests]
+        outputs = [
+            attend(q, at, cache.blocks, cache.block_tables[row], layer) for row, q, at in requests
+        ]
         return torch.cat(outputs).flatten(1)
 
     def sample(

@@ -15,7 +15,7 @@ from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import LifetimeSettings
 
 if TYPE_CHECKING:
-    pass
+    from tailrace_shared.bus.kafka.client.admin import TopicAdmin
 
 app = typer.Typer(no_args_is_help=True, help="List, create and prune a deployment's Kafka topics.")
 
@@ -23,7 +23,7 @@ app = typer.Typer(no_args_is_help=True, help="List, create and prune a deploymen
 def with_upkeep(
     kafka: KafkaSettings,
     lifetime: LifetimeSettings,
-    action: "Callable[[Upkeep], Awaitable[list[str]]]",
+    action: "Callable[[TopicAdmin], Awaitable[list[str]]]",
 ) -> None:
     from tailrace_shared.bus.kafka.client.admin import TopicAdmin
     from tailrace_shared.bus.kafka.client.connection import TRANSIENT, Connection

@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 import torch
 
 from tailrace_kernels.gpu.backend import TritonOps
-from tailrace_kernels.ops import Attention, Batch, Norm, SamplingTable
+from tailrace_kernels.ops import Attention, Batch, Norm, PagedCache, SamplingTable
 from tailrace_kernels.reference import ReferenceOps
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -93,14 +93,15 @@ class AttentionCase:
             n: getattr(layer, n) and moved(getattr(layer, n), device) for n in ("q_norm", "k_norm")
         }
         layer = replace(layer, rope=None if layer.rope is None else layer.rope.to(device), **norms)
-        shape = self.tables.numel(), *ops.kv_block_shape(layer, self.page)
+        shape = self.tables.numel(), *ops.kv_block_shape(layer.kv_heads, layer.head_dim, self.page)
         cache, out = torch.full(shape, torch.nan, device=device).to(self.kv_dtype), {}
         for starts, ends in ([0] * len(cuts), cuts), (cuts, self.lengths):
             tokens = [(row, at) for row in range(len(cuts)) for at in range(starts[row], ends[row])]
             rows, positions = map(ints, zip(*tokens, strict=True))
             qkv = self.qkv[rows, positions].to(device, self.dtype if is_ours else torch.float32)
-            batch = moved(Batch(rows, positions, rows, self.tables), device)
-            out.update(zip(tokens, ops.attention(qkv, layer, cache, batch), strict=True))
+            batch = moved(Batch(rows, positions, rows), device)
+            paged = PagedCache(cache, self.tables.to(device))
+            out.update(zip(tokens, ops.attention(qkv, layer, paged, batch), strict=True))
         return torch.stack([out[token] for token in sorted(out)])
 
 

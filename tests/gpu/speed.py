@@ -12,7 +12,7 @@ from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
-from tailrace_kernels.ops import Attention, Batch
+from tailrace_kernels.ops import Attention, Batch, PagedCache
 from tests.gpu.shapes import random_model
 from tests.support.engines import generate, random_tokens
 
@@ -37,16 +37,16 @@ def limits(device, dtype, side):
 def attention(device, dtype, requests, context, queries, repeats=10):
     ops, layer, pages = TritonOps(device), Attention(32, 8, 128, 128**-0.5), context // 16
     like = {"dtype": dtype, "device": device}
-    cache = torch.randn(requests * pages, *ops.kv_block_shape(layer, 16), **like)
+    cache = torch.randn(requests * pages, *ops.kv_block_shape(8, 128, 16), **like)
     rows = torch.arange(requests, device=device).repeat_interleave(queries).int()
     positions = torch.arange(context - queries, context, device=device).repeat(requests).int()
     tables = torch.randperm(len(cache), device=device).int().view(requests, pages)
-    qkv, batch = torch.randn(len(rows), 48 * 128, **like), Batch(rows, positions, rows, tables)
+    qkv, batch = torch.randn(len(rows), 48 * 128, **like), Batch(rows, positions, rows)
     q, (k, v) = (
         torch.randn(requests, 32, queries, 128, **like),
         torch.randn(2, requests, 8, context, 128, **like),
     )
-    ours = seconds(lambda: ops.attention(qkv, layer, cache, batch), repeats)
+    ours = seconds(lambda: ops.attention(qkv, layer, PagedCache(cache, tables), batch), repeats)
     theirs = seconds(
         lambda: functional.scaled_dot_product_attention(
             q, k, v, is_causal=queries > 1, enable_gqa=True

@@ -9,7 +9,7 @@ import torch
 
 from tailrace_kernels.backends import load_ops
 from tailrace_kernels.cpu import CpuOps
-from tailrace_kernels.ops import Attention, Batch, Norm, SamplingTable
+from tailrace_kernels.ops import Attention, Batch, Norm, PagedCache, SamplingTable
 from tailrace_kernels.quantize import quantize
 from tailrace_kernels.reference import ReferenceOps
 
@@ -78,7 +78,9 @@ def test_ragged_attention(ops, dtype, seed):
     tables = torch.randperm(len(lengths) * 10, dtype=torch.int32).view(len(lengths), 10)
     caches = [
         torch.full(
-            (tables.numel(), *each.kv_block_shape(layer, block_size)), torch.nan, dtype=dtype
+            (tables.numel(), *each.kv_block_shape(layer.kv_heads, layer.head_dim, block_size)),
+            torch.nan,
+            dtype=dtype,
         )
         for each in (ops, reference)
     ]
@@ -86,10 +88,10 @@ def test_ragged_attention(ops, dtype, seed):
     for starts, ends in ([0] * len(cuts), cuts), (cuts, lengths):
         tokens = [(row, at) for row in range(len(cuts)) for at in range(starts[row], ends[row])]
         rows, positions = map(ints, zip(*tokens, strict=True))
-        batch = Batch(rows, positions, rows, tables)
+        batch = Batch(rows, positions, rows)
         qkv = torch.randn(len(rows), (group + 2) * kv_heads * dim)
-        want = reference.attention(qkv, layer, caches[1], batch)
-        got = ops.attention(qkv, layer, caches[0], batch)
+        want = reference.attention(qkv, layer, PagedCache(caches[1], tables), batch)
+        got = ops.attention(qkv, layer, PagedCache(caches[0], tables), batch)
         torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
 
 
@@ -102,10 +104,11 @@ def test_attention_has_the_same_bits_in_any_batch(ops, group, window):
     table, zeros = torch.randperm(19, dtype=torch.int32)[None], ints([0] * count)
 
     def in_pieces(each, size):
-        cache = torch.full((19, *each.kv_block_shape(layer, 16)), torch.nan)
-        batches = (
-            Batch(zeros, at, zeros[: len(at)], table) for at in ints(range(count)).split(size)
+        blocks = torch.full(
+            (19, *each.kv_block_shape(layer.kv_heads, layer.head_dim, 16)), torch.nan
         )
+        cache = PagedCache(blocks, table)
+        batches = (Batch(zeros, at, zeros[: len(at)]) for at in ints(range(count)).split(size))
         return torch.cat([each.attention(qkv[b.positions], layer, cache, b) for b in batches])
 
     whole = in_pieces(ops, count)
@@ -129,8 +132,11 @@ def test_only_wanted_rows_are_computed(ops, bits):
 
 def test_a_value_past_float16_saturates(ops):
     layer = Attention(1, 1, 16, 1.0)
-    cache = torch.zeros(1, *ops.kv_block_shape(layer, 16), dtype=torch.float16)
-    batch = Batch(ints([0]), ints([0]), ints([0]), ints([[0]]))
+    blocks = torch.zeros(
+        1, *ops.kv_block_shape(layer.kv_heads, layer.head_dim, 16), dtype=torch.float16
+    )
+    cache = PagedCache(blocks, ints([[0]]))
+    batch = Batch(ints([0]), ints([0]), ints([0]))
     assert ops.attention(torch.full((1, 48), 1e6), layer, cache, batch).tolist() == [[65504] * 16]
 
 

@@ -21,7 +21,7 @@ def all_logits(model, tokens, chunk=37, kv_dtype=torch.float32, adapter=0, **opt
     limits = SchedulerConfig(len(tokens) // 16 + 4, 16, 2, chunk)
     runner = ModelRunner(model, limits, len(tokens) + 1, kv_dtype, **options)
     for cache in runner.caches:
-        cache.fill_(torch.nan)
+        cache.blocks.fill_(torch.nan)
     blocks = random.Random(0).sample(range(limits.num_blocks), -(-len(tokens) // 16))
     plan = StepPlan(
         [NewRequest(1, tokens, len(tokens), Sampling(1, adapter=adapter))],

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace_kernels.gpu import attention, graphs, matmul, rows, sample
-from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, SamplingTable
+from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, PagedCache, SamplingTable
 from tailrace_kernels.quantize import GROUP, quantize
 
 SPAN = 512
@@ -57,8 +57,8 @@ class TritonOps(Ops[Matrix]):
                 weight = weight[:, ::2] & 15 | weight[:, 1::2] << 4
         return Matrix(weight, scales, bias, activation, bits or 0)
 
-    def kv_block_shape(self, layer: Attention, block_size: int) -> tuple[int, ...]:
-        return 2, layer.kv_heads, block_size, layer.head_dim
+    def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
+        return 2, kv_heads, block_size, head_dim
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         return table.weight.index_select(0, ids)
@@ -100,18 +100,18 @@ class TritonOps(Ops[Matrix]):
         )
         return out
 
-    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         tokens, heads, kv_heads, dim = len(qkv), layer.heads, layer.kv_heads, layer.head_dim
-        page, max_blocks = cache.shape[3], batch.block_tables.shape[1]
+        page, max_blocks = cache.blocks.shape[3], cache.block_tables.shape[1]
         shape = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "PAGE": page}
-        places = batch.positions, batch.rows, batch.block_tables
+        places = batch.positions, batch.rows, cache.block_tables
         norms = [norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm)]
         block_d = max(16, triton.next_power_of_2(dim))
         rows.rope_and_cache[tokens, triton.cdiv(heads + 2 * kv_heads, HEADS_AT_ONCE)](
-            *(qkv, cache, *places, layer.rope, *norms, max_blocks),
+            *(qkv, cache.blocks, *places, layer.rope, *norms, max_blocks),
             layer.q_norm.eps if layer.q_norm else 0.0,
             **shape,
-            LARGEST=torch.finfo(cache.dtype).max,
+            LARGEST=torch.finfo(cache.blocks.dtype).max,
             BLOCK_H=HEADS_AT_ONCE,
             BLOCK_D=block_d // 2,
         )
@@ -123,9 +123,9 @@ class TritonOps(Ops[Matrix]):
             tokens * kv_heads <= self.few_programs and spans > 1 and size * 4 <= MOST_PARTS_BYTES
         )
         parts = qkv.new_empty(size, dtype=torch.float32) if share else None
-        row_bytes = block_d * max(qkv.itemsize, cache.itemsize)
+        row_bytes = block_d * max(qkv.itemsize, cache.blocks.itemsize)
         attention.attend[tokens, kv_heads, min(spans, SHARERS) if share else 1](
-            *(qkv, cache, out, parts, *places, tokens, max_blocks, spans, window),
+            *(qkv, cache.blocks, out, parts, *places, tokens, max_blocks, spans, window),
             layer.scale * math.log2(math.e),
             **shape,
             SPAN=self.span,

@@ -97,9 +97,9 @@ class EngineInfo:
     vocab_size: int
     max_model_len: int
     max_num_batched_tokens: int
-    num_blocks: int
-    block_size: int
-    kv_bytes_per_token: int
+    num_blocks: int = 0
+    block_size: int = 1
+    kv_bytes_per_token: int = 0
     note: str = ""
 
 

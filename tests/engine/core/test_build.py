@@ -18,7 +18,7 @@ def capacity(tiny, **settings):
 def test_the_pool_is_touched_only_as_it_is_used(tiny):
     before = psutil.Process().memory_info().rss
     core, sizes = build_core(find(tiny), EngineSettings(kv_cache_memory_bytes=2**31))
-    assert sum(cache[:-1].nbytes for cache in core.runner.caches) == 2**31
+    assert sum(cache.blocks[:-1].nbytes for cache in core.runner.caches) == 2**31
     assert sizes.kv_bytes_per_token == BYTES_PER_TOKEN
     assert psutil.Process().memory_info().rss - before < 2**27
 

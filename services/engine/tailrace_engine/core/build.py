@@ -11,7 +11,7 @@ from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.kv_cache.sizing import plan_capacity, step_budget
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import EngineInfo, Loop
-from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.base import Model
 from tailrace_engine.models.loader import checked_config, load_config, load_model
 from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.model_runner import ModelRunner
@@ -89,7 +89,7 @@ def build_runner(
 
 
 def with_pool(
-    model: Decoder[Any], kv_dtype: torch.dtype, settings: EngineSettings, gpu_free: int | None
+    model: Model, kv_dtype: torch.dtype, settings: EngineSettings, gpu_free: int | None
 ) -> tuple[ModelRunner, EngineInfo]:
     def make_runner(limits: SchedulerConfig, max_model_len: int) -> ModelRunner:
         return ModelRunner(model, limits, max_model_len, kv_dtype, eager=settings.enforce_eager)

@@ -1,12 +1,11 @@
 """Sizes the KV pool."""
 
 import math
-from typing import Any
 
 import torch
 
 from tailrace_engine.messages import EngineInfo
-from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.base import Model
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.errors import StartupError
 
@@ -20,11 +19,17 @@ def step_budget(settings: EngineSettings, device: torch.device, max_model_len: i
 
 
 def plan_capacity(
-    model: Decoder[Any], kv_dtype: torch.dtype, settings: EngineSettings, memory: int
+    model: Model, kv_dtype: torch.dtype, settings: EngineSettings, memory: int
 ) -> EngineInfo:
     block_size = settings.block_size
     try:
-        block_bytes = sum(map(math.prod, model.kv_block_shapes(block_size))) * kv_dtype.itemsize
+        block_bytes = (
+            sum(
+                math.prod(model.ops.kv_block_shape(s.num_kv_heads, s.head_dim, block_size))
+                for s in model.cache_specs
+            )
+            * kv_dtype.itemsize
+        )
     except ValueError as error:
         raise StartupError(f"--block-size: {error}") from error
     num_blocks = memory // block_bytes

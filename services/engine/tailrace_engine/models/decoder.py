@@ -7,8 +7,9 @@ from typing import Generic
 import torch
 from torch import Tensor, distributed
 
+from tailrace_engine.kv_cache.spec import CacheSpec
 from tailrace_engine.layers.shard import Shard
-from tailrace_kernels.ops import Attention, Batch, Norm, Ops, Packed
+from tailrace_kernels.ops import Attention, Batch, Norm, Ops, Packed, PagedCache
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Decoder(Generic[Packed]):
     head: Packed
     position_embedding: Packed | None = None
 
-    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
         ops, hidden, update = self.ops, self._embed(batch.token_ids), None
         if self.position_embedding is not None:
             update = ops.embed(batch.positions, self.position_embedding)
@@ -66,14 +67,16 @@ class Decoder(Generic[Packed]):
                 update = self._summed(layer.down(ops, x, batch))
         return ops.norm(hidden, self.final_norm, update)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def compute_logits(self, hidden: Tensor) -> Tensor:
         logits = self.ops.linear(hidden, self.head)
         return (
             self.shard.gather(logits, self.vocab_size) if self.shard.size > 1 else logits
         ).float()
 
-    def kv_block_shapes(self, block_size: int) -> list[tuple[int, ...]]:
-        return [self.ops.kv_block_shape(layer.attention, block_size) for layer in self.layers]
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        attentions = (layer.attention for layer in self.layers)
+        return [CacheSpec(each.kv_heads, each.head_dim, each.window) for each in attentions]
 
     def _embed(self, ids: Tensor) -> Tensor:
         if self.shard.size == 1:

@@ -42,7 +42,7 @@ class Embedder:
         self._budget = max(length, settings.max_num_batched_tokens or TOKENS_IN_A_STEP)
         name = f"Transformers' encoder ({self._model.device.type})"
         vocab_size = self._model.config.get_text_config().vocab_size
-        self.capacity = EngineInfo(name, vocab_size, length, self._budget, 0, 1, 0)
+        self.capacity = EngineInfo(name, vocab_size, length, self._budget)
 
     @property
     def busy(self) -> bool:

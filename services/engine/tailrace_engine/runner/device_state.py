@@ -1,16 +1,15 @@
 """What lives on the device from step to step."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.base import Model
 from tailrace_engine.scheduler.plan import StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import upload
 from tailrace_kernels.memory import lazy_zeros
+from tailrace_kernels.ops import PagedCache
 
 
 class DeviceState:
@@ -21,15 +20,22 @@ class DeviceState:
 
     def __init__(
         self,
-        model: Decoder[Any],
+        model: Model,
         limits: SchedulerConfig,
         max_model_len: int,
         kv_dtype: torch.dtype,
     ) -> None:
         self._device, self.spare_row = model.ops.device, limits.max_num_seqs
-        self.caches = [
-            self._zeros((limits.num_blocks + 1, *shape), kv_dtype, huge=True)
-            for shape in model.kv_block_shapes(limits.block_size)
+        pools = [
+            self._zeros(
+                (
+                    limits.num_blocks + 1,
+                    *model.ops.kv_block_shape(s.num_kv_heads, s.head_dim, limits.block_size),
+                ),
+                kv_dtype,
+                huge=True,
+            )
+            for s in model.cache_specs
         ]
         # Views of one tensor, so that all of a step's changes are one write.
         rows, max_blocks = self.spare_row + 1, -(-max_model_len // limits.block_size)
@@ -39,6 +45,7 @@ class DeviceState:
         self.tokens = tokens[: rows * max_model_len].view(rows, -1)
         self.block_tables = blocks[: rows * max_blocks].view(rows, -1)
         self.adapters = adapters[:rows]
+        self.caches = [PagedCache(pool, self.block_tables) for pool in pools]
         self.block_tables[self.spare_row].fill_(limits.num_blocks)
 
     def update(self, plan: StepPlan) -> None:

@@ -3,12 +3,11 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.base import Model
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import Chunk, NewRequest, StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
@@ -64,7 +63,7 @@ def worst_step(limits: SchedulerConfig, max_model_len: int) -> StepPlan:
 
 
 def measure_pool(
-    model: Decoder[Any],
+    model: Model,
     make_runner: Callable[[SchedulerConfig, int], ModelRunner],
     limits: SchedulerConfig,
     settings: EngineSettings,

@@ -18,7 +18,7 @@ class InputBatch:
         fillers = 0, 0, state.spare_row, 0
         table = upload([[each] * padded(most) for each in fillers], state.tokens.device)
         token_ids, positions, rows, wanted = table
-        self.batch = Batch(token_ids, positions, rows, state.block_tables, state.adapters, wanted)
+        self.batch = Batch(token_ids, positions, rows, state.adapters, wanted)
         # On a CPU each step empties the caches, and then even a slice takes tens of microseconds.
         self._views = lru_cache(maxsize=512)(partial(first_columns, table))
 

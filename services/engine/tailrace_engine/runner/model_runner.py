@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tailrace_engine.messages import TokenLogprobs
-from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.base import Model
 from tailrace_engine.runner.device_state import DeviceState
 from tailrace_engine.runner.input_batch import InputBatch
 from tailrace_engine.sampling.logprobs import log_probabilities, score
@@ -26,7 +26,7 @@ Scores = Callable[[], list[TokenLogprobs]]
 class ModelRunner:
     def __init__(
         self,
-        model: Decoder[Any],
+        model: Model,
         limits: SchedulerConfig,
         max_model_len: int,
         kv_dtype: torch.dtype,
@@ -83,7 +83,7 @@ class ModelRunner:
             picked = [wanted, *zip(*self._draws, strict=True)]
             indexes, owners, at = upload(picked, self._device)
             hidden, self._places = hidden.index_select(0, indexes), (owners, at)
-        return self.model.logits(hidden)
+        return self.model.compute_logits(hidden)
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
@@ -125,7 +125,9 @@ class ModelRunner:
         count, pieces = self._sampler.sampling[row].prompt_logprobs or 0, []
         for start in scored[::SCORED_AT_ONCE]:
             end = min(start + SCORED_AT_ONCE, scored.stop)
-            logprobs = log_probabilities(self.model.logits(hidden[origin + start : origin + end]))
+            logprobs = log_probabilities(
+                self.model.compute_logits(hidden[origin + start : origin + end])
+            )
             following = self._state.tokens[row, start + 1 : end + 1]
             pieces.append(score(logprobs, following, [count] * (end - start)))
         return pieces

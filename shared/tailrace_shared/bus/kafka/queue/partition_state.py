@@ -26,7 +26,7 @@ class PartitionState(Generic[T]):
     _begun_below: int = 0
 
     @classmethod
-    def after(cls, partition: int, commit: Commit, inherited_below: int) -> "Lane[T]":
+    def after(cls, partition: int, commit: Commit, inherited_below: int) -> "PartitionState[T]":
         unread = commit.open_offsets()
         position = min(unread, default=commit.offset)
         return cls(partition, position, commit.offset, unread, inherited_below)

@@ -1,0 +1,34 @@
+"""What the rest of the engine knows of a model."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from tailrace_engine.kv_cache.spec import CacheSpec
+from tailrace_engine.layers.shard import Shard
+from tailrace_kernels.ops import Batch, Ops, PagedCache
+
+
+class Model(Protocol):
+    @property
+    def ops(self) -> Ops[Any]: ...
+
+    @property
+    def shard(self) -> Shard: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        """One for each cache that `forward` takes, in the same order."""
+
+    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
+        """Return each token's last hidden state. It may touch tensors only through `ops`."""
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        """Return float32 logits over the whole vocabulary, on every rank."""
