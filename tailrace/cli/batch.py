@@ -10,9 +10,9 @@ from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.fingerprint import fingerprints, short_hash
 from tailrace_engine.worker.launch import launch
 from tailrace_engine.worker.model_card import draft_card
+from tailrace_gateway.batch_files.input_file import InputFile
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.runner import BatchRun
-from tailrace_gateway.batch_files.source import Source
 from tailrace_gateway.frontend.catalog import Model, load_model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.settings import FrontendSettings
@@ -32,7 +32,7 @@ async def run(
 ) -> None:
     hide_torch(source)
     with ExitStack() as stack:
-        jobs = stack.enter_context(closing(Source(lines, settings.limits.max_body_bytes)))
+        jobs = stack.enter_context(closing(InputFile(lines, settings.limits.max_body_bytes)))
         checkpoint = Checkpoint.find(model, source)
         results = stack.enter_context(closing(Results(output)))
         batch = BatchRun(jobs, results, checkpoint.key(), settings.seed)
@@ -69,6 +69,8 @@ def made_with(checkpoint: Checkpoint, model: Model, engine: EngineSettings) -> d
     defaults = {field.name: value for field, value in card.defaults.ListFields()}
     return {
         "weights": short_hash(fingerprints(checkpoint, engine)),
-        "template": short_hash([model.tokenizer.template, model.tool_format, model.reasons]),
+        "template": short_hash(
+            [model.tokenizer.template, model.tool_format, model.parses_reasoning]
+        ),
         "generation_config": short_hash([defaults, list(card.eos_token_ids)]),
     }

@@ -13,9 +13,9 @@ from tailrace.runtime.config import GatewayConfig, ServiceConfig
 from tailrace.runtime.lifecycle import hide_torch, running
 from tailrace.runtime.report import say
 from tailrace_gateway.access import Access
-from tailrace_gateway.frontend.budget import MemoryBudget
 from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits.budget import MemoryBudget
 from tailrace_gateway.http.app import Routes
 from tailrace_gateway.http.base import base_app
 from tailrace_gateway.http.health import readiness

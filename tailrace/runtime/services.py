@@ -15,7 +15,7 @@ from tailrace.runtime.report import describe, say
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.launch import launch
 from tailrace_gateway.access import Access
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.http.base import base_app
 from tailrace_gateway.http.server import serve_http
 from tailrace_gateway.ports import bind

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tailrace_gateway.batch_files import source
+from tailrace_gateway.batch_files import input_file
 from tailrace_gateway.batch_files.results import Results
 from tailrace_shared.errors import StartupError
 from tests.support.deployment import launcher
@@ -35,7 +35,7 @@ def load(path):
 
 def read(tmp_path, content):
     (path := tmp_path / "in.jsonl").write_bytes(content)
-    return list(source.Source(path, 200))
+    return list(input_file.InputFile(path, 200))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

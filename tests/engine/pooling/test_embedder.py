@@ -102,7 +102,7 @@ async def test_a_cut_message_keeps_the_end_of_the_template(copy):
     edit_json(folder / TRANSFORMER, max_seq_length=16)
     tokenizer = Tokenizer(find(folder))
     [ids] = await tokenizer.encode(["water " * 40], add_special_tokens=True)
-    closing = tokenizer.closing(ids)
+    closing = tokenizer.closing_tokens(ids)
     assert tokenizer.decode(closing) == "<end>\n"
     got = embed(load(folder), [ids[: 16 - len(closing)] + closing])
     np.testing.assert_allclose(got, oracle(folder, ["water " * 40]), atol=1e-4)

@@ -102,14 +102,14 @@ def test_a_long_gbnf_text_is_converted_outside_the_gateway(monkeypatch):
 
 
 async def test_long_grammars_hold_up_no_short_one_and_no_other_tenant(monkeypatch):
-    def run_apart(task, text):
+    def run_in_subprocess(task, text):
         if "held" in text:
             release.wait(120)
         return ""
 
     release = threading.Event()
-    monkeypatch.setattr(grammar_check, "run_apart", run_apart)
-    long = "a" * grammar_check.SHORT_TO_CHECK
+    monkeypatch.setattr(grammar_check, "run_in_subprocess", run_in_subprocess)
+    long = "a" * grammar_check.MAX_LENGTH_CHECKED_HERE
     held = asyncio.gather(*(build(regex=f"held {number} {long}") for number in range(40)))
     await asyncio.sleep(0)
     for _ in range(3):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import orjson
 
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.encoding import Json
 from tailrace_shared.errors import StartupError
 
 OPENING = b'{"id":"batch_req_'

@@ -7,10 +7,10 @@ from collections import deque
 
 from tqdm import tqdm
 
-from tailrace_gateway.apis.openai.batch import Ticket, read_line, run_line
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.batch import Ticket, read_line, run_line
+from tailrace_gateway.apis.encoding import Json
+from tailrace_gateway.batch_files.input_file import InputFile, Line
 from tailrace_gateway.batch_files.results import Results
-from tailrace_gateway.batch_files.source import Line, Source
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_shared.errors import RequestError
@@ -21,7 +21,9 @@ WINDOW_LINES, WINDOW_BYTES = 1024, 16 << 20
 class BatchRun:
     """A line's id and seed come from its text, so a run that is continued gives the same file."""
 
-    def __init__(self, source: Source, results: Results, model_key: str, seed: int | None) -> None:
+    def __init__(
+        self, source: InputFile, results: Results, model_key: str, seed: int | None
+    ) -> None:
         self._source, self._results = source, results
         self._salt = f"{model_key}:{seed}:".encode()
         self.done = results.resume(Ticket(None, self._digest(line)).id for line in source)

@@ -33,7 +33,7 @@ class Model:
     names: tuple[str, ...]
     tokenizer: Tokenizer
     tool_format: str | None = None
-    reasons: bool = False
+    parses_reasoning: bool = False
 
 
 class Listing(NamedTuple):

@@ -10,14 +10,14 @@ import structlog
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry
 
-from tailrace_gateway.frontend.admission import Admission, Reservation
 from tailrace_gateway.frontend.call import Call, Caller
 from tailrace_gateway.frontend.catalog import SHUTTING_DOWN, Catalog, Model
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.limits import check_counts
 from tailrace_gateway.frontend.input.options import Options
 from tailrace_gateway.frontend.input.prepare import Preparation
 from tailrace_gateway.frontend.input.prompts import Source
+from tailrace_gateway.frontend.limits.admission import Admission, Reservation
+from tailrace_gateway.frontend.limits.checks import check_counts
 from tailrace_gateway.frontend.metrics import GatewayMetrics, Observation
 from tailrace_gateway.frontend.resume import (
     context_of,

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.sentences import SentenceFrame
-from tailrace_gateway.frontend.input.templates import ChatTemplates, read_template
+from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates, read_template
+from tailrace_gateway.frontend.templates.sentences import SentenceFrame
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.sentence_config import SentenceConfig
 
@@ -69,7 +69,7 @@ class Tokenizer:
         """Every template that a chat may go through, and any frame around a text to embed."""
         return self._templates.source + (str(self._frame) if self._frame else "")
 
-    def closing(self, ids: Sequence[int]) -> list[int]:
+    def closing_tokens(self, ids: Sequence[int]) -> list[int]:
         """The last tokens of a text to embed, which must stay when its end is cut."""
         if self._closing and list(ids[-len(self._closing) :]) == self._closing:
             return list(self._closing)

@@ -8,13 +8,13 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 
 from tailrace_gateway.apis.openai.requests import parse_json
-from tailrace_gateway.frontend.budget import Claim
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.limits import check_depth, check_objects
 from tailrace_gateway.frontend.input.options import Options
 from tailrace_gateway.frontend.input.prompts import Source
-from tailrace_gateway.frontend.sizes import parsed_json_size, parsed_size
+from tailrace_gateway.frontend.limits.budget import Claim
+from tailrace_gateway.frontend.limits.checks import check_depth, check_objects
+from tailrace_gateway.frontend.limits.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError

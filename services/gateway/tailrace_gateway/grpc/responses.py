@@ -6,8 +6,8 @@ from http import HTTPStatus
 
 from grpc import StatusCode
 
-from tailrace_gateway.frontend.budget import Claim
 from tailrace_gateway.frontend.call import Call
+from tailrace_gateway.frontend.limits.budget import Claim
 from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_gateway.frontend.output.usage import Usage
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST, Stream

@@ -12,8 +12,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tailrace_gateway.access import Access
-from tailrace_gateway.frontend.budget import MemoryBudget
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits.budget import MemoryBudget
 from tailrace_gateway.grpc.callers import KeyCheck
 from tailrace_gateway.grpc.exchange import Exchange
 from tailrace_gateway.grpc.service import Inference

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import Message
 
 from tailrace_gateway.access import Access
-from tailrace_gateway.frontend.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.options import EmbeddingOptions
+from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.grpc.callers import Context, caller_of
 from tailrace_gateway.grpc.exchange import write

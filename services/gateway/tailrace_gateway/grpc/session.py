@@ -8,9 +8,9 @@ from http import HTTPStatus
 import structlog
 from grpc.aio import ServicerContext
 
-from tailrace_gateway.frontend.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.grpc.exchange import write
 from tailrace_gateway.grpc.requests import admit, open_request

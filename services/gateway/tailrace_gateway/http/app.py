@@ -10,15 +10,15 @@ from starlette.requests import ClientDisconnect
 
 from tailrace_gateway.access import Access
 from tailrace_gateway.apis.openai.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
-from tailrace_gateway.frontend.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.limits import check_depth, check_size
 from tailrace_gateway.frontend.input.long_texts import detokenize
 from tailrace_gateway.frontend.input.options import Body
 from tailrace_gateway.frontend.input.prompts import tokenize
-from tailrace_gateway.frontend.sizes import parsed_json_size, parsed_size
+from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
+from tailrace_gateway.frontend.limits.checks import check_depth, check_size
+from tailrace_gateway.frontend.limits.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.stream import cancelled
 from tailrace_gateway.http.responses import GenerationResponse, json_response
 from tailrace_shared.errors import RequestError

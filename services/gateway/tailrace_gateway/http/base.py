@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tailrace_gateway.access import Access
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.http.responses import error_response, json_response
 from tailrace_shared.errors import RequestError, internal_error
 

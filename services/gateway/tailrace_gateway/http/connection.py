@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tailrace_gateway.apis.openai.encoding import error_body
+from tailrace_gateway.apis.openai.errors import error_body
 from tailrace_gateway.settings import ClientSettings
 from tailrace_shared.errors import RequestError, UnavailableError
 

@@ -1,6 +1,6 @@
 """What a gateway's /health says."""
 
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.catalog import Catalog, Model
 from tailrace_shared.errors import UnavailableError
 

@@ -8,9 +8,10 @@ import orjson
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tailrace_gateway.apis.openai.encoding import Json, error_body, one_line
+from tailrace_gateway.apis.encoding import Json, one_line
+from tailrace_gateway.apis.openai.errors import error_body
 from tailrace_gateway.apis.openai.responses import Answer
-from tailrace_gateway.frontend.budget import Claim
+from tailrace_gateway.frontend.limits.budget import Claim
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError
 

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from http import HTTPStatus
 
-from tailrace_gateway.apis.openai.batch import Ticket, run_line
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.batch import Ticket, run_line
+from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.frontend import Frontend

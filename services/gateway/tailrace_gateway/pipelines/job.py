@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from tailrace_gateway.apis.openai.batch import Ticket
-from tailrace_gateway.apis.openai.encoding import Json
+from tailrace_gateway.apis.batch import Ticket
+from tailrace_gateway.apis.encoding import Json
 from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.records import VERSION_HEADER, Headers, Record
 from tailrace_shared.errors import RequestError

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from tailrace_gateway.apis.openai.batch import Ticket, read_line
+from tailrace_gateway.apis.batch import Ticket, read_line
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.input.limits import check_size
+from tailrace_gateway.frontend.limits.checks import check_size
 from tailrace_gateway.pipelines.dispatch import Dispatcher
 from tailrace_gateway.pipelines.job import Job, Reply
 from tailrace_gateway.pipelines.replies import ReplyTopics

@@ -9,11 +9,11 @@ import pytest
 from pydantic import ValidationError
 
 from tailrace_gateway.apis.openai.requests import ChatBody, CompletionBody, DetokenizeBody
-from tailrace_gateway.frontend.budget import MemoryBudget
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.frontend.input import long_texts
 from tailrace_gateway.frontend.input.prepare import Preparation
+from tailrace_gateway.frontend.limits.budget import MemoryBudget
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.settings import FrontendSettings, LimitSettings
 from tailrace_shared.errors import RequestError

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace_gateway.apis.openai.encoding import one_line
+from tailrace_gateway.apis.encoding import one_line
 from tailrace_gateway.frontend.output.detokenizer import Delta, DetokenizeOptions, Detokenizer
 from tailrace_gateway.frontend.output.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from itertools import accumulate, chain
 
 from orjson import Fragment
 
-from tailrace_gateway.apis.openai.encoding import Json, json_array
+from tailrace_gateway.apis.encoding import Json, json_array
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_shared.v1.events_pb2 import Score
 

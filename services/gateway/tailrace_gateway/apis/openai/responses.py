@@ -4,8 +4,8 @@ import base64
 from array import array
 from collections.abc import Iterable
 
+from tailrace_gateway.apis.encoding import Json, json_array
 from tailrace_gateway.apis.openai import logprobs
-from tailrace_gateway.apis.openai.encoding import Json, json_array
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.output.delta import Delta, ToolCall
 from tailrace_gateway.frontend.output.usage import Usage

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, WrapValidator, model_validator
 
-from tailrace_gateway.frontend.input.content_forms import ContentForms
 from tailrace_gateway.frontend.input.options import Body, one_of
+from tailrace_gateway.frontend.templates.content_forms import ContentForms
 from tailrace_shared.errors import RequestError
 
 

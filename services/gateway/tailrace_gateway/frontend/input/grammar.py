@@ -8,8 +8,8 @@ from llguidance import LLMatcher, grammar_from
 
 from tailrace_gateway.frontend.input.chat import Chat, Function, Tool
 from tailrace_gateway.frontend.input.grammar_check import check_grammar, convert_grammar
-from tailrace_gateway.frontend.input.limits import check_depth
 from tailrace_gateway.frontend.input.options import Options, StructuredOutputs
+from tailrace_gateway.frontend.limits.checks import check_depth
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 

@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, grammar_from
 
-SHORT_TO_CHECK = 8192  # too few characters to spell a dangerous chain
-SHORT_TO_CONVERT = 1024
+MAX_LENGTH_CHECKED_HERE = 8192  # too few characters to spell a dangerous chain
+MAX_LENGTH_CONVERTED_HERE = 1024
 SMALL_STACK = 1 << 20  # what passes here has room to spare in an engine
 SECONDS = 20
 PROCESSES_FOR_A_TENANT = 4
@@ -31,13 +31,13 @@ TASKS: dict[str, Callable[[str], str]] = {
 
 async def convert_grammar(text: str, tenant: str) -> str:
     """From Lark or GBNF to Lark. Raises ValueError if it cannot be done."""
-    threads = threads_of(tenant) if len(text) > SHORT_TO_CONVERT else None
+    threads = threads_of(tenant) if len(text) > MAX_LENGTH_CONVERTED_HERE else None
     return await asyncio.get_running_loop().run_in_executor(threads, to_lark, text)
 
 
 async def check_grammar(grammar: str, tenant: str) -> str:
     """What is wrong with a grammar, if anything."""
-    threads = threads_of(tenant) if len(grammar) > SHORT_TO_CHECK else None
+    threads = threads_of(tenant) if len(grammar) > MAX_LENGTH_CHECKED_HERE else None
     return await asyncio.get_running_loop().run_in_executor(threads, problem_with, grammar)
 
 
@@ -49,20 +49,24 @@ def threads_of(_tenant: str) -> ThreadPoolExecutor:
 
 @functools.lru_cache(64)
 def to_lark(text: str) -> str:
-    return TASKS["convert"](text) if len(text) <= SHORT_TO_CONVERT else run_apart("convert", text)
+    return (
+        TASKS["convert"](text)
+        if len(text) <= MAX_LENGTH_CONVERTED_HERE
+        else run_in_subprocess("convert", text)
+    )
 
 
 @functools.lru_cache(64)
 def problem_with(grammar: str) -> str:
-    if len(grammar) <= SHORT_TO_CHECK:
+    if len(grammar) <= MAX_LENGTH_CHECKED_HERE:
         return TASKS["check"](grammar)
     try:
-        return run_apart("check", grammar)
+        return run_in_subprocess("check", grammar)
     except ValueError as error:
         return str(error)
 
 
-def run_apart(task: str, text: str) -> str:
+def run_in_subprocess(task: str, text: str) -> str:
     try:
         done = subprocess.run(
             [sys.executable, "-P", __file__, task],

@@ -9,13 +9,13 @@ from tailrace_gateway.frontend.call import Call, Caller, ResponseOptions
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.input.chat import Chat, Tool
 from tailrace_gateway.frontend.input.grammar import build_grammar, forces_a_call
-from tailrace_gateway.frontend.input.limits import check_copies, check_counts, check_response
 from tailrace_gateway.frontend.input.options import EmbeddingOptions, Options
 from tailrace_gateway.frontend.input.prompts import Source, fit
+from tailrace_gateway.frontend.limits.checks import check_copies, check_counts, check_response
+from tailrace_gateway.frontend.limits.sizes import generated_token_size, repeated_prompts_size
 from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
 from tailrace_gateway.frontend.output.parsers import reasoning
 from tailrace_gateway.frontend.output.parsers.tool_calls import MARKERS, ToolParsing
-from tailrace_gateway.frontend.sizes import generated_token_size, repeated_prompts_size
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import FORMAT_VERSION, ID_BYTES, now_ms
@@ -170,7 +170,7 @@ class Preparation:
             for ids in filter(None, await tokenizer.encode(spellings, add_special_tokens=False)):
                 sampling.bad_words.add(ids=ids)
         marks = tokenizer.ids_of(reasoning.OPEN, reasoning.CLOSE)
-        if grammar and self.chat and self.model.reasons and len(marks) == 2:
+        if grammar and self.chat and self.model.parses_reasoning and len(marks) == 2:
             sampling.thinking.extend(marks)
         return sampling
 
@@ -193,7 +193,7 @@ class Preparation:
         self, sampling: SamplingParams, prompt: list[int], tools: ToolParsing | None
     ) -> DetokenizeOptions:
         options, tokenizer = self.options, self.model.tokenizer
-        reasons = bool(self.chat and self.model.reasons)
+        reasons = bool(self.chat and self.model.parses_reasoning)
         opened = reasons and tokenizer.decode(prompt[-16:]).rstrip().endswith(reasoning.OPEN)
         # With a grammar, only a thought that has tokens of its own is let be.
         reasons &= not sampling.grammar or bool(sampling.thinking)

@@ -139,5 +139,5 @@ def truncate(
         return prompt
     if not card.embeds:
         return prompt[-keep:]
-    closing = tokenizer.closing(prompt)
+    closing = tokenizer.closing_tokens(prompt)
     return (prompt[: max(0, keep - len(closing))] + closing)[-keep:]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.content_forms import ContentForms, Conversation
+from tailrace_gateway.frontend.templates.content_forms import ContentForms, Conversation
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 # Arguments of apply_chat_template itself, which a caller's template variables must not reach.

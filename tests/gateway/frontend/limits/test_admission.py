@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailrace_gateway.frontend.admission import Admission
 from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.frontend.limits.admission import Admission
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import UnavailableError
 

@@ -4,12 +4,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace_gateway.apis.openai.encoding import Json, error_body, one_line
+from tailrace_gateway.apis.encoding import Json, one_line
+from tailrace_gateway.apis.openai.errors import error_body
 from tailrace_gateway.apis.openai.requests import BODIES, parse_json
 from tailrace_gateway.apis.openai.responses import Answer
 from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.input.limits import check_depth
+from tailrace_gateway.frontend.limits.checks import check_depth
 from tailrace_gateway.frontend.output.delta import Delta, Wholes
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError

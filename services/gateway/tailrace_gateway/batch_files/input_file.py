@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from tailrace_gateway.apis.openai.batch import read_line
+from tailrace_gateway.apis.batch import read_line
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 PADDING = " \t\r\n\f\v\ufeff\xa0\x00\x1a"
@@ -37,7 +37,7 @@ def read_lines(text: TextIO, longest: int) -> Iterator[Line]:
                 yield Line(number, b"", f"it is not valid {text.encoding}; save the file as UTF-8")
 
 
-class Source:
+class InputFile:
     """The whole file is checked and copied to a temporary database first, so it may be a pipe."""
 
     def __init__(self, path: Path, longest: int) -> None:

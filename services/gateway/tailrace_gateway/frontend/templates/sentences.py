@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tailrace_gateway.frontend.input.content_forms import as_parts
-from tailrace_gateway.frontend.input.templates import ChatTemplates
+from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates
+from tailrace_gateway.frontend.templates.content_forms import as_parts
 from tailrace_shared.errors import RequestError, StartupError
 from tailrace_shared.sentence_config import SentenceConfig
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 
 from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.frontend.limits.sizes import DELTA_BYTES, delta_size, open_call_size
 from tailrace_gateway.frontend.output.delta import Delta
-from tailrace_gateway.frontend.sizes import DELTA_BYTES, delta_size, open_call_size
 from tailrace_gateway.frontend.stream import ReplayedStream, Stream
 from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.v1.events_pb2 import Tokens
