@@ -15,7 +15,7 @@ from tailrace.outputs import (
     Logprob,
     RequestOutput,
 )
-from tailrace.runtime.embedded import Embedded
+from tailrace.runtime.background import BackgroundStack
 from tailrace.sampling_params import SamplingParams
 from tailrace_gateway.apis.openai.logprobs import ranked
 from tailrace_gateway.apis.openai.requests import CompletionBody
@@ -47,7 +47,7 @@ class LLM:
     """
 
     def __init__(self, model: str, **flags: Any) -> None:
-        self._engine = Embedded(str(model), flags)
+        self._engine = BackgroundStack(str(model), flags)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     def __enter__(self) -> Self:

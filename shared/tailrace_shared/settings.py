@@ -74,9 +74,6 @@ class LifetimeSettings(Settings):
         return self.max_request_time + self.resume_window
 
 
-PATIENT = LifetimeSettings(max_request_time=604800)  # for offline work, where nobody is waiting
-
-
 @dataclass(frozen=True)
 class TelemetrySettings(Settings):
     otlp_traces_endpoint: str | None = setting(

@@ -1,76 +1,95 @@
-"""`tailrace run-batch`."""
+"""`tailrace run-batch`: answers a file of requests on the embedded stack."""
 
 import asyncio
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from tailrace.runtime.embedded import OFFLINE_LIFETIME, EmbeddedStack, embedded_stack
 from tailrace.runtime.lifecycle import hide_torch, running, until_signalled
-from tailrace.runtime.report import describe, say
+from tailrace.runtime.report import describe_engine, say
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.fingerprint import fingerprints, short_hash
-from tailrace_engine.worker.launch import launch
+from tailrace_engine.worker.fingerprint import Fingerprints, fingerprints, short_hash
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_gateway.batch_files.input_file import InputFile
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.runner import BatchRun
 from tailrace_gateway.frontend.catalog import Model, load_model
-from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.settings import FrontendSettings
-from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
-from tailrace_shared.settings import PATIENT, ModelSettings
+from tailrace_shared.settings import ModelSettings
+from tailrace_shared.v1.events_pb2 import ModelCard
 
 
 async def run(
-    lines: Path,
-    output: Path,
-    model: str,
-    source: ModelSettings,
-    settings: FrontendSettings,
-    engine: EngineSettings,
+    model_name: str,
+    *,
+    input_file: Path,
+    output_file: Path,
+    model_settings: ModelSettings,
+    frontend_settings: FrontendSettings,
+    engine_settings: EngineSettings,
 ) -> None:
-    hide_torch(source)
-    with ExitStack() as stack:
-        jobs = stack.enter_context(closing(InputFile(lines, settings.limits.max_body_bytes)))
-        checkpoint = Checkpoint.find(model, source)
-        results = stack.enter_context(closing(Results(output)))
-        batch = BatchRun(jobs, results, checkpoint.key(), settings.seed)
-        earlier = batch.done
+    """Answer the lines that the output file has no result for. If none are left, load no model."""
+    hide_torch(model_settings)
+    with ExitStack() as exits:
+        max_line_length = frontend_settings.limits.max_body_bytes
+        lines = exits.enter_context(closing(InputFile(input_file, max_line_length)))
+        checkpoint = Checkpoint.find(model_name, model_settings)
+        results = exits.enter_context(closing(Results(output_file)))
+        batch = BatchRun(lines, results, checkpoint.key(), frontend_settings.seed)
+        num_earlier = batch.done
+
+        # Check an earlier run's model first, so that a mismatch is reported without a long load.
+        model = None
         if results.made_with:
-            results.check(made_with(checkpoint, load_model(checkpoint, settings), engine))
-        elif earlier:
-            say("Note", f"{output} does not say which weights made it, so that is not checked")
-        if earlier < jobs.count:
-            bus = MemoryBus(PATIENT)
-            worker = stack.enter_context(closing(launch(bus, checkpoint, engine)))
-            served = load_model(checkpoint, settings)
-            frontend = Frontend(bus, [served], settings.offline(), PATIENT)
-            describe(checkpoint, await worker.ready())
-            origin = made_with(checkpoint, served, engine)
-            async with running(worker.run()):
-                await bus.serving.wait()
-                async with (
-                    running(batch.run(frontend, origin)) as work,
-                    running(until_signalled()) as stop,
-                ):
-                    await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
-        if batch.done < jobs.count:
+            model = load_model(checkpoint, frontend_settings)
+            card = draft_card(checkpoint, engine_settings)
+            results.check(made_with(fingerprints(checkpoint, engine_settings), card, model))
+        elif num_earlier:
+            say("Note", f"{output_file} does not say which weights made it, so that is not checked")
+
+        if num_earlier < lines.count:
+            async with embedded_stack(
+                checkpoint,
+                engine_settings=engine_settings,
+                frontend_settings=frontend_settings.offline(),
+                lifetime=OFFLINE_LIFETIME,
+                model=model,
+            ) as stack:
+                describe_engine(checkpoint, stack.engine_info)
+                await run_until_done_or_signalled(batch, stack)
+
+        if batch.done < lines.count:
             raise StartupError(
-                f"stopped after {batch.done:,} of {jobs.count:,} lines: the same command goes on"
+                f"stopped after {batch.done:,} of {lines.count:,} lines: "
+                "run the same command again to continue"
             )
-        kept = f", beside {earlier:,} of an earlier run" if earlier else ""
-        say("Done", f"{batch.done - earlier:,} results ({batch.failed:,} errors) in {output}{kept}")
+        summary = f"{batch.done - num_earlier:,} results ({batch.failed:,} errors) in {output_file}"
+        if num_earlier:
+            summary += f", after the {num_earlier:,} of an earlier run"
+        say("Done", summary)
 
 
-def made_with(checkpoint: Checkpoint, model: Model, engine: EngineSettings) -> dict[str, str]:
-    """Hashes of what makes an answer, beside the name, config and tokenizer that its id has."""
-    card = draft_card(checkpoint, engine)
-    defaults = {field.name: value for field, value in card.defaults.ListFields()}
+async def run_until_done_or_signalled(batch: BatchRun, stack: EmbeddedStack) -> None:
+    hashes = made_with(stack.worker.fingerprints, stack.draft_card, stack.model)
+    async with (
+        running(batch.run(stack.frontend, hashes)) as answering,
+        running(until_signalled()) as signalled,
+    ):
+        await asyncio.wait([answering, signalled], return_when=asyncio.FIRST_COMPLETED)
+
+
+def made_with(weights: Fingerprints, draft: ModelCard, model: Model) -> dict[str, str]:
+    """Hashes of what decides the answers. Each result stores them, so they must never change.
+
+    The model's name, config and tokenizer are left out, because each result's id covers those.
+    """
+    sampling_defaults = {field.name: value for field, value in draft.defaults.ListFields()}
     return {
-        "weights": short_hash(fingerprints(checkpoint, engine)),
+        "weights": short_hash([weights.base, weights.adapters]),
         "template": short_hash(
             [model.tokenizer.template, model.tool_format, model.parses_reasoning]
         ),
-        "generation_config": short_hash([defaults, list(card.eos_token_ids)]),
+        "generation_config": short_hash([sampling_defaults, list(draft.eos_token_ids)]),
     }

@@ -5,8 +5,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from tailrace.cli.settings import ChatSettings
 from tailrace.client import Client, ServerError
-from tailrace.runtime.config import ChatSettings
 from tailrace_shared.errors import StartupError
 
 Messages = list[dict[str, str]]

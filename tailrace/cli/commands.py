@@ -1,4 +1,4 @@
-"""The `tailrace` command. Each subcommand imports only what it runs."""
+"""The `tailrace` command. Each subcommand imports only what it runs, so that it starts quickly."""
 
 import os
 import sys
@@ -10,9 +10,10 @@ import typer
 from tailrace import __version__
 from tailrace.bench.settings import BenchSettings
 from tailrace.cli import topics
-from tailrace.cli.flags import normalise, size, with_settings
-from tailrace.runtime.arguments import ModelArgument, ModelOption, ModelsOption, one_model
-from tailrace.runtime.config import ChatSettings, GatewayConfig, PlanSettings, ServiceConfig
+from tailrace.cli.arguments import ModelArgument, ModelOption, ModelsOption, one_model
+from tailrace.cli.flags import normalise, size_option, with_settings
+from tailrace.cli.settings import ChatSettings, PlanSettings
+from tailrace.runtime.config import GatewayConfig, ServiceConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.kafka.settings import IntakeSettings
@@ -33,10 +34,13 @@ def show_version(asked: bool) -> None:
 @app.callback()
 def root(
     version: Annotated[
-        bool, typer.Option("--version", callback=show_version, help="Print the version.")
+        bool, typer.Option("--version", callback=show_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """A fast, readable LLM server that never loses a request."""
+    """A fast, readable LLM server that never loses a request.
+
+    A flag can also be set by a variable: --max-model-len is TAILRACE_MAX_MODEL_LEN.
+    """
 
 
 @app.command()
@@ -45,24 +49,24 @@ def serve(
     name: ModelArgument = None,
     model: ModelOption = None,
     *,
-    common: ServiceConfig,
+    service: ServiceConfig,
     gateway: GatewayConfig,
     engine: EngineSettings,
     intake: IntakeSettings,
 ) -> None:
-    """Run a gateway and an engine. They need no broker, and use one if --kafka names it."""
+    """Serve a model: run a gateway and an engine together. Kafka is used only with --kafka."""
     from tailrace.runtime import lifecycle, services
 
-    lifecycle.run(services.serve(one_model(name, model), common, gateway, engine, intake))
+    lifecycle.run(services.serve(one_model(name, model), service, gateway, engine, intake))
 
 
 @app.command()
 @with_settings
-def gateway(models: ModelsOption, *, common: ServiceConfig, config: GatewayConfig) -> None:
-    """Take requests over HTTP, gRPC and Kafka, for engines that run elsewhere."""
+def gateway(models: ModelsOption, *, service: ServiceConfig, config: GatewayConfig) -> None:
+    """Run a gateway: take requests over HTTP, gRPC and Kafka, and pass them to engines."""
     from tailrace.runtime import lifecycle, services
 
-    lifecycle.run(services.gateway(models, common, config))
+    lifecycle.run(services.run_gateway(models, service, config))
 
 
 @app.command()
@@ -72,46 +76,66 @@ def engine(
     model: ModelOption = None,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, envvar="TAILRACE_PORT", help="Serve /metrics and /health."),
+        typer.Option(
+            min=0,
+            max=65535,
+            envvar="TAILRACE_PORT",
+            help="Serve /metrics and /health on this port. Default: open no port.",
+        ),
     ] = None,
     *,
-    common: ServiceConfig,
+    service: ServiceConfig,
     settings: EngineSettings,
     intake: IntakeSettings,
 ) -> None:
-    """Compute a model's requests from Kafka."""
+    """Run an engine: load a model, and answer the requests that gateways write to Kafka."""
     from tailrace.runtime import lifecycle, services
 
-    lifecycle.run(services.engine(one_model(name, model), port, common, settings, intake))
+    lifecycle.run(services.run_engine(one_model(name, model), port, service, settings, intake))
 
 
 @app.command()
 @with_settings
 def run_batch(
-    lines: Annotated[
+    input_file: Annotated[
         Path,
         typer.Option(
-            "-i", "--input-file", envvar="TAILRACE_INPUT_FILE", help="OpenAI batch lines."
+            "-i",
+            "--input-file",
+            envvar="TAILRACE_INPUT_FILE",
+            help="File of requests in OpenAI's batch format, one on each line.",
         ),
     ],
-    results: Annotated[
+    output_file: Annotated[
         Path,
         typer.Option(
-            "-o", "--output-file", envvar="TAILRACE_OUTPUT_FILE", help="Made, or continued."
+            "-o",
+            "--output-file",
+            envvar="TAILRACE_OUTPUT_FILE",
+            help="File for the results. If an earlier run left some there, this run continues it.",
         ),
     ],
     name: ModelArgument = None,
     model: ModelOption = None,
     *,
-    source: ModelSettings,
+    model_settings: ModelSettings,
     frontend: FrontendSettings,
     engine: EngineSettings,
 ) -> None:
-    """Answer a file of requests. Run it again after an interruption, and it goes on."""
+    """Answer a file of requests. After an interruption, run the same command to continue."""
     from tailrace.cli import batch
     from tailrace.runtime import lifecycle
 
-    lifecycle.run(batch.run(lines, results, one_model(name, model), source, frontend, engine))
+    lifecycle.run(
+        batch.run(
+            one_model(name, model),
+            input_file=input_file,
+            output_file=output_file,
+            model_settings=model_settings,
+            frontend_settings=frontend,
+            engine_settings=engine,
+        )
+    )
 
 
 @app.command()
@@ -119,12 +143,17 @@ def run_batch(
 def chat(
     quick: Annotated[
         str | None,
-        typer.Option("-q", "--quick", envvar="TAILRACE_QUICK", help="Ask this, and end."),
+        typer.Option(
+            "-q",
+            "--quick",
+            envvar="TAILRACE_QUICK",
+            help="Send this one message, print the answer and exit.",
+        ),
     ] = None,
     *,
     settings: ChatSettings,
 ) -> None:
-    """Talk to a running server."""
+    """Chat with a running server in the terminal."""
     from tailrace.cli import chat
 
     chat.converse(settings, quick)
@@ -136,40 +165,51 @@ def plan(
     memory: Annotated[
         int,
         typer.Option(
-            parser=size, envvar="TAILRACE_MEMORY", metavar="SIZE", help="For weights and KV."
+            parser=size_option,
+            envvar="TAILRACE_MEMORY",
+            metavar="SIZE",
+            help="Memory for the weights and the KV cache together, such as 24GiB.",
         ),
     ],
     name: ModelArgument = None,
     model: ModelOption = None,
     *,
-    source: ModelSettings,
+    model_settings: ModelSettings,
     settings: PlanSettings,
 ) -> None:
-    """Say, from a model's config alone, how many requests fit in so much memory."""
+    """Estimate how many requests fit in a given memory, without downloading the weights."""
     from tailrace.cli import plan
 
-    plan.report(one_model(name, model), memory, source, settings)
+    plan.report(one_model(name, model), memory, model_settings, settings)
 
 
 @app.command()
 @with_settings
 def bench(
-    urls: Annotated[list[str], typer.Argument(metavar="[LABEL=]URL...", help="They take turns.")],
+    urls: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[LABEL=]URL...",
+            help="Base URLs of the servers, which are measured in turn. LABEL names one in the "
+            "results.",
+        ),
+    ],
     *,
     settings: BenchSettings,
 ) -> None:
-    """Time OpenAI-compatible servers, side by side."""
+    """Measure the throughput and latency of OpenAI-compatible servers, side by side."""
     from tailrace.bench import session
 
     session.run(urls, settings)
 
 
 def main(*command: str) -> None:
+    """Run the command line. The modules in `tailrace.entrypoints` pass their subcommand."""
     # Transformers' notices, such as that torch is absent, mean nothing to a server's user.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "true")
-    # grpc's fork handlers stall the start of a core, which only execs.
+    # grpc's fork handlers delay the start of a core, which needs none: it execs right away.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     configure_logging()

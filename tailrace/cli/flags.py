@@ -8,88 +8,97 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
+from tailrace.runtime.keywords import is_settings_class, take_settings
 from tailrace_shared.settings import Settings, flag, parse_size
 
-TAKES_SEVERAL = ("--served-model-name", "--lora-modules", "--api-key")
+FLAGS_WITH_SEVERAL_VALUES = ("--served-model-name", "--lora-modules", "--api-key")
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace each parameter that is a Settings class by one option for each of its fields."""
-    parameters = inspect.signature(command).parameters.values()
-    groups = {each.name: each.annotation for each in parameters if is_group(each.annotation)}
+    """Replace each parameter that is a settings class by one option for each of its fields."""
+    plain_parameters = []
+    settings_classes = {}
+    options: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if is_settings_class(parameter.annotation):
+            settings_classes[parameter.name] = parameter.annotation
+            options += options_of(parameter.annotation)
+        else:
+            plain_parameters.append(parameter)
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
-        built = {name: build(group, values) for name, group in groups.items()}
-        command(**values, **built)
+    def run(**keywords: Any) -> None:
+        settings = {}
+        for name, settings_class in settings_classes.items():
+            settings[name] = take_settings(settings_class, keywords)
+        command(**keywords, **settings)
 
-    plain = [each for each in parameters if each.name not in groups]
-    options = [each for group in groups.values() for each in options_of(group)]
-    run.__signature__ = inspect.Signature(plain + options)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in plain + options}
+    # Typer reads a command's options from its signature and its annotations.
+    parameters = plain_parameters + options
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def is_group(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Settings)
+def options_of(settings_class: Any) -> Iterator[inspect.Parameter]:
+    for field in dataclasses.fields(settings_class):
+        if is_settings_class(field.type):
+            yield from options_of(field.type)
+        else:
+            yield option_for(settings_class, field)
 
 
-def options_of(group: Any) -> Iterator[inspect.Parameter]:
-    for field in dataclasses.fields(group):
-        yield from options_of(field.type) if is_group(field.type) else [option(group, field)]
-
-
-def option(group: type[Settings], field: dataclasses.Field[Any]) -> inspect.Parameter:
-    name, kind, default = flag(field.name), field.type, field.default
-    extra: dict[str, Any] = {}
-    if kind is bool:
-        name += f"/--no-{name[2:]}"
-    elif get_origin(kind) is tuple:
-        kind, default = list[str] | None, None
+def option_for(settings_class: type[Settings], field: dataclasses.Field[Any]) -> inspect.Parameter:
+    name = flag(field.name)
+    annotation = field.type
+    default = field.default
+    parsing: dict[str, Any] = {}
+    if annotation is bool:
+        name = f"{name}/--no-{name.removeprefix('--')}"
+    elif get_origin(annotation) is tuple:
+        # To Typer, a tuple has a fixed length, and a list is a flag that may be repeated.
+        annotation = list[str] | None
+        default = None
     elif field.metadata.get("size"):
-        extra = {"parser": size, "metavar": "SIZE"}
-    panel = group.__name__.removesuffix("Settings")
-    info = typer.Option(
+        parsing = {"parser": size_option, "metavar": "SIZE"}
+    option = typer.Option(
         name,
         help=field.metadata["help"],
         envvar=f"TAILRACE_{field.name.upper()}",
         show_envvar=False,
-        rich_help_panel=panel,
-        **extra,
+        rich_help_panel=settings_class.__name__.removesuffix("Settings"),
+        **parsing,
     )
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=default,
-        annotation=Annotated[kind, info],
+        annotation=Annotated[annotation, option],
     )
 
 
-def size(text: object) -> int:
+def size_option(text: object) -> int:
+    """Parse a size for Typer, which also passes an option's default through its parser."""
     try:
         return parse_size(str(text))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
 
-def build(group: Any, values: dict[str, Any]) -> Any:
-    given = {
-        field.name: build(field.type, values) if is_group(field.type) else values.pop(field.name)
-        for field in dataclasses.fields(group)
-    }
-    return group(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None}
-    )
-
-
 def normalise(arguments: list[str]) -> list[str]:
-    """Allow underscores in flags, and several values after one that takes them."""
+    """Rewrite two forms that vLLM accepts and Typer does not.
+
+    `--max_num_seqs` becomes `--max-num-seqs`, and `--api-key a b` becomes
+    `--api-key a --api-key b`.
+    """
     result: list[str] = []
     for argument in arguments:
         if argument.startswith("--"):
             name, equals, value = argument.partition("=")
-            argument = name.replace("_", "-") + equals + value
-        elif len(result) > 1 and result[-2] in TAKES_SEVERAL and not argument.startswith("-"):
-            result.append(result[-2])
+            result.append(name.replace("_", "-") + equals + value)
+            continue
+        last_flag = result[-2] if len(result) > 1 else ""
+        if last_flag in FLAGS_WITH_SEVERAL_VALUES and not argument.startswith("-"):
+            result.append(last_flag)
         result.append(argument)
     return result

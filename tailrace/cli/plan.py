@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tailrace.runtime.config import PlanSettings
+from tailrace.cli.settings import PlanSettings
 from tailrace_engine.core.build import torch_dtype
 from tailrace_engine.models.loader import load_config
 from tailrace_engine.settings import BITS

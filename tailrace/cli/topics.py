@@ -1,4 +1,4 @@
-"""`tailrace topics`."""
+"""`tailrace topics`: lists, creates and prunes a deployment's Kafka topics."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tailrace.cli.arguments import ModelsOption
 from tailrace.cli.flags import with_settings
-from tailrace.runtime.arguments import ModelsOption, find_models
-from tailrace.runtime.config import CommonConfig
+from tailrace.runtime.config import DeploymentConfig
 from tailrace_gateway.settings import PipelineSettings
 from tailrace_shared.bus.kafka.settings import KafkaSettings, ReplySettings
 from tailrace_shared.errors import StartupError
@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="List, create and prune a deployment's Kafka topics.")
 
 
-def with_upkeep(
+def run_and_print(
     kafka: KafkaSettings,
     lifetime: LifetimeSettings,
     action: "Callable[[TopicAdmin], Awaitable[list[str]]]",
 ) -> None:
+    """Connect to Kafka, run the action, and print the lines that it returns."""
     from tailrace_shared.bus.kafka.client.admin import TopicAdmin
     from tailrace_shared.bus.kafka.client.connection import TRANSIENT, Connection
 
@@ -42,8 +43,8 @@ def with_upkeep(
 @app.command("list")
 @with_settings
 def list_topics(*, kafka: KafkaSettings) -> None:
-    """Print each topic with its partitions and replicas."""
-    with_upkeep(kafka, LifetimeSettings(), lambda upkeep: upkeep.listing())
+    """Print each topic with its numbers of partitions and replicas."""
+    run_and_print(kafka, LifetimeSettings(), lambda admin: admin.listing())
 
 
 @app.command()
@@ -51,18 +52,24 @@ def list_topics(*, kafka: KafkaSettings) -> None:
 def create(
     models: ModelsOption,
     *,
-    common: CommonConfig,
+    deployment: DeploymentConfig,
     replies: ReplySettings,
     pipelines: PipelineSettings,
 ) -> None:
-    """Create what a gateway with these flags and its engines need, where they may not."""
+    """Create the topics of a gateway with these flags, and of its engines.
+
+    Use this where the services themselves are not allowed to create topics.
+    """
+    from tailrace.runtime.checkpoints import find_checkpoints
+
     if not replies.gateway_id:
-        raise StartupError("reply topics are named for their gateway: give its --gateway-id")
-    keys = {each.names[0]: each.key() for each in find_models(models, common.source)}
-    with_upkeep(
-        common.kafka,
-        common.lifetime,
-        lambda upkeep: upkeep.create(keys, replies, pipelines.jobs_topic),
+        raise StartupError("reply topics are named after their gateway: give its --gateway-id")
+    checkpoints = find_checkpoints(models, deployment.model)
+    keys_by_name = {checkpoint.names[0]: checkpoint.key() for checkpoint in checkpoints}
+    run_and_print(
+        deployment.kafka,
+        deployment.lifetime,
+        lambda admin: admin.create(keys_by_name, replies, pipelines.jobs_topic),
     )
 
 
@@ -70,11 +77,19 @@ def create(
 @with_settings
 def prune(
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", envvar="TAILRACE_DRY_RUN", help="Only print them.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            envvar="TAILRACE_DRY_RUN",
+            help="Print the topics that would be deleted, and delete none.",
+        ),
     ] = False,
     *,
     kafka: KafkaSettings,
     lifetime: LifetimeSettings,
 ) -> None:
-    """Delete the reply topics of gateways silent for --max-request-time plus --resume-window."""
-    with_upkeep(kafka, lifetime, lambda upkeep: upkeep.prune(dry_run=dry_run))
+    """Delete the reply topics of gateways that are gone.
+
+    A gateway counts as gone after a silence of --max-request-time plus --resume-window.
+    """
+    run_and_print(kafka, lifetime, lambda admin: admin.prune(dry_run=dry_run))

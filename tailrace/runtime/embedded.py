@@ -1,100 +1,66 @@
-"""A Frontend and an engine on a thread of their own, for callers that do not await."""
+"""The embedded stack: a Frontend and an engine worker, joined by the in-memory bus.
 
-import asyncio
-import json
-import threading
-import typing
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import fields
-from typing import Any, Literal, TypeVar
+`tailrace serve` without Kafka, `tailrace run-batch` and `LLM` all run this.
+"""
 
-from tailrace.runtime.lifecycle import first_startup_error, running
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry
+
+from tailrace.runtime.lifecycle import running
+from tailrace_engine.messages import EngineInfo
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.launch import launch
-from tailrace_gateway.frontend.catalog import load_model
+from tailrace_engine.worker.worker import EngineWorker
+from tailrace_gateway.frontend.catalog import Model, load_model
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.settings import FrontendSettings, LimitSettings
+from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.checkpoint import Checkpoint
-from tailrace_shared.settings import PATIENT, ModelSettings, parse_size
+from tailrace_shared.settings import LifetimeSettings
+from tailrace_shared.v1.events_pb2 import ModelCard
 
-T = TypeVar("T")
-
-
-def take(group: Any, flags: dict[str, Any]) -> Any:
-    """The settings that `flags` has for `group`, as Python would give them."""
-    values = {}
-    for field in fields(group):
-        if (value := flags.pop(field.name, None)) is None:
-            continue
-        if typing.get_origin(field.type) is tuple:
-            pairs = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
-            value = (pairs,) if isinstance(pairs, str) else tuple(pairs)
-        elif typing.get_origin(field.type) is Literal:
-            if (value := str(value).removeprefix("torch.")) not in (
-                known := typing.get_args(field.type)
-            ):
-                raise ValueError(f"{field.name} must be one of {', '.join(known)}, not {value!r}")
-        elif isinstance(value, dict):
-            value = json.dumps(value)
-        elif field.metadata.get("size"):
-            value = parse_size(str(value))
-        values[field.name] = value
-    return group(**values)
+# Nobody waits for an offline request, so it gets the longest time allowed: a week.
+OFFLINE_LIFETIME = LifetimeSettings(max_request_time=7 * 24 * 3600)
 
 
-class Embedded:
-    def __init__(self, model: str, flags: dict[str, Any]) -> None:
-        source, engine = take(ModelSettings, flags), take(EngineSettings, flags)
-        flags["limits"] = take(LimitSettings, flags)
-        settings = take(FrontendSettings, flags).offline()
-        for name in flags:
-            raise TypeError(f"LLM() does not support {name}")
-        self.checkpoint = Checkpoint.find(model, source)
-        self._loop, self._ready = asyncio.new_event_loop(), Future[Frontend]()
-        self._main = self._loop.create_task(self._serve(engine, settings))
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+@dataclass(frozen=True)
+class EmbeddedStack:
+    frontend: Frontend
+    model: Model
+    worker: EngineWorker
+    engine_info: EngineInfo
+    draft_card: ModelCard  # the part of the model card that is known without loading the weights
+
+
+@contextlib.asynccontextmanager
+async def embedded_stack(
+    checkpoint: Checkpoint,
+    *,
+    engine_settings: EngineSettings,
+    frontend_settings: FrontendSettings,
+    lifetime: LifetimeSettings,
+    registry: CollectorRegistry | None = None,
+    model: Model | None = None,
+) -> AsyncIterator[EmbeddedStack]:
+    """Load the checkpoint, and enter the body once the Frontend can take requests.
+
+    A caller that has already loaded the Frontend's `model` passes it, so that the tokenizer is not
+    loaded twice. If the engine fails for good, the body is cancelled and the error is raised.
+    Leaving fails the requests that are still open, and ends the core's process.
+    """
+    bus = MemoryBus(lifetime)
+    with contextlib.closing(launch(bus, checkpoint, engine_settings, registry)) as worker:
+        draft_card = worker.card
+        # The tokenizer loads here while the weights load in the core's process.
+        model = model or load_model(checkpoint, frontend_settings)
+        frontend = Frontend(bus, [model], frontend_settings, lifetime, registry)
+        engine_info = await worker.ready()
         try:
-            self.frontend = self._ready.result()
-        except BaseException:
-            self.close()
-            raise
-
-    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if self._main.done():
-            raise RuntimeError("this LLM is closed, or its engine could not be restarted")
-        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
-        try:
-            return future.result()
+            async with running(worker.run()):
+                await bus.serving.wait()
+                yield EmbeddedStack(frontend, model, worker, engine_info, draft_card)
         finally:
-            future.cancel()  # after Ctrl-C
-
-    def close(self) -> None:
-        if not self._main.done():
-            self._loop.call_soon_threadsafe(self._main.cancel)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(asyncio.wait([self._main]))
-
-    async def _serve(self, engine: EngineSettings, settings: FrontendSettings) -> None:
-        try:
-            with closing(launch(bus := MemoryBus(PATIENT), self.checkpoint, engine)) as worker:
-                frontend = Frontend(bus, [load_model(self.checkpoint, settings)], settings, PATIENT)
-                await worker.ready()
-                try:
-                    async with running(worker.run()):
-                        await bus.serving.wait()
-                        self._ready.set_result(frontend)
-                        await asyncio.Future()
-                finally:
-                    await frontend.drain(0)
-        except Exception as error:
-            if self._ready.done():
-                raise
-            self._ready.set_exception(first_startup_error(error) or error)
+            await frontend.drain(0)

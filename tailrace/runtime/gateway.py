@@ -1,4 +1,4 @@
-"""Wires a Frontend to its bus and its doors."""
+"""Puts a Frontend behind its APIs: HTTP, gRPC and Kafka pipelines."""
 
 import asyncio
 import gc
@@ -10,10 +10,10 @@ from contextlib import AsyncExitStack
 from prometheus_client import CollectorRegistry
 
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
-from tailrace.runtime.lifecycle import hide_torch, running
+from tailrace.runtime.lifecycle import running
 from tailrace.runtime.report import say
 from tailrace_gateway.access import Access
-from tailrace_gateway.frontend.catalog import load_model
+from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.budget import MemoryBudget
 from tailrace_gateway.http.app import Routes
@@ -22,95 +22,108 @@ from tailrace_gateway.http.health import readiness
 from tailrace_gateway.http.server import serve_http
 from tailrace_gateway.pipelines.service import Pipelines
 from tailrace_gateway.ports import bind
-from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.bus.kafka.client.connection import Connection
 from tailrace_shared.bus.kafka.gateway.bus import KafkaGatewayBus
-from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.telemetry.metrics import watch
 
 
 class Gateway:
-    """Claims its ports at once, so that a clash shows before any model loads."""
+    """A gateway's ports and servers. All that it starts ends when `exits` is closed.
+
+    The constructor binds the ports, so that a port in use is reported before any model loads.
+    """
 
     def __init__(
         self,
-        stack: AsyncExitStack,
-        common: ServiceConfig,
+        exits: AsyncExitStack,
+        service: ServiceConfig,
         config: GatewayConfig,
         registry: CollectorRegistry,
     ) -> None:
-        self._stack, self._common, self._config = stack, common, config
-        self._registry, self._access = registry, Access(common.access)
-        host, grpc_port = common.access.host, config.server.grpc_port
-        self._http = stack.enter_context(bind(host, config.server.port))
-        self._grpc = None
-        if grpc_port is not None:
-            self._grpc = stack.enter_context(bind(host, grpc_port, "--grpc-port"))
+        self._exits = exits
+        self._service = service
+        self._config = config
+        self._registry = registry
+        self._access = Access(service.access)
+        host = service.access.host
+        self._http_socket = exits.enter_context(bind(host, config.server.port))
+        self._grpc_socket = None
+        if config.server.grpc_port is not None:
+            grpc_socket = bind(host, config.server.grpc_port, flag="--grpc-port")
+            self._grpc_socket = exits.enter_context(grpc_socket)
         self._budget = MemoryBudget(config.server.max_buffered_bytes)
         watch(
             registry,
             "tailrace:buffered_bytes",
-            "Held by open calls, of --max-buffered-bytes.",
+            "Bytes that open calls hold, out of --max-buffered-bytes.",
             lambda: self._budget.limit - self._budget.free,
         )
-        self._pipelines: asyncio.Task[None] | None = None
-        self._problem: Callable[[], str | None] = lambda: None
+        self._pipelines: Pipelines | None = None
+        self._pipelines_task: asyncio.Task[None] | None = None
 
-    def load(self, checkpoints: Sequence[Checkpoint]) -> None:
-        hide_torch(self._common.source)
-        self._models = [load_model(each, self._config.frontend) for each in checkpoints]
-
-    def use(self, bus: GatewayBus) -> None:
-        self._frontend = Frontend(
-            bus, self._models, self._config.frontend, self._common.lifetime, self._registry
-        )
-
-    async def use_kafka(self, connection: Connection) -> None:
-        replies, keys = self._config.replies, [model.key for model in self._models]
-        host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname())[:64]
-        name = replies.gateway_id or f"{host}-{self._http.getsockname()[1]}"
-        bus = KafkaGatewayBus(connection, self._common.lifetime, keys, name, replies.pool_size)
-        self.use(bus)
+    async def connect_to_kafka(self, connection: Connection, models: Sequence[Model]) -> Frontend:
+        """Start a Frontend whose bus is Kafka, and the pipelines unless they are turned off."""
+        lifetime = self._service.lifetime
+        model_keys = [model.key for model in models]
+        pool_size = self._config.replies.pool_size
+        bus = KafkaGatewayBus(connection, lifetime, model_keys, self._gateway_id(), pool_size)
+        frontend = Frontend(bus, models, self._config.frontend, lifetime, self._registry)
         bus.replies.publish(self._registry)
-        await self._stack.enter_async_context(running(bus.run()))
-        await self._stack.enter_async_context(running(self._frontend.catalog.watch()))
+        await self._exits.enter_async_context(running(bus.run()))
+        await self._exits.enter_async_context(running(frontend.catalog.watch()))
         if self._config.pipelines.pipelines:
-            door = Pipelines(self._frontend, connection, bus.watch, self._config.pipelines)
-            self._problem = lambda: door.problem
-            watch(self._registry, "tailrace:jobs_waiting", "In Kafka.", lambda: door.backlog)
-            self._pipelines = await self._stack.enter_async_context(running(door.run()))
-
-    def ready(self) -> bool:
-        return all(map(self._frontend.catalog.is_ready, self._models))
-
-    async def open(self, live: Callable[[], bool] = lambda: True) -> None:
-        frontend, access = self._frontend, self._access
-        app = base_app(
-            access, self._registry, lambda: readiness(frontend.catalog, self._problem()), live
-        )
-        clients = self._common.clients
-        app.include_router(Routes(frontend, access, self._budget).router)
-        url = await self._stack.enter_async_context(
-            serve_http(app, self._http, access.settings, clients)
-        )
-        self._stack.push_async_callback(frontend.drain, 0)
-        if self._grpc:
-            from tailrace_gateway.grpc.server import serve_grpc
-
-            address = await self._stack.enter_async_context(
-                serve_grpc(frontend, self._grpc, access, self._budget, clients)
+            pipelines = Pipelines(frontend, connection, bus.watch, self._config.pipelines)
+            watch(
+                self._registry,
+                "tailrace:jobs_waiting",
+                "Jobs that wait in Kafka for this gateway.",
+                lambda: pipelines.backlog,
             )
-            say("gRPC", address)
-        self._stack.callback(self._stop_pipelines)
-        gc.freeze()
-        access.warn_if_open(self._http)
+            self._pipelines = pipelines
+            self._pipelines_task = await self._exits.enter_async_context(running(pipelines.run()))
+        return frontend
+
+    async def open(self, frontend: Frontend, is_alive: Callable[[], bool] = lambda: True) -> None:
+        """Start to accept connections. `is_alive` answers the liveness probe."""
+        access = self._access
+        clients = self._service.clients
+        app = base_app(
+            access,
+            self._registry,
+            check_readiness=lambda: readiness(frontend.catalog, self._pipelines_problem()),
+            is_alive=is_alive,
+        )
+        app.include_router(Routes(frontend, access, self._budget).router)
+        http_server = serve_http(app, self._http_socket, access.settings, clients)
+        url = await self._exits.enter_async_context(http_server)
+        # On exit, open streams fail before the HTTP server stops, so their clients are told why.
+        self._exits.push_async_callback(frontend.drain, 0)
+        if self._grpc_socket:
+            from tailrace_gateway.grpc.server import serve_grpc  # slow to import, and optional
+
+            grpc_server = serve_grpc(frontend, self._grpc_socket, access, self._budget, clients)
+            say("gRPC", await self._exits.enter_async_context(grpc_server))
+        self._exits.callback(self._stop_pipelines)
+        gc.freeze()  # what start-up made stays for good, so collections need not scan it
+        access.warn_if_open(self._http_socket)
         say("Serving", f"{url}/v1")
 
-    async def drain(self) -> None:
+    async def drain(self, frontend: Frontend) -> None:
+        """Take no new work, and give open streams --shutdown-timeout to finish."""
         self._stop_pipelines()
-        await self._frontend.drain(self._config.server.shutdown_timeout)
+        await frontend.drain(self._config.server.shutdown_timeout)
+
+    def _gateway_id(self) -> str:
+        if self._config.replies.gateway_id:
+            return self._config.replies.gateway_id
+        host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname())[:64]
+        port = self._http_socket.getsockname()[1]
+        return f"{host}-{port}"
+
+    def _pipelines_problem(self) -> str | None:
+        return self._pipelines.problem if self._pipelines else None
 
     def _stop_pipelines(self) -> None:
-        """Before streams are failed: jobs go to another gateway instead of getting errors."""
-        if self._pipelines and not self._pipelines.cancelling():
-            self._pipelines.cancel()
+        """Call this before streams are failed, so that jobs move to another gateway instead."""
+        if self._pipelines_task and not self._pipelines_task.cancelling():
+            self._pipelines_task.cancel()

@@ -15,52 +15,74 @@ from tailrace_shared.settings import ModelSettings
 
 
 def run(service: Coroutine[Any, Any, None]) -> None:
-    # Start-up blocks the loop, so until a service is up only an exception can interrupt it.
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, interrupt)
-    with contextlib.suppress(ValueError, OSError):  # the usual soft limit is 1,024 connections
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
+    """Run the service on uvloop. A StartupError in any of its tasks is raised by itself."""
+    # Start-up blocks the event loop, so until a service is up only an exception can interrupt it.
+    signal.signal(signal.SIGINT, exit_on_signal)
+    signal.signal(signal.SIGTERM, exit_on_signal)
+    raise_open_file_limit()
     try:
         uvloop.run(service)
     except BaseExceptionGroup as group:
-        if error := first_startup_error(group):
+        error = first_startup_error(group)
+        if error:
             raise error from None
         raise
 
 
-def hide_torch(source: ModelSettings) -> None:
-    """Only a core needs it. Transformers would load it here too, which takes seconds."""
-    if not source.trust_remote_code:
-        sys.modules.setdefault("torch", cast(Any, None))
-
-
-def interrupt(number: int, frame: object) -> None:
+def exit_on_signal(number: int, frame: object) -> None:
     raise SystemExit(128 + number)
 
 
+def raise_open_file_limit() -> None:
+    """The usual soft limit allows only 1,024 connections. A system may refuse to raise it."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def hide_torch(settings: ModelSettings) -> None:
+    """Keep Transformers from importing torch, which takes seconds, to load a tokenizer.
+
+    Only the core's process needs torch, unless a repository's own tokenizer code is to run.
+    """
+    if not settings.trust_remote_code:
+        sys.modules.setdefault("torch", cast(Any, None))
+
+
 def first_startup_error(error: BaseException) -> StartupError | None:
+    if isinstance(error, StartupError):
+        return error
     if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(first_startup_error, error.exceptions)), None)
-    return error if isinstance(error, StartupError) else None
+        for member in error.exceptions:
+            found = first_startup_error(member)
+            if found:
+                return found
+    return None
 
 
 @contextlib.asynccontextmanager
 async def running(work: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task[None]]:
-    """Runs `work` beside the body, and ends the body if it fails. Exit cancels and awaits it."""
+    """Run `work` beside the body. If it fails, the body is cancelled and the error is raised.
+
+    Leaving the body cancels `work`, and waits for it to end.
+    """
     async with asyncio.TaskGroup() as tasks:
-        yield (task := tasks.create_task(work))
-        if not task.cancelling():
+        task = tasks.create_task(work)
+        yield task
+        if not task.cancelling():  # a second cancel would cut its clean-up short
             task.cancel()
 
 
 async def until_signalled(drain: Callable[[], Awaitable[None]] | None = None) -> None:
-    """Return at once on Ctrl-C, and after `drain` on SIGTERM. A second signal cuts that short."""
+    """Wait for a signal. Return at once on SIGINT, and after `drain` on SIGTERM.
+
+    A second signal cuts `drain` short.
+    """
     signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    if await signals.get() == signal.SIGINT or not drain:
+    received = await signals.get()
+    if received == signal.SIGINT or not drain:
         return
     tasks = [asyncio.ensure_future(drain()), asyncio.ensure_future(signals.get())]
     try:

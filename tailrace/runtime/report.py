@@ -1,4 +1,4 @@
-"""What start-up tells the user."""
+"""The lines that start-up prints for the user."""
 
 import sys
 
@@ -6,16 +6,16 @@ from tailrace_engine.messages import EngineInfo
 from tailrace_shared.checkpoint import Checkpoint
 
 
-def describe(checkpoint: Checkpoint, capacity: EngineInfo) -> None:
-    tokens = capacity.num_blocks * capacity.block_size
-    size = tokens * capacity.kv_bytes_per_token / 2**30
-    say("Model", f"{checkpoint.names[0]}, with a context of {capacity.max_model_len:,} tokens")
-    say("Back end", capacity.backend)
-    if tokens:
-        each = f"{capacity.kv_bytes_per_token:,} bytes a token"
-        say("KV cache", f"{each}; {tokens:,} tokens fit in {size:.2f} GiB")
-    if capacity.note:
-        say("Note", capacity.note)
+def describe_engine(checkpoint: Checkpoint, info: EngineInfo) -> None:
+    say("Model", f"{checkpoint.names[0]}, with a context of {info.max_model_len:,} tokens")
+    say("Back end", info.backend)
+    tokens = info.num_blocks * info.block_size
+    if tokens:  # an embedding model has no KV cache
+        gibibytes = tokens * info.kv_bytes_per_token / 2**30
+        per_token = f"{info.kv_bytes_per_token:,} bytes a token"
+        say("KV cache", f"{per_token}; {tokens:,} tokens fit in {gibibytes:.2f} GiB")
+    if info.note:
+        say("Note", info.note)
 
 
 def say(label: str, text: str) -> None:

@@ -10,7 +10,7 @@ import typer
 
 from tailrace.cli import app
 from tailrace.cli.plan import sizes
-from tailrace.runtime.config import PlanSettings
+from tailrace.cli.settings import PlanSettings
 from tests.support.checkpoints import SMOL
 from tests.support.deployment import launcher
 from tests.support.processes import Service

@@ -1,10 +1,10 @@
-"""What both services' HTTP apps have: keys, errors, metrics and probes."""
+"""What the gateway's and the engine's HTTP apps share: keys, errors, metrics and probes."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from http import HTTPStatus
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -17,23 +17,31 @@ from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.http.responses import error_response, json_response
 from tailrace_shared.errors import RequestError, internal_error
 
-Probe = Callable[[], tuple[bool, Json]]
-# FastAPI would export on its own, and record URLs, which hold stream ids.
-QUIET: Any = dict.fromkeys(["auto_configure", "logs", "metrics", "tracing"], False)
-PROBES = "/health", "/health/ready", "/health/live"
+# FastAPI's own telemetry is off, because it would record URLs, and those hold stream ids.
+NO_TELEMETRY: Any = dict.fromkeys(["auto_configure", "logs", "metrics", "tracing"], False)
+PROBE_PATHS = ("/health", "/health/ready", "/health/live")
+
+
+class Readiness(NamedTuple):
+    is_ready: bool
+    report: Json  # the body of /health; a caller without a key sees only its "status"
 
 
 class KeyCheck:
+    """Sets scope["tenant"] from the API key. Without a valid key, only probes are answered."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             scope["tenant"] = self._access.tenant(Headers(scope=scope).get("authorization"))
         except RequestError as error:
-            if scope["path"] not in PROBES:
-                return await error_response(error)(scope, receive, send)
-        return await self._app(scope, receive, send)
+            if scope["path"] not in PROBE_PATHS:
+                await error_response(error)(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
 
 
 class Cleanup:
@@ -43,19 +51,24 @@ class Cleanup:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as scope["cleanup"]:
+        with ExitStack() as cleanup:
+            scope["cleanup"] = cleanup
             await self._app(scope, receive, send)
 
 
 def base_app(
-    access: Access, registry: CollectorRegistry, ready: Probe, live: Callable[[], bool]
+    access: Access,
+    registry: CollectorRegistry,
+    *,
+    check_readiness: Callable[[], Readiness],
+    is_alive: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(
         title="Tailrace",
         version=version("tailrace"),
         docs_url=None,
         redoc_url=None,
-        telemetry=QUIET,
+        telemetry=NO_TELEMETRY,
     )
     app.add_middleware(Cleanup)
     app.add_middleware(KeyCheck, access)
@@ -63,13 +76,14 @@ def base_app(
     @app.get("/health")
     @app.get("/health/ready")
     async def readiness(request: Request) -> Response:
-        is_ready, report = ready()
-        shown = report if "tenant" in request.scope else {"status": report["status"]}
-        return json_response(shown, HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE)
+        is_ready, report = check_readiness()
+        if "tenant" not in request.scope:
+            report = {"status": report["status"]}
+        return json_response(report, probe_status(is_ready))
 
     @app.get("/health/live")
     async def liveness() -> Response:
-        return Response(status_code=HTTPStatus.OK if live() else HTTPStatus.SERVICE_UNAVAILABLE)
+        return Response(status_code=probe_status(is_alive()))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -79,9 +93,13 @@ def base_app(
     async def show_version() -> Response:
         return json_response({"version": app.version})
 
-    for kind in RequestError, HTTPException, Exception:
-        app.add_exception_handler(kind, handle_error)
+    for error_class in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(error_class, handle_error)
     return app
+
+
+def probe_status(is_healthy: bool) -> HTTPStatus:
+    return HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE
 
 
 async def handle_error(request: Request, error: Exception) -> Response:

@@ -2,17 +2,27 @@
 
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.catalog import Catalog, Model
+from tailrace_gateway.http.base import Readiness
 from tailrace_shared.errors import UnavailableError
 
 
-def readiness(catalog: Catalog, problem: str | None = None) -> tuple[bool, Json]:
-    """One model without engines must not take the gateway, and the others, out of service."""
-    ready = list(map(catalog.is_ready, catalog.models))
-    status = "ok" if all(ready) else "degraded" if any(ready) else "unavailable"
+def readiness(catalog: Catalog, problem: str | None = None) -> Readiness:
+    """The gateway is ready if any model can be served, unless it has a `problem` of its own.
+
+    So one model without engines does not take the other models out of service.
+    """
     models = {model.names[0]: model_health(catalog, model) for model in catalog.models}
     if problem:
-        return False, {"status": "unavailable", "error": problem, "models": models}
-    return any(ready), {"status": status, "models": models}
+        report = {"status": "unavailable", "error": problem, "models": models}
+        return Readiness(is_ready=False, report=report)
+    ready = [catalog.is_ready(model) for model in catalog.models]
+    if all(ready):
+        status = "ok"
+    elif any(ready):
+        status = "degraded"
+    else:
+        status = "unavailable"
+    return Readiness(is_ready=any(ready), report={"status": status, "models": models})
 
 
 def model_health(catalog: Catalog, model: Model) -> Json:
