@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "gather.h"
 #include "linear.h"
+#include "lora.h"
 #include "norm.h"
 #include "sample.h"
 
@@ -12,6 +13,6 @@ namespace tailrace::TAILRACE_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {
-    NAME_OF(TAILRACE_ISA), kLanes, embed, norm, linear, append_owned, attention, sample};
+    NAME_OF(TAILRACE_ISA), kLanes, embed, norm, linear, lora, append_owned, attention, sample};
 
 }  // namespace tailrace::TAILRACE_ISA

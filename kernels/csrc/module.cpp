@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <functional>
 #include <stdexcept>
 #include <string>
@@ -94,8 +95,26 @@ void norm(Program& p, Address x, Address add, Address weight, Address bias, int 
   p.add(p.device.kernels.norm, {At{x}, At{add}, At{weight}, At{bias}, At{out}, width, eps});
 }
 
-void linear(Program& p, Address x, const Weight& weight, Address wanted, Address out) {
-  p.add(p.device.kernels.linear, {At{x}, weight, At{out}, At{wanted}});
+void linear(Program& p, Address x, const Weight& weight, Address add, Address wanted, Address out) {
+  p.add(p.device.kernels.linear, {At{x}, weight, At{out}, At{wanted}, At{add}});
+}
+
+// Owns the array that an AdapterTable points to. It must not grow once a program uses it.
+struct Adapters {
+  void add(int number, const Weight& a, const Weight& b) {
+    if (number >= int(by_number.size())) by_number.resize(number + 1);
+    by_number[number] = {a, b};
+    table = {by_number.data(), int(by_number.size()), std::max(table.max_rank, a.outputs), b.outputs};
+  }
+
+  std::vector<Adapter> by_number;
+  AdapterTable table = {};
+};
+
+void lora(Program& p, Address x, const Adapters& adapters, Address rows, Address adapter_of_row,
+          Address wanted, Address out) {
+  p.add(p.device.kernels.lora,
+        {At{x}, adapters.table, At{rows}, At{adapter_of_row}, At{out}, At{wanted}});
 }
 
 void append_owned(Program& p, Address x, Address low, Address owners, Address rows, Address adapters,
@@ -145,6 +164,7 @@ NB_MODULE(_tailrace_cpu, m) {
       .value("gelu", Activation::gelu)
       .value("swiglu", Activation::swiglu);
   nb::class_<Weight>(m, "Weight").def("__init__", new_weight);
+  nb::class_<Adapters>(m, "Adapters").def(nb::init<>()).def("add", &Adapters::add);
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("lanes", [](const Device& device) { return device.kernels.lanes; });
@@ -153,6 +173,7 @@ NB_MODULE(_tailrace_cpu, m) {
       .def("embed", embed)
       .def("norm", norm)
       .def("linear", linear)
+      .def("lora", lora)
       .def("append_owned", append_owned)
       .def("attention", attention)
       .def("sample", sample)

@@ -43,6 +43,25 @@ struct Linear {
   Weight weight;
   float* out;
   const int32_t* wanted;  // may be null
+  const float* add;       // [token][matrix row], added before the activation; may be null
+};
+
+// One adapter's update B A of one matrix. Both are unquantized and have no bias or activation.
+struct Adapter {
+  Weight a, b;  // their panels are null if the adapter leaves the matrix alone
+};
+
+struct AdapterTable {
+  const Adapter* adapters;  // indexed by the adapter's number
+  int size, max_rank, outputs;
+};
+
+struct Lora {
+  const float* x;
+  AdapterTable table;
+  const int32_t *rows, *adapter_of_row;
+  float* out;
+  const int32_t* wanted;  // may be null
 };
 
 struct AppendOwned {
@@ -81,6 +100,7 @@ struct Kernels {
   void (*embed)(Pool&, const Embed&, int tokens);
   void (*norm)(Pool&, const Norm&, int tokens);
   void (*linear)(Pool&, const Linear&, int tokens);
+  void (*lora)(Pool&, const Lora&, int tokens);
   void (*append_owned)(Pool&, const AppendOwned&, int tokens);
   void (*attention)(Pool&, const Attention&, int tokens);
   void (*sample)(Pool&, const Sample&, int tokens);

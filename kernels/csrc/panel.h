@@ -41,6 +41,14 @@ inline void finish_panel(const Linear& op, long row, int rows, int panel, const 
       first += load(w.bias + panel * kPanel);
       second += load(w.bias + panel * kPanel + kLanes);
     }
+    if (op.add) {
+      // A row of `add` is in the order of the unpacked matrix: for swiglu, all of gate, then up.
+      const bool gated = w.activation == Activation::swiglu;
+      const float* add = op.add + (row + r) * w.outputs * (gated ? 2 : 1) + column;
+      first += load_first(add, count);
+      if (gated) second += load_first(add + w.outputs, count);
+      else if (count > kLanes) second += load_first(add + kLanes, count - kLanes);
+    }
     if (w.activation == Activation::swiglu) {
       store_first(out, first * sigmoid(first) * second, count);
       continue;

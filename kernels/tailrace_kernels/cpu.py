@@ -1,8 +1,8 @@
 """The native CPU back end. Activations are float32; results do not depend on the batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tailrace_kernels.lora import merge_updates, rows_and_adapters
 from tailrace_kernels.memory import Arena, Scratch
 from tailrace_kernels.ops import (
     Activation,
     Attention,
     Batch,
+    LoraUpdate,
     Norm,
     Ops,
     PagedCache,
@@ -34,7 +36,10 @@ class Panels:
     handle: Any
     inputs: int
     outputs: int
-    storage: tuple[Tensor, Tensor | None]
+    unpacked_rows: int  # twice `outputs` for swiglu
+    dtype: torch.dtype  # before any quantization
+    storage: object  # keeps alive the memory that the handles point to
+    adapters: Any = None  # a native.Adapters
 
 
 @dataclass
@@ -74,7 +79,19 @@ class CpuOps(Ops[Panels]):
         inputs, outputs = weight.shape[1], len(weight) // (2 if activation == "swiglu" else 1)
         kinds = native.Dtype[dtype_name(weight.dtype)], native.Activation[activation]
         handle = native.Weight(address(packed), address(bias), *kinds, bits or 0, inputs, outputs)
-        return Panels(handle, inputs, outputs, (packed, bias))
+        return Panels(handle, inputs, outputs, len(weight), weight.dtype, (packed, bias))
+
+    def pack_lora(self, weight: Panels, updates: Sequence[LoraUpdate]) -> Panels:
+        if not updates:
+            return weight
+        adapters = native.Adapters()
+        storage = [weight]
+        for update in merge_updates(updates, weight.unpacked_rows, weight.inputs):
+            a = self.pack(update.a.to(weight.dtype))
+            b = self.pack(update.b.to(weight.dtype))
+            adapters.add(update.adapter, a.handle, b.handle)
+            storage += [a, b]
+        return replace(weight, adapters=adapters, storage=storage)
 
     def _quantized_panels(self, weight: Tensor, activation: Activation, bits: int) -> Tensor:
         values, scales = quantize(weight, bits)
@@ -108,11 +125,17 @@ class CpuOps(Ops[Panels]):
         tensors = map(address, (x, add, norm.weight, norm.bias))
         return self._run("norm", self._take(x, width), *tensors, width, norm.eps)
 
-    def linear(self, x: Tensor, weight: Panels) -> Tensor:
+    def linear(self, x: Tensor, weight: Panels, batch: Batch | None = None) -> Tensor:
         if x.shape[1] != weight.inputs:
             raise ValueError(f"{x.shape[1]} activations for a matrix of {weight.inputs} inputs")
+        add = self._lora(x, weight, batch) if weight.adapters else None
         out = self._take(x, weight.outputs)
-        return self._run("linear", out, address(x), weight.handle, self._wanted)
+        return self._run("linear", out, address(x), weight.handle, address(add), self._wanted)
+
+    def _lora(self, x: Tensor, weight: Panels, batch: Batch | None) -> Tensor:
+        tensors = map(address, rows_and_adapters(batch))
+        out = self._take(x, weight.unpacked_rows)
+        return self._run("lora", out, address(x), weight.adapters, *tensors, self._wanted)
 
     def append_owned(self, x: Tensor, low: Tensor, owners: Tensor, batch: Batch) -> Tensor:
         tensors = map(address, (x, low, owners, batch.rows, batch.adapters))

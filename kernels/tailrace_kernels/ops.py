@@ -1,7 +1,7 @@
 """The interface between a model and the hardware."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
@@ -46,6 +46,20 @@ class Norm:
     weight: Tensor
     eps: float
     bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class LoraUpdate:
+    """One adapter's change to a matrix: the rows from `first_output` on gain `b @ a`.
+
+    In a fused matrix, such as QKV or gate and up, each part that an adapter changes has its own
+    update. With tensor parallelism, pass the columns of `a` and the rows of `b` that a rank keeps.
+    """
+
+    adapter: int  # the number that `Batch.adapters` uses, from 1
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [changed rows, rank], already multiplied by the adapter's scaling
+    first_output: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,6 +108,13 @@ class Ops(ABC, Generic[Packed]):
         """
 
     @abstractmethod
+    def pack_lora(self, weight: Packed, updates: Sequence[LoraUpdate]) -> Packed:
+        """Return `weight`, which may be quantized, with the LoRA adapters that `linear` will add.
+
+        `updates` holds every adapter's updates of this matrix, in any float type, and may be empty.
+        """
+
+    @abstractmethod
     def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
         """The shape of one block. A layer's cache is a tensor of such blocks."""
 
@@ -105,8 +126,12 @@ class Ops(ABC, Generic[Packed]):
         """`add` is first added to `x`, in place."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Packed) -> Tensor:
-        """activation(x @ weight.T + bias)."""
+    def linear(self, x: Tensor, weight: Packed, batch: Batch | None = None) -> Tensor:
+        """Return activation(x @ weight.T + bias + the LoRA update of each token's own adapter).
+
+        `batch` is needed only if `pack_lora` gave the weight adapters. A token does the work of its
+        own adapter only, and a token with none gets the same bits as from the weight alone.
+        """
 
     @abstractmethod
     def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:

@@ -1,6 +1,7 @@
 """The plain torch back end: slow, obvious, and the oracle for the others."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,7 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, PagedCache, SamplingTable
+from tailrace_kernels.lora import check_update, rows_and_adapters
+from tailrace_kernels.ops import (
+    Activation,
+    Attention,
+    Batch,
+    LoraUpdate,
+    Norm,
+    Ops,
+    PagedCache,
+    SamplingTable,
+)
 from tailrace_kernels.quantize import quantize
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -19,6 +30,7 @@ class Matrix:
     weight: Tensor
     bias: Tensor | None
     activation: Activation
+    updates: Sequence[LoraUpdate] = ()
 
 
 class ReferenceOps(Ops[Matrix]):
@@ -36,6 +48,11 @@ class ReferenceOps(Ops[Matrix]):
             weight = quantize(weight, bits).restore(weight.shape[1])
         return Matrix(weight.float(), None if bias is None else bias.float(), activation)
 
+    def pack_lora(self, weight: Matrix, updates: Sequence[LoraUpdate]) -> Matrix:
+        for update in updates:
+            check_update(update, *weight.weight.shape)
+        return replace(weight, updates=tuple(updates))
+
     def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
         return block_size, 2, kv_heads, head_dim
 
@@ -49,14 +66,19 @@ class ReferenceOps(Ops[Matrix]):
             return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        x = functional.linear(x, weight.weight, weight.bias)
+    def linear(self, x: Tensor, weight: Matrix, batch: Batch | None = None) -> Tensor:
+        out = functional.linear(x, weight.weight, weight.bias)
+        for update in weight.updates:
+            rows, adapter_of_row = rows_and_adapters(batch)
+            is_own = adapter_of_row[rows] == update.adapter
+            changed = slice(update.first_output, update.first_output + len(update.b))
+            out[is_own, changed] += x[is_own] @ update.a.float().T @ update.b.float().T
         if weight.activation == "gelu":
-            x = functional.gelu(x, approximate="tanh")
-        elif weight.activation == "swiglu":
-            gate, up = x.chunk(2, dim=-1)
-            x = functional.silu(gate) * up
-        return x
+            return functional.gelu(out, approximate="tanh")
+        if weight.activation == "swiglu":
+            gate, up = out.chunk(2, dim=-1)
+            return functional.silu(gate) * up
+        return out
 
     def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         heads = qkv.view(len(qkv), -1, layer.head_dim)

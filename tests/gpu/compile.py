@@ -16,11 +16,21 @@ from tailrace_engine.runner.gpu_memory import worst_step
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
-from tailrace_kernels.ops import Norm
+from tailrace_kernels.ops import Batch, LoraUpdate, Norm
 from tests.gpu.shapes import config, random_model
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
-KERNELS = {"activate", "add_norm", "attend", "gather_spans", "matmul", "rope_and_cache", "sample"}
+KERNELS = {
+    "activate",
+    "add_norm",
+    "attend",
+    "gather_spans",
+    "lora_expand",
+    "lora_shrink",
+    "matmul",
+    "rope_and_cache",
+    "sample",
+}
 META = torch.device("meta")
 launches = {}
 
@@ -72,11 +82,20 @@ def main(arch):
         ops, x = TritonOps(META), torch.empty(2, 768, dtype=dtype, device=META)
         ops.norm(x, Norm(x[0].float(), 1e-5, x[0].float()), x)
         ops.linear(x, ops.pack(x, x[:, 0], "gelu", 8))
+        rows = torch.empty(2, dtype=torch.int32, device=META)
+        update = LoraUpdate(1, a=torch.zeros(16, 768), b=torch.zeros(768, 16))
+        adapted = ops.pack_lora(ops.pack(x.new_empty(768, 768)), [update])
+        ops.linear(x, adapted, Batch(rows, rows, rows, adapters=rows))
     assert {source.name for source, _ in launches.values()} == KERNELS
     for source, options in launches.values():
         built = triton.compile(source, GPUTarget("cuda", arch, 32), options)
         assert built.metadata.shared <= SHARED_BYTES[arch], (source.name, source.constants)
-        assert "mma" in built.asm["ptx"] or source.name not in ("attend", "matmul")
+        assert "mma" in built.asm["ptx"] or source.name not in (
+            "attend",
+            "lora_expand",
+            "lora_shrink",
+            "matmul",
+        )
     print(f"{len(launches)} kernels compiled for sm_{arch}")
 
 

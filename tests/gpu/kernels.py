@@ -8,6 +8,7 @@ import torch
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Attention, Batch, Norm, PagedCache, SamplingTable
 from tailrace_kernels.reference import ReferenceOps
+from tests.kernels.cases import LoraCase
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 reference = ReferenceOps()
@@ -64,6 +65,23 @@ def check_linear(device, dtype, seed):
             # The interpreter's products are NumPy's, where a row's place in its tile matters.
             row = rows - 1 if device.type == "cuda" else (rows - 1) // 64 * 64
             assert torch.equal(ops.linear(x[row, None].clone(), packed)[0], got[row])
+
+
+def check_lora(device, dtype, seed):
+    ops = TritonOps(device, deterministic=True)
+    case = LoraCase(dtype, ["none", "gelu", "swiglu"][seed % 3], bits=[None, 8, 4][seed // 2 % 3])
+    x = case.x.to(device, dtype)
+    base = case.pack_base(ops)
+    adapted = ops.pack_lora(base, case.updates)
+    got = ops.linear(x, adapted, moved(case.batch, device))
+    assert_close(got, case.expected(), dtype, scale=2)
+    assert torch.equal(got[case.unadapted], ops.linear(x, base)[case.unadapted])
+    if device.type == "cuda":  # in the interpreter, a row's place in its tile matters
+        alone = ops.linear(x[32:33].clone(), adapted, moved(case.batch_of([32]), device))
+        assert torch.equal(alone[0], got[32])
+    others_changed = replace(case.batch, adapters=ints([2, 1, 2, 2, 0, 0]))
+    again = ops.linear(x, adapted, moved(others_changed, device))
+    assert torch.equal(again[case.batch.rows == 1], got[case.batch.rows == 1])
 
 
 class AttentionCase:
@@ -140,4 +158,4 @@ def check_sampling(device, dtype, seed):
     assert got.tolist() == reference.sample(logits, table, *places).tolist()
 
 
-CHECKS = check_norm, check_linear, check_attention, check_fp8_attention, check_sampling
+CHECKS = check_norm, check_linear, check_lora, check_attention, check_fp8_attention, check_sampling

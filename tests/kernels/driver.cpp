@@ -82,6 +82,33 @@ void products(Pool& pool, Dtype dtype, int bits) {
   }
 }
 
+// Adapter 2 has rank 37, adapter 1 leaves the matrix alone, and 3 is past the table's end.
+void adapted_products(Pool& pool) {
+  constexpr int kTokens = 17, kRank = 37;
+  alignas(64) static float a[kPanels * kInputs * kPanel], b[2 * kPanels * kRank * kPanel];
+  for (int p = 0; p < kPanels; ++p)
+    for (int c = 0; c < kPanel; ++c) {
+      for (int k = 0; k < kInputs; ++k) a[(p * kInputs + k) * kPanel + c] = number(p * kPanel + c, k + 500) / 8;
+      for (int k = 0; k < kRank; ++k) b[(p * kRank + k) * kPanel + c] = number(p * kPanel + c, k + 900) / 8;
+    }
+  const int32_t adapter_of_row[] = {2, 0, 1, 3};
+  const int32_t rows[kTokens] = {0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 2, 3, 0, 0, 0, 1, 1};
+  for (Activation activation : {Activation::swiglu, Activation::gelu}) {
+    const bool gated = activation == Activation::swiglu;
+    const int width = gated ? 2 * kOutputs : kOutputs;
+    Adapter adapters[3] = {};
+    adapters[2].a = {a, nullptr, Dtype::float32, Activation::none, 0, kInputs, kRank};
+    adapters[2].b = {b, nullptr, Dtype::float32, Activation::none, 0, kRank, width};
+    std::vector<float> x = numbers(kTokens * kInputs, 6), add(kTokens * width), out(kTokens * kOutputs);
+    kernels.lora(pool, {x.data(), {adapters, 3, kRank, width}, rows, adapter_of_row, add.data()}, kTokens);
+    pack<float>(Dtype::float32, gated);
+    const Weight weight = {packed, nullptr, Dtype::float32, activation, 0, kInputs, kOutputs};
+    kernels.linear(pool, {x.data(), weight, out.data(), nullptr, add.data()}, kTokens);
+    show(add);
+    show(out);
+  }
+}
+
 void attend(Pool& pool, Dtype dtype, int window) {
   constexpr int kTokens = 90, kDim = 72, kPadded = 80;
   const int32_t table[] = {4, 0, 5, 2, 1, 3};
@@ -105,6 +132,7 @@ int main() {
     for (int window : {0, 37}) attend(pool, dtype, window);
   }
   for (int bits : {8, 4}) products(pool, Dtype::float32, bits);
+  adapted_products(pool);
 
   std::vector<float> x = numbers(3 * 301, 4), add = numbers(3 * 301, 5), out(3 * 301);
   kernels.norm(pool, {x.data(), add.data(), add.data(), add.data(), out.data(), 301, 1e-5f}, 3);

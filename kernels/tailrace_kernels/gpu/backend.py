@@ -1,16 +1,26 @@
 """Launches the Triton kernels. Activations have the weights' type."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_kernels.gpu import attention, graphs, matmul, rows, sample
-from tailrace_kernels.ops import Activation, Attention, Batch, Norm, Ops, PagedCache, SamplingTable
+from tailrace_kernels.gpu import attention, graphs, lora, matmul, rows, sample
+from tailrace_kernels.lora import merge_updates, rows_and_adapters
+from tailrace_kernels.ops import (
+    Activation,
+    Attention,
+    Batch,
+    LoraUpdate,
+    Norm,
+    Ops,
+    PagedCache,
+    SamplingTable,
+)
 from tailrace_kernels.quantize import GROUP, quantize
 
 SPAN = 512
@@ -19,6 +29,19 @@ FEW_PROGRAMS = 128  # about one for each multiprocessor
 MOST_PARTS_BYTES = 128 << 20
 NO_WINDOW = 2**30
 HEADS_AT_ONCE = 8
+LORA_BLOCK_M = 32
+LORA_BLOCK_R = 16
+LORA_BLOCK_N = 128
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """The LoRA adapters of one matrix, in the layout that gpu/lora.py describes."""
+
+    a: Tensor
+    b: Tensor
+    table: Tensor
+    max_rank: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +51,9 @@ class Matrix:
     bias: Tensor | None
     activation: Activation
     bits: int
+    inputs: int
+    dtype: torch.dtype  # before any quantization
+    adapters: Adapters | None = None
 
 
 class TritonOps(Ops[Matrix]):
@@ -50,12 +76,33 @@ class TritonOps(Ops[Matrix]):
     ) -> Matrix:
         weight, scales = weight.to(self.device).contiguous(), None
         bias = None if bias is None else bias.to(weight).contiguous()
+        inputs = weight.shape[1]
+        dtype = weight.dtype
         if bits:
             values, scales = quantize(weight, bits)
             weight, scales = values.flatten(1), scales.T.contiguous()
             if bits == 4:
                 weight = weight[:, ::2] & 15 | weight[:, 1::2] << 4
-        return Matrix(weight, scales, bias, activation, bits or 0)
+        return Matrix(weight, scales, bias, activation, bits or 0, inputs, dtype)
+
+    def pack_lora(self, weight: Matrix, updates: Sequence[LoraUpdate]) -> Matrix:
+        if not updates:
+            return weight
+        merged = merge_updates(updates, len(weight.weight), weight.inputs)
+        table = []
+        start = 0
+        for update in merged:
+            table.append([update.adapter, start, len(update.a)])
+            start += len(update.a)
+        a = torch.cat([update.a for update in merged])
+        b = torch.cat([update.b.T for update in merged])
+        adapters = Adapters(
+            a=a.to(self.device, weight.dtype).contiguous(),
+            b=b.to(self.device, weight.dtype).contiguous(),
+            table=torch.tensor(table, dtype=torch.int32, device=self.device),
+            max_rank=max(len(update.a) for update in merged),
+        )
+        return replace(weight, adapters=adapters)
 
     def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
         return 2, kv_heads, block_size, head_dim
@@ -72,17 +119,47 @@ class TritonOps(Ops[Matrix]):
         )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, batch: Batch | None = None) -> Tensor:
         if weight.bits or self._deterministic:
-            x = self._matmul(x, weight)
+            out = self._matmul(x, weight)
         else:
-            x = functional.linear(x, weight.weight, weight.bias)
+            out = functional.linear(x, weight.weight, weight.bias)
+        if weight.adapters:
+            self._add_lora(x, weight.adapters, batch, out)
         if weight.activation == "none":
-            return x
-        gated = int(weight.activation == "swiglu")
-        out = x.new_empty(len(x), width := x.shape[1] >> gated)
-        rows.activate[len(x), triton.cdiv(width, 1024)](x, out, width, GATED=gated, BLOCK=1024)
+            return out
+        return self._activate(out, gated=weight.activation == "swiglu")
+
+    def _activate(self, x: Tensor, *, gated: bool) -> Tensor:
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        out = x.new_empty(len(x), width)
+        rows.activate[len(x), triton.cdiv(width, 1024)](x, out, width, GATED=int(gated), BLOCK=1024)
         return out
+
+    def _add_lora(self, x: Tensor, adapters: Adapters, batch: Batch | None, out: Tensor) -> None:
+        token_rows, adapter_of_row = rows_and_adapters(batch)
+        tokens, inputs = x.shape
+        outputs = out.shape[1]
+        shrunk = x.new_empty(tokens, adapters.max_rank)
+        common = {
+            "shrunk": shrunk,
+            "rows": token_rows,
+            "adapter_of_row": adapter_of_row,
+            "table": adapters.table,
+            "tokens": tokens,
+            "max_rank": adapters.max_rank,
+            "BLOCK_M": LORA_BLOCK_M,
+            "BLOCK_R": LORA_BLOCK_R,
+        }
+        token_blocks = triton.cdiv(tokens, LORA_BLOCK_M)
+        rank_blocks = triton.cdiv(adapters.max_rank, LORA_BLOCK_R)
+        output_blocks = triton.cdiv(outputs, LORA_BLOCK_N)
+        lora.lora_shrink[token_blocks, rank_blocks, len(adapters.table)](
+            x=x, a=adapters.a, inputs=inputs, BLOCK_K=256 // x.itemsize, **common
+        )
+        lora.lora_expand[token_blocks, output_blocks, len(adapters.table)](
+            b=adapters.b, out=out, outputs=outputs, BLOCK_N=LORA_BLOCK_N, **common
+        )
 
     def _matmul(self, x: Tensor, w: Matrix) -> Tensor:
         (tokens, inputs), outputs = x.shape, len(w.weight)
