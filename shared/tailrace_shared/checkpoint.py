@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.hub import NotCachedError, download, download_small_files, not_cached
 from tailrace_shared.settings import ModelSettings
+from tailrace_shared.slugs import slug_with_digest
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +74,7 @@ class Checkpoint:
         ):
             if path.is_file():
                 digest.update(path.read_bytes())
-        slug = re.sub(r"[^a-z0-9]+", "-", Path(self.names[0]).name.lower())[:40].strip("-")
-        return f"{slug or 'model'}-{digest.hexdigest()[:12]}"
+        return slug_with_digest(Path(self.names[0]).name, hex_digest=digest.hexdigest())
 
     @property
     def embeds(self) -> bool:

@@ -1,16 +1,18 @@
-"""The names of a deployment's topics."""
+"""The names of a deployment's topics and consumer groups."""
 
 import hashlib
 import re
 from dataclasses import dataclass
 
+from tailrace_shared.slugs import slug_with_digest
+
 LEGAL_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
-SHARED = "shared"
+SHARED = "shared"  # ends the name of the reply topic that many calls use at once
 
 
 @dataclass(frozen=True)
 class TopicNames:
-    """An engines' consumer group is named as the topic that it reads."""
+    """The engines' consumer groups have the same names as the topics that they read."""
 
     prefix: str
 
@@ -31,26 +33,37 @@ class TopicNames:
         return f"{self.prefix}.dead-letters"
 
     def requests(self, model_key: str, *, jobs: bool = False) -> str:
-        return f"{self.prefix}.{'batch' if jobs else 'requests'}.{model_key}"
+        """The topic of a model's interactive requests or, with `jobs`, its batch-priority ones."""
+        kind = "batch" if jobs else "requests"
+        return f"{self.prefix}.{kind}.{model_key}"
 
     def jobs_group(self, topic: str) -> str:
+        """The consumer group in which gateways read a topic of jobs."""
         return topic if topic == self.jobs else f"{self.jobs}.{topic}"
 
     def waiting(self, jobs_topic: str, model_name: str) -> str:
-        """Not named by the model's key, so its jobs outlast a change of the checkpoint."""
-        slug = re.sub(r"[^a-z0-9]+", "-", model_name.rpartition("/")[2].lower())[:40].strip("-")
-        digest = hashlib.sha256(f"{jobs_topic} {model_name}".encode()).hexdigest()
-        return f"{self.prefix}.waiting.{slug or 'model'}-{digest[:12]}"
+        """The topic where a model's jobs wait while they cannot run.
 
-    def replies(self, gateway_id: str, lease: int | str) -> str:
-        return f"{self.prefix}.replies.{gateway_id}.{lease}"
+        It is named for the model's name and not its key, so the jobs outlast a new checkpoint.
+        """
+        digest = hashlib.sha256(f"{jobs_topic} {model_name}".encode())
+        slug = slug_with_digest(model_name.rpartition("/")[2], hex_digest=digest.hexdigest())
+        return f"{self.prefix}.waiting.{slug}"
+
+    def replies(self, gateway_id: str, suffix: int | str) -> str:
+        """`suffix` is an index in the gateway's pool of reply topics, or SHARED."""
+        return f"{self.prefix}.replies.{gateway_id}.{suffix}"
 
     def kind(self, topic: str) -> str | None:
-        """The part after the prefix, such as "replies". None for someone else's topic."""
+        """The part after the prefix, such as "replies". None if the topic is not one of ours."""
         prefix, _, rest = topic.partition(".")
-        ours = prefix == self.prefix and LEGAL_TOPIC.fullmatch(topic)
-        return rest.partition(".")[0] if ours else None
+        if prefix != self.prefix or not LEGAL_TOPIC.fullmatch(topic):
+            return None
+        return rest.partition(".")[0]
 
     def gateway_of(self, topic: str) -> str | None:
+        """The id of the gateway that owns a reply topic. None for any other topic."""
         parts = topic.split(".")
-        return parts[2] if self.kind(topic) == "replies" and len(parts) == 4 else None
+        if self.kind(topic) == "replies" and len(parts) == 4:
+            return parts[2]
+        return None
