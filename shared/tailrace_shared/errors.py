@@ -8,13 +8,15 @@ class StartupError(Exception):
 
 
 class RequestError(Exception):
-    """Fails one request. Each door translates `status` into its own protocol."""
+    """Fails one request. Each API translates `status` into its own protocol."""
 
     def __init__(
         self, message: str, param: str | None = None, status: int = HTTPStatus.BAD_REQUEST
     ) -> None:
         super().__init__(message)
-        self.message, self.param, self.status = message, param, int(status)
+        self.message = message
+        self.param = param  # the request's field that is at fault
+        self.status = int(status)
 
 
 class UnavailableError(RequestError):

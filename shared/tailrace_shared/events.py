@@ -1,4 +1,4 @@
-"""Making events, and the one rule by which every reader accepts them."""
+"""Makes events, and holds the one rule by which every reader accepts or drops them."""
 
 import time
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ from tailrace_shared.v1.events_pb2 import (
 )
 
 FORMAT_VERSION = 1
-CONTINUATION_VERSION = 2  # of a request that goes on from what another one made
+CONTINUATION_VERSION = 2  # of a request that was handed over, or that continues an earlier one
 ID_BYTES = 16
+# These end a request wherever it is, so their events are accepted at any token index.
 ABRUPT = (FINISH_REASON_CANCELLED, FINISH_REASON_ERROR)
 
 
@@ -40,13 +41,18 @@ def error_event(request_id: bytes, error: RequestError) -> Event:
 
 @dataclass(slots=True)
 class Fold:
-    """Picks one request's true history out of a log with repeats, gaps and zombies' writes."""
+    """Filters one request's events, so that each token is seen once and in order.
 
-    epoch: int = 0
-    count: int = 0
+    The log may hold repeats, gaps, and the events of an engine that had already lost the request.
+    Such an engine has a lower epoch than the one that took over.
+    """
+
+    epoch: int = 0  # the highest so far
+    count: int = 0  # of the tokens accepted so far
     ended: bool = False
 
     def accept(self, event: Event) -> bool:
+        """Whether the event is the next part of the answer. Pass every event, in stored order."""
         if self.ended or event.epoch < self.epoch:
             return False
         self.epoch = event.epoch
@@ -60,25 +66,32 @@ class Fold:
 
 @dataclass(slots=True)
 class History:
-    """What a request has been through. Deaths are of engines or cores, since its last token."""
+    """What an engine must know to go on with a request that has run before."""
 
-    tokens: list[int] = field(default_factory=list)
-    deaths: int = 0
-    deaths_alone: int = 0
-    fingerprint: str = ""  # of the weights that it must stay with
+    tokens: list[int] = field(default_factory=list)  # generated so far
+    deaths: int = 0  # of engines or cores that held the request, since its last token
+    deaths_alone: int = 0  # of those that were running no other request
+    fingerprint: str = ""  # of the weights that the request must stay with
 
     @classmethod
     def of(cls, request: Request) -> "History":
         return cls(list(request.generated), fingerprint=request.fingerprint)
 
     def fence(self, request_id: bytes, *, release: bool) -> Event:
-        """To let go of the request, or to count a death in advance before it runs alone."""
-        fence = Fence(release=release, deaths_alone=self.deaths_alone + (not release))
+        """An event with no tokens that tells the request's next owner how to count deaths.
+
+        With `release`, the engine lets go of the request in good health. Without it, the request is
+        about to run alone, and a death is counted in advance, since a dead engine cannot count it.
+        """
+        deaths_alone = self.deaths_alone if release else self.deaths_alone + 1
+        fence = Fence(release=release, deaths_alone=deaths_alone)
         return Event(request_id=request_id, start=len(self.tokens), fence=fence)
 
     def extend(self, tokens: Sequence[int]) -> None:
+        """Add new tokens. They show that the request can run, so its deaths are forgotten."""
         self.tokens += tokens
-        self.deaths = self.deaths_alone = 0
+        self.deaths = 0
+        self.deaths_alone = 0
 
 
 @dataclass(slots=True)
@@ -87,8 +100,8 @@ class HistoryFold:
 
     history: History = field(default_factory=History)
     fold: Fold = field(default_factory=Fold)
-    released: bool = False
-    holder: int = 0  # the engine whose fence opened the latest epoch, if one did
+    released: bool = False  # whether the last accepted event was a release fence
+    holder: int = 0  # the engine whose takeover fence opened the latest epoch, or 0 if none did
 
     @classmethod
     def of(cls, request: Request) -> "HistoryFold":
@@ -97,7 +110,8 @@ class HistoryFold:
     def accept(self, event: Event) -> None:
         if event.fence.takeover:
             if event.epoch > self.fold.epoch:
-                self.history.deaths += not self.released
+                if not self.released:
+                    self.history.deaths += 1
                 self.fold.epoch = event.epoch
                 self.holder = event.fence.holder
                 self.released = False

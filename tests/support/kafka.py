@@ -8,6 +8,8 @@ import time
 import docker
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, RecordsToDelete
+from aiokafka.producer.message_accumulator import BatchBuilder
+from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from testcontainers.core.container import DockerContainer
 from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
@@ -44,7 +46,8 @@ def container(port):
 
 @contextlib.contextmanager
 def broker(folder):
-    if address := os.environ.get("TEST_KAFKA"):  # saves its start-up while developing
+    address = os.environ.get("TEST_KAFKA")  # a running broker saves its start-up time
+    if address:
         yield address
         return
     [port] = free_ports(1)
@@ -88,7 +91,7 @@ async def grow_topic(address, name, partitions):
 
 
 async def truncate_topic(address, name):
-    """Delete every record that it has."""
+    """Delete every record of a topic."""
     async with admin(address) as client:
         [described] = await client.describe_topics([name])
         for each in described["partitions"]:
@@ -99,10 +102,37 @@ def producer(address, **options):
     return AIOKafkaProducer(bootstrap_servers=address, max_request_size=16 << 20, **options)
 
 
+class InvalidHeaderName(str):
+    """A header name whose bytes are not UTF-8. Only `send_unchecked` can send it."""
+
+    def encode(self, *_):
+        return b"\xff"
+
+
+async def send_unchecked(address, topic, records, partition):
+    """Send (value, headers) pairs in one batch, with the pure Python encoder."""
+    batch = BatchBuilder(batch_size=2**20, compression_type=0)
+    batch._builder = _DefaultRecordBatchBuilderPy(
+        magic=2,
+        compression_type=0,
+        is_transactional=0,
+        producer_id=-1,
+        producer_epoch=-1,
+        base_sequence=0,
+        batch_size=2**20,
+    )
+    for value, headers in records:
+        batch.append(key=None, value=value, timestamp=None, headers=headers)
+    async with producer(address) as client:
+        stored = await client.send_batch(batch, topic, partition=partition)
+        await stored
+
+
 async def read(address, topic, enough, seconds=60):
-    """A topic's records from its start, until `enough` of them: a count or a predicate."""
+    """Read a topic from its start until there are `enough` records: a count, or a predicate."""
     done = enough if callable(enough) else lambda records: len(records) >= enough
-    records, deadline = [], time.monotonic() + seconds
+    records = []
+    deadline = time.monotonic() + seconds
     async with admin(address) as client:
         while topic not in await client.list_topics():
             assert time.monotonic() < deadline, f"{topic} does not exist"

@@ -6,8 +6,6 @@ import os
 
 import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.producer.message_accumulator import BatchBuilder
-from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from tests.support import kafka
 from tests.support.deployment import Deployment, connect
@@ -126,17 +124,11 @@ async def test_an_aborted_transaction_never_runs(pipeline):
 
 
 async def test_a_header_name_that_is_not_text_blocks_nothing(pipeline):
-    class Raw(str):
-        def encode(self, *_):
-            return b"\xff"
-
-    batch = BatchBuilder(2**20, 0)
-    batch._builder = _DefaultRecordBatchBuilderPy(2, 0, 0, -1, -1, 0, 2**20)
-    for name, headers in ("before", []), ("odd", [(Raw(), b"1")]), ("after", []):
-        batch.append(key=None, value=job(name), timestamp=None, headers=headers)
-    async with kafka.producer(pipeline.broker) as producer:
-        await (await producer.send_batch(batch, pipeline.jobs, partition=2))
-    assert all(map(text, (await pipeline.results("before", "odd", "after")).values()))
+    invalid = [(kafka.InvalidHeaderName(), b"1")]
+    records = [(job("before"), []), (job("invalid"), invalid), (job("after"), [])]
+    await kafka.send_unchecked(pipeline.broker, pipeline.jobs, records, partition=2)
+    answers = await pipeline.answers(["before", "invalid", "after"])
+    assert all(answers.values())
 
 
 def test_the_example(pipeline):

@@ -19,8 +19,8 @@ from tailrace_shared.events import History, now_ms
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import EngineStatus, Event, Position, Request
 
-REPLAY_BATCH = 256
-# What each takes in memory, beside its serialized bytes.
+EVENTS_PER_REPLAY_BATCH = 256
+# The memory that a call, a request and an event take, in addition to their serialized bytes.
 CALL_BYTES = 4096
 REQUEST_BYTES = 128
 EVENT_BYTES = 56
@@ -28,20 +28,20 @@ EVENT_BYTES = 56
 
 @dataclass(slots=True)
 class CallLog:
-    """A resumable call. It is kept serialized, since a small message takes a kilobyte."""
+    """The events of a resumable call. They are serialized, as each object takes a kilobyte."""
 
     offset: int
     first_request: bytes
     request_ids: list[bytes]
-    size: int = 0
-    is_dropped: bool = False
+    num_bytes: int = 0
+    is_evicted: bool = False
     expiry: asyncio.TimerHandle | None = None  # set once the call has ended
     events: list[bytes] = field(default_factory=list)
-    grew: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class MemoryBus:
-    """Both ends at once, with one engine for each model."""
+    """Implements both `GatewayBus` and `EngineBus`, with one engine for each model."""
 
     def __init__(self, lifetime: LifetimeSettings) -> None:
         self.serving = asyncio.Event()
@@ -50,9 +50,9 @@ class MemoryBus:
         self._workers: dict[str, Worker] = {}
         self._sinks: dict[bytes, Sink] = {}
         self._topic = f"memory-{os.urandom(4).hex()}"  # tells this run's streams from earlier ones
-        self._calls = 0
-        self._log_at: dict[int, CallLog] = {}
-        self._log_of: dict[bytes, CallLog] = {}
+        self._num_calls = 0
+        self._log_by_offset: dict[int, CallLog] = {}
+        self._log_by_request_id: dict[bytes, CallLog] = {}
         self._ended = OrderedDict[int, CallLog]()  # in the order that they ended
         self._log_bytes = 0
 
@@ -62,8 +62,8 @@ class MemoryBus:
 
     async def submit(self, model_key: str, requests: Sequence[Request], sink: Sink) -> Position:
         worker = self._worker(model_key)
-        position = Position(topic=self._topic, offset=self._calls)
-        self._calls += 1
+        position = Position(topic=self._topic, offset=self._num_calls)
+        self._num_calls += 1
         if requests[0].context:
             self._open_log(position.offset, requests)
         self._sinks.update((request.id, sink) for request in requests)
@@ -72,14 +72,14 @@ class MemoryBus:
         return position
 
     def cancel(self, request: Request, reason: str) -> None:
-        # Not at once: a sink may cancel while the worker is in the middle of emitting.
+        # This is deferred because a sink may cancel while the worker is still emitting.
         for worker in self._workers.values():
             asyncio.get_running_loop().call_soon(worker.cancel, request.id)
 
     def release(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._sinks.pop(request.id, None)
-        log = self._log_of.get(requests[0].id)
+        log = self._log_by_request_id.get(requests[0].id)
         if log and not log.expiry:
             loop = asyncio.get_running_loop()
             log.expiry = loop.call_later(self._resume_window, self._forget, log)
@@ -87,30 +87,34 @@ class MemoryBus:
 
     async def lookup(self, position: Position) -> Request:
         if position.topic == self._topic:
-            if log := self._log_at.get(position.offset):
-                return Request.FromString(log.first_request)
-            if position.offset >= self._calls:
+            if position.offset in self._log_by_offset:
+                return Request.FromString(self._log_by_offset[position.offset].first_request)
+            if position.offset >= self._num_calls:
                 raise UnknownStreamError
-        raise ExpiredStreamError if position.topic.startswith("memory-") else UnknownStreamError
+        if position.topic.startswith("memory-"):  # of this run or an earlier one
+            raise ExpiredStreamError
+        raise UnknownStreamError
 
     async def replay(self, request: Request) -> AsyncGenerator[Sequence[Event], None]:
-        if not (log := self._log_of.get(request.id)):
+        log = self._log_by_request_id.get(request.id)
+        if log is None:
             raise ExpiredStreamError
-        done = 0
-        while log.is_dropped or done < len(log.events) or now_ms() < request.deadline_ms:
-            if log.is_dropped:
+        num_read = 0
+        while log.is_evicted or num_read < len(log.events) or now_ms() < request.deadline_ms:
+            if log.is_evicted:
                 raise RequestError(
                     "the stream was dropped to make room for others (--max-resume-bytes)",
                     status=HTTPStatus.GONE,
                 )
-            if events := log.events[done : done + REPLAY_BATCH]:
-                done += len(events)
-                yield list(map(Event.FromString, events))
+            events = log.events[num_read : num_read + EVENTS_PER_REPLAY_BATCH]
+            if events:
+                num_read += len(events)
+                yield [Event.FromString(event) for event in events]
                 continue
-            log.grew.clear()
+            log.changed.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout((request.deadline_ms - now_ms()) / 1000):
-                    await log.grew.wait()
+                    await log.changed.wait()
 
     async def serve(self, worker: Worker) -> None:
         self._workers[worker.card.key] = worker
@@ -126,11 +130,13 @@ class MemoryBus:
     def emit(self, events: Sequence[Event]) -> None:
         for event in events:
             request_id = event.request_id
-            if log := self._log_of.get(request_id):
+            log = self._log_by_request_id.get(request_id)
+            if log:
                 log.events.append(event.SerializeToString())
-                log.grew.set()
-                self._grow(log, EVENT_BYTES + len(log.events[-1]))
-            if sink := self._sinks.get(request_id):
+                log.changed.set()
+                self._add_bytes(log, EVENT_BYTES + len(log.events[-1]))
+            sink = self._sinks.get(request_id)
+            if sink:
                 sink(event)
 
     def when_stored(self, event: Event, then: Callable[[], None]) -> None:
@@ -143,33 +149,37 @@ class MemoryBus:
         return self._workers[model_key]
 
     def _open_log(self, offset: int, requests: Sequence[Request]) -> None:
-        log = CallLog(offset, requests[0].SerializeToString(), [each.id for each in requests])
-        self._log_at[offset] = log
-        self._log_of.update(dict.fromkeys(log.request_ids, log))
-        self._grow(log, CALL_BYTES + len(log.first_request) + REQUEST_BYTES * len(requests))
+        log = CallLog(
+            offset,
+            first_request=requests[0].SerializeToString(),
+            request_ids=[request.id for request in requests],
+        )
+        self._log_by_offset[offset] = log
+        self._log_by_request_id.update(dict.fromkeys(log.request_ids, log))
+        self._add_bytes(log, CALL_BYTES + len(log.first_request) + REQUEST_BYTES * len(requests))
 
-    def _grow(self, log: CallLog, size: int) -> None:
-        """Makes room by dropping the calls that ended first, and then the largest that run."""
-        log.size += size
-        self._log_bytes += size
+    def _add_bytes(self, log: CallLog, num_bytes: int) -> None:
+        """Count a log's growth. Over the limit, evict the oldest ended call, else the largest."""
+        log.num_bytes += num_bytes
+        self._log_bytes += num_bytes
         while self._log_bytes > self._max_resume_bytes:
             if self._ended:
-                self._drop(next(iter(self._ended.values())))
+                self._evict(next(iter(self._ended.values())))
             else:
-                self._drop(max(self._log_at.values(), key=lambda each: each.size))
+                self._evict(max(self._log_by_offset.values(), key=lambda each: each.num_bytes))
 
-    def _drop(self, log: CallLog) -> None:
-        """A reader in the middle of it must not keep it in memory either."""
+    def _evict(self, log: CallLog) -> None:
+        """Forget a log and free its events, even if a replay is still reading them."""
         self._forget(log)
-        log.is_dropped = True
+        log.is_evicted = True
         log.events.clear()
-        log.grew.set()
+        log.changed.set()
 
     def _forget(self, log: CallLog) -> None:
-        del self._log_at[log.offset]
+        del self._log_by_offset[log.offset]
         self._ended.pop(log.offset, None)
         for request_id in log.request_ids:
-            self._log_of.pop(request_id, None)
-        self._log_bytes -= log.size
+            self._log_by_request_id.pop(request_id, None)
+        self._log_bytes -= log.num_bytes
         if log.expiry:
             log.expiry.cancel()

@@ -1,6 +1,7 @@
-"""Records as the bus reads them, and what is refused."""
+"""Kafka's records, partitions and topics as plain types, and how a record is parsed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -16,6 +17,13 @@ VERSION_HEADER = ("tailrace-version", str(FORMAT_VERSION).encode())
 class Partition(NamedTuple):
     topic: str
     partition: int
+
+
+@dataclass(frozen=True)
+class TopicInfo:
+    partitions: int
+    replicas: int
+    id: bytes  # changes when the topic is recreated; empty before Kafka 2.8
 
 
 class Record(Protocol):
@@ -41,6 +49,7 @@ class OversizeError(RefusedError):
 
 
 def parse(kind: type[Versioned], value: bytes | None) -> Versioned:
+    """Raises MalformedError unless `value` is a `kind` in a version that this release reads."""
     if not value:
         raise MalformedError("the record is empty")
     try:

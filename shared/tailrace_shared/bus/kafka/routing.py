@@ -1,4 +1,8 @@
-"""Chooses an engine for a request: by its prefix first, by load when that engine is busy."""
+"""Chooses an engine for a request: by its prompt's prefix, or by load if that engine is busy.
+
+Time is counted in heartbeats: those that this service sent to the control topic and read back. So
+when the service itself stalls or loses Kafka, it does not take the engines for dead.
+"""
 
 import itertools
 import random
@@ -11,125 +15,149 @@ from hashlib import blake2b
 from tailrace_shared.fleet import context_needed, fingerprint_for, shortfall
 from tailrace_shared.v1.events_pb2 import EngineStatus, Request
 
-STALE_BEATS = 10
-SILENT_BEATS = 3  # an engine that has missed so many may be frozen or dead
-SHORTEST_PREFIX = 16
-REMEMBERED_PREFIXES = 100_000
-# An engine is busy once it has this many times the requests of the idlest one, and a few more.
-BUSY_RATIO, BUSY_MARGIN = 1.25, 4
+HEARTBEATS_UNTIL_SUSPECT = 3  # an engine that is silent for so long may be frozen or dead
+HEARTBEATS_UNTIL_DEAD = 10
+SHORTEST_PREFIX_TOKENS = 16
+MAX_REMEMBERED_PREFIXES = 100_000
+# An engine is busy when its load is above BUSY_RATIO times the lowest load, plus BUSY_MARGIN.
+BUSY_RATIO = 1.25
+BUSY_MARGIN = 4
 
 
 @dataclass(slots=True)
-class Engine:
+class KnownEngine:
     status: EngineStatus
-    seen: int
-    recent: set[bytes] = field(default_factory=set)  # sent since its report, and still open
+    heard_at: int  # `Router.heartbeats` when the status arrived
+    sent_since: set[bytes] = field(default_factory=set)  # open requests that the status omits
 
     @property
     def load(self) -> int:
-        return self.status.load.running + self.status.load.waiting + len(self.recent)
+        return self.status.load.running + self.status.load.waiting + len(self.sent_since)
+
+    def partitions_for(self, request: Request) -> Sequence[int]:
+        """The partitions that the engine reads in the topic where this request belongs."""
+        return self.status.job_partitions if request.is_job else self.status.request_partitions
 
 
 class Router:
     def __init__(self) -> None:
-        # The service's own signs of life, read back. By this clock, its stalls age no engine.
-        self.beats = 0
-        self._engines: dict[str, Engine] = {}
-        self._engine_of: OrderedDict[bytes, str] = OrderedDict()
-        self._turns = itertools.count(random.randrange(1000))
+        self.heartbeats = 0  # the owner adds 1 for each of its own heartbeats that it reads back
+        self._engines: dict[str, KnownEngine] = {}
+        self._engine_id_by_prefix: OrderedDict[bytes, str] = OrderedDict()
+        self._round_robin = itertools.count(random.randrange(1000))
 
     def update(self, status: EngineStatus) -> None:
-        self._engines[status.engine_id] = Engine(status, self.beats)
-        self._engines = {each.status.engine_id: each for each in self.live()}
+        """Record an engine's status, and forget the engines that are gone."""
+        self._engines[status.engine_id] = KnownEngine(status, heard_at=self.heartbeats)
+        self._engines = {engine.status.engine_id: engine for engine in self.live()}
 
-    def live(self, model_key: str | None = None) -> list[Engine]:
-        oldest = self.beats - STALE_BEATS
+    def live(self, model_key: str | None = None) -> list[KnownEngine]:
+        """The engines of one model, or of all models, that are neither dead nor leaving."""
+        dead_at = self.heartbeats - HEARTBEATS_UNTIL_DEAD
         return [
             engine
             for engine in self._engines.values()
-            if engine.seen > oldest
+            if engine.heard_at > dead_at
             and not engine.status.leaving
             and model_key in (None, engine.status.card.key)
         ]
 
     def release(self, requests: Sequence[Request]) -> None:
+        """Stop counting these requests in their engines' load."""
         for engine in self._engines.values():
-            engine.recent.difference_update(request.id for request in requests)
+            engine.sent_since.difference_update(request.id for request in requests)
 
-    def lack(self, model_key: str, request: Request) -> str | None:
+    def shortfall(self, model_key: str, request: Request) -> str | None:
         """What the model's engines lack to serve the request, or None if one of them can."""
         cards = [engine.status.card for engine in self.live(model_key)]
-        # The one with the adapter comes closest, so what it lacks says the most.
+        # An engine that has the adapter comes closest, so its shortfall is the one to report.
         cards.sort(key=lambda card: request.adapter not in card.adapters)
-        lacks = [shortfall(request, card, request.fingerprint) for card in cards]
-        return lacks[0] if lacks and all(lacks) else None
+        shortfalls = [shortfall(request, card, request.fingerprint) for card in cards]
+        if shortfalls and all(shortfalls):
+            return shortfalls[0]
+        return None
 
-    def pin(self, model_key: str, requests: Sequence[Request]) -> None:
-        """Tie the requests of one call to the same weights. A lone one is tied by its output."""
+    def pin_weights(self, model_key: str, requests: Sequence[Request]) -> None:
+        """Set one fingerprint on all the requests of a call, so that they get the same weights.
+
+        A single request needs none: its first output fixes its weights.
+        """
         if len(requests) == 1 or requests[0].fingerprint:
             return
-        card = self.live(model_key)[0].status.card
-        largest = max(requests, key=lambda request: context_needed(request, card))
-        if engines := self._fittest(self._able(model_key, largest)):
-            card = self._choose(engines, largest).status.card
-            for request in requests:
-                request.fingerprint = fingerprint_for(largest, card)
+        any_card = self.live(model_key)[0].status.card
+        largest = max(requests, key=lambda request: context_needed(request, any_card))
+        engines = self._healthiest(self._able_to_serve(model_key, largest))
+        if not engines:
+            return
+        card = self._choose(engines, largest).status.card
+        for request in requests:
+            request.fingerprint = fingerprint_for(largest, card)
 
-    def partition(self, model_key: str, samples: Sequence[Request]) -> int | None:
-        """Where requests with one prompt should go. None if no engine that can serve them reads."""
-        request = max(samples, key=lambda each: each.version)
-        able = [each for each in self._able(model_key, request) if owned(each, request)]
-        if not able:
+    def choose_partition(self, model_key: str, samples: Sequence[Request]) -> int | None:
+        """The partition for requests that share one prompt, which now count in its engine's load.
+
+        None if no engine that can serve them has a partition.
+        """
+        request = max(samples, key=lambda sample: sample.version)
+        able = self._able_to_serve(model_key, request)
+        reachable = [engine for engine in able if engine.partitions_for(request)]
+        if not reachable:
             return None
-        engine = self._choose(self._fittest(able), request)
-        engine.recent.update(each.id for each in samples)
-        own = owned(engine, request)
-        return own[next(self._turns) % len(own)]
+        engine = self._choose(self._healthiest(reachable), request)
+        engine.sent_since.update(sample.id for sample in samples)
+        partitions = engine.partitions_for(request)
+        return partitions[next(self._round_robin) % len(partitions)]
 
-    def _able(self, model_key: str, request: Request) -> list[Engine]:
+    def _able_to_serve(self, model_key: str, request: Request) -> list[KnownEngine]:
         return [
             engine
             for engine in self.live(model_key)
             if not shortfall(request, engine.status.card, request.fingerprint)
         ]
 
-    def _fittest(self, engines: list[Engine]) -> list[Engine]:
-        """Those that make progress, if there are any."""
-        heard = [each for each in engines if each.seen > self.beats - SILENT_BEATS]
-        return [each for each in heard if not each.status.load.stalled] or heard or engines
+    def _healthiest(self, engines: list[KnownEngine]) -> list[KnownEngine]:
+        """Leave out silent engines and then stalled ones, unless that would leave none."""
+        suspect_at = self.heartbeats - HEARTBEATS_UNTIL_SUSPECT
+        responsive = [engine for engine in engines if engine.heard_at > suspect_at]
+        progressing = [engine for engine in responsive if not engine.status.load.stalled]
+        return progressing or responsive or engines
 
-    def _choose(self, engines: list[Engine], request: Request) -> Engine:
+    def _choose(self, engines: list[KnownEngine], request: Request) -> KnownEngine:
         if len(engines) == 1:
             return engines[0]
         prefixes = prefix_hashes(request)
-        most = min(engine.load for engine in engines) * BUSY_RATIO + BUSY_MARGIN
-        calm = {engine.status.engine_id: engine for engine in engines if engine.load <= most}
-        remembered = (self._engine_of.get(prefix) for prefix in reversed(prefixes))
-        # For a new prefix, rendezvous hashing makes every gateway pick the same engine.
-        chosen = next((name for name in remembered if name in calm), None) or max(
-            calm, key=lambda name: blake2b(name.encode(), key=prefixes[0]).digest()
-        )
+        max_load = min(engine.load for engine in engines) * BUSY_RATIO + BUSY_MARGIN
+        not_busy = {each.status.engine_id: each for each in engines if each.load <= max_load}
+        for prefix in reversed(prefixes):
+            engine_id = self._engine_id_by_prefix.get(prefix)
+            if engine_id in not_busy:
+                break
+        else:
+            # For a new prefix, rendezvous hashing makes every gateway pick the same engine.
+            engine_id = max(
+                not_busy, key=lambda name: blake2b(name.encode(), key=prefixes[0]).digest()
+            )
+        self._remember(prefixes, engine_id)
+        return not_busy[engine_id]
+
+    def _remember(self, prefixes: list[bytes], engine_id: str) -> None:
         for prefix in prefixes:
-            self._engine_of[prefix] = chosen
-            self._engine_of.move_to_end(prefix)
-        while len(self._engine_of) > REMEMBERED_PREFIXES:
-            self._engine_of.popitem(last=False)
-        return calm[chosen]
-
-
-def owned(engine: Engine, request: Request) -> list[int]:
-    status = engine.status
-    return list(status.job_partitions if request.is_job else status.request_partitions)
+            self._engine_id_by_prefix[prefix] = engine_id
+            self._engine_id_by_prefix.move_to_end(prefix)
+        while len(self._engine_id_by_prefix) > MAX_REMEMBERED_PREFIXES:
+            self._engine_id_by_prefix.popitem(last=False)
 
 
 def prefix_hashes(request: Request) -> list[bytes]:
-    """Of the prompt's first 16, 32, 64... tokens, or of all if it has fewer."""
+    """Hashes of the prompt's first 16, 32, 64... tokens. A shorter prompt is hashed whole."""
     tokens = array("i", request.prompt)
     digest = blake2b(request.cache_salt.encode(), digest_size=8)
     hashes: list[bytes] = []
-    start, end = 0, SHORTEST_PREFIX
+    start = 0
+    end = SHORTEST_PREFIX_TOKENS
     while not hashes or end <= len(tokens):
         digest.update(tokens[start:end].tobytes())
         hashes.append(digest.digest())
-        start, end = end, 2 * end
+        start = end
+        end *= 2
     return hashes

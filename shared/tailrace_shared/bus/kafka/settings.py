@@ -8,7 +8,7 @@ from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, flag, setting
 
 ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
-# No dots, which part a topic's name: one deployment's names can then never be another's.
+# Dots separate the parts of a topic's name. Without them, two deployments' names cannot collide.
 NAME_PART = re.compile(r"[A-Za-z0-9_-]{1,80}")
 
 
@@ -19,13 +19,15 @@ def check_name_part(name: str, value: str | None) -> None:
 
 @dataclass(frozen=True)
 class KafkaSettings(Settings):
-    kafka: str | None = setting(None, "Brokers, as HOST:PORT with commas between them.")
-    topic_prefix: str = setting("tailrace", "Starts the names of topics and consumer groups.")
+    kafka: str | None = setting(None, "Kafka brokers, as a comma-separated list of HOST:PORT.")
+    topic_prefix: str = setting("tailrace", "Prefix of the names of topics and consumer groups.")
     request_partitions: int = setting(
-        16, "Partitions of a new requests topic: the most engines that a model can use.", least=1
+        16,
+        "Partitions of a new requests topic. A model can use at most this many engines.",
+        least=1,
     )
     replication_factor: int | None = setting(
-        None, "Replicas of new topics. Default: 3, or as many as there are brokers.", least=1
+        None, "Replicas of new topics. Default: 3, or the number of brokers if it is less.", least=1
     )
     kafka_max_message_bytes: int = setting(
         8 << 20,
@@ -35,23 +37,37 @@ class KafkaSettings(Settings):
         size=True,
     )
     kafka_session_timeout: float = setting(
-        6.0, "Seconds of silence after which a service's work goes to others.", least=1, most=300
+        6.0,
+        "Seconds without a heartbeat after which Kafka gives a service's work to the others.",
+        least=1,
+        most=300,
     )
-    kafka_tls: bool = setting(False, "Use TLS. Naming a certificate file does too.")
-    kafka_ca_file: str | None = setting(None, "CA certificates in PEM. Default: the system's.")
-    kafka_cert_file: str | None = setting(None, "Client certificate in PEM, for mutual TLS.")
-    kafka_key_file: str | None = setting(None, "Its private key, if not in the same file.")
+    kafka_tls: bool = setting(
+        False, "Connect to Kafka with TLS. Giving a CA or certificate file also turns it on."
+    )
+    kafka_ca_file: str | None = setting(
+        None, "PEM file of the CA certificates to trust. Default: the system's."
+    )
+    kafka_cert_file: str | None = setting(
+        None, "PEM file of the client certificate, for mutual TLS."
+    )
+    kafka_key_file: str | None = setting(
+        None, "The client's private key, if it is not in --kafka-cert-file."
+    )
     kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = setting(
-        "PLAIN", "How --kafka-username logs in."
+        "PLAIN", "SASL mechanism with which --kafka-username logs in."
     )
-    kafka_username: str | None = setting(None, "Log in with SASL.")
-    kafka_password: str | None = setting(None, "Best given in the environment.")
+    kafka_username: str | None = setting(None, "User name for logging in to Kafka with SASL.")
+    kafka_password: str | None = setting(
+        None, "SASL password. Prefer the environment variable, which process lists do not show."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_name_part("topic_prefix", self.topic_prefix)
         for address in self.brokers:
-            if not (match := ADDRESS.fullmatch(address)) or not 0 < int(match[2]) < 2**16:
+            match = ADDRESS.fullmatch(address)
+            if not match or not 0 < int(match[2]) < 2**16:
                 raise StartupError(f"--kafka takes HOST:PORT, not {address!r}")
         if (self.kafka_username is None) != (self.kafka_password is None):
             raise StartupError("give both --kafka-username and --kafka-password, or neither")
@@ -60,19 +76,25 @@ class KafkaSettings(Settings):
 
     @property
     def brokers(self) -> list[str]:
-        return [] if self.kafka is None else [each.strip() for each in self.kafka.split(",")]
+        if self.kafka is None:
+            return []
+        return [address.strip() for address in self.kafka.split(",")]
 
 
 @dataclass(frozen=True)
 class ReplySettings(Settings):
     reply_topics: Literal["per-request", "shared"] = setting(
-        "per-request", "A topic for each call, or one for the gateway, which is faster."
+        "per-request",
+        "Give each call its own reply topic, or share one among all calls, which is faster.",
     )
     max_reply_topics: int = setting(
-        256, "Size of the pool; calls past it use the shared topic.", least=1, most=10000
+        256,
+        "Most per-request reply topics. When all are in use, calls use the shared topic.",
+        least=1,
+        most=10000,
     )
     gateway_id: str | None = setting(
-        None, "Names this gateway's reply topics. Default: its host name and port."
+        None, "Unique name of this gateway, used in its reply topics. Default: its host and port."
     )
 
     def __post_init__(self) -> None:
@@ -86,12 +108,17 @@ class ReplySettings(Settings):
 
 @dataclass(frozen=True)
 class IntakeSettings(Settings):
+    """How an engine takes requests from Kafka."""
+
     read_ahead: int = setting(
-        1024, "Most requests, and most jobs, that an engine holds. The rest wait in Kafka.", least=1
+        1024,
+        "Most interactive requests that an engine holds, and most batch-priority ones. "
+        "The rest wait in Kafka.",
+        least=1,
     )
     look_ahead_bytes: int = setting(
         256 << 20,
-        "Size of the waiting requests that a full engine reads, to find those of other tenants.",
+        "Bytes of waiting requests that a full engine reads to find those of other tenants.",
         least=0,
         size=True,
     )

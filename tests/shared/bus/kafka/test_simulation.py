@@ -1,4 +1,4 @@
-"""The real work queue, relay and fold, around a broker and engines that fail on a seeded schedule.
+"""The real work queue, failover and fold, with a broker and engines that fail on seeded schedules.
 
 Each owner of a request makes different tokens, so two answers spliced together would show. Engines
 differ in their weights, adapters and contexts, and topics are deleted, truncated and grown.
@@ -13,26 +13,29 @@ import pytest
 
 from tailrace_gateway.frontend.continuation import continuation
 from tailrace_shared.bus.kafka.engine.bus import tenant_of
-from tailrace_shared.bus.kafka.engine.failover import Relay
+from tailrace_shared.bus.kafka.engine.failover import FailoverHandler
 from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.queue.offsets import Commit
-from tailrace_shared.bus.kafka.queue.work_queue import Sharing, WorkQueue
+from tailrace_shared.bus.kafka.queue.work_queue import TenantSharing, WorkQueue
 from tailrace_shared.events import Fold, cancelled_event
 from tailrace_shared.fleet import FEATURES, shortfall
 from tailrace_shared.v1 import events_pb2 as pb
 
-REPLIES, LENGTH, FAULTY_TURNS = "p.replies.g.0", 6, 900
+REPLIES = "p.replies.g.0"
+LENGTH = 6  # of every answer
+FAULTY_STEPS = 900  # after these, the faults stop and the world has to settle
+# Each of these must come up often, or the schedules would prove little.
 SITUATIONS = [
     "zombie",
     "kept",
     "continued",
     "handed over",
-    "overtaken",
+    "out of order",
     "orphan",
     "truncated",
     "sent again",
 ]
-KINDS = [
+ENGINE_KINDS = [
     {"fingerprint": "1", "max_model_len": 100},
     {"fingerprint": "1", "max_model_len": 10},
     {"fingerprint": "2", "max_model_len": 100, "adapter_fingerprints": {"sql": "3"}},
@@ -46,7 +49,7 @@ def record(topic, partition, offset, value):
 
 
 def token(before, weights, salt):
-    """Names the tokens that it follows, the weights that made it, and who made it."""
+    """A token id that encodes the tokens before it, the weights, and the owner's random salt."""
     return hash(tuple(before)) % 10**6 * 1000 + int(weights) * 100 + salt
 
 
@@ -54,7 +57,10 @@ class Call:
     """What a gateway does for one request: fold its events, and send it again if they are lost."""
 
     def __init__(self, world, request):
-        self.world, self.tokens, self.fingerprint, self.final = world, [], "", None
+        self.world = world
+        self.tokens = []
+        self.fingerprint = ""
+        self.final = None
         self.was_cancelled = False
         self.send(request)
 
@@ -64,8 +70,9 @@ class Call:
         request.reply.CopyFrom(
             pb.Position(topic=REPLIES, offset=len(world.replies), topic_id=world.reply_id)
         )
-        self.request, self.fold = request, Fold(count=len(self.tokens))
-        self.place = world.produce(world.random.choice(list(world.requests)), request)
+        self.request = request
+        self.fold = Fold(count=len(self.tokens))
+        world.produce(world.random.choice(list(world.requests)), request)
         world.call_of[request.id] = self
         if self.was_cancelled:
             world.cancelled.add(request.id)
@@ -88,14 +95,25 @@ class Call:
 
 
 class World:
+    """The broker, with its topics and its consumer group, and the gateway's calls."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.requests = {partition: [] for partition in range(3)}
-        self.starts, self.topic_id, self.reply_id = defaultdict(int), 0, b"0"
-        self.replies, self.commits, self.cancelled = [], {}, set()
-        self.generation, self.engines, self.owners = 0, [], {}
-        self.calls, self.call_of, self.given_up = [], {}, set()
-        self.read, self.is_faulty = 0, True
+        self.starts = defaultdict(int)  # the first offset that each partition still holds
+        self.topic_id = 0
+        self.replies = []
+        self.reply_id = b"0"
+        self.num_replies_read = 0
+        self.commits = {}
+        self.generation = 0
+        self.engines = []
+        self.owners = {}
+        self.calls = []
+        self.call_of = {}
+        self.cancelled = set()
+        self.given_up = set()  # the requests whose handover timed out
+        self.is_faulty = True
         self.happened = Counter()
 
     def submit(self):
@@ -112,16 +130,16 @@ class World:
     def produce(self, partition, request):
         log = self.requests[partition]
         log.append(record("requests", partition, len(log), request.SerializeToString()))
-        return partition, len(log) - 1
 
     def store(self, value):
         self.replies.append(record(REPLIES, 0, len(self.replies), value))
         return len(self.replies) - 1
 
     def read_a_reply(self):
-        if self.read < len(self.replies):
-            self.read += 1
-            for event in pb.EventBatch.FromString(self.replies[self.read - 1].value).events:
+        if self.num_replies_read < len(self.replies):
+            reply = self.replies[self.num_replies_read]
+            self.num_replies_read += 1
+            for event in pb.EventBatch.FromString(reply.value).events:
                 self.call_of[event.request_id].receive(event)
 
     def delete_requests(self):
@@ -133,7 +151,9 @@ class World:
             call.send_again()
 
     def delete_replies(self):
-        self.replies, self.read, self.reply_id = [], 0, self.reply_id + b"0"
+        self.replies = []
+        self.num_replies_read = 0
+        self.reply_id += b"0"
         for call in self.calls:
             call.send_again()
 
@@ -144,7 +164,8 @@ class World:
         self.starts[partition] = len(log)
         for each in cut:
             request = pb.Request.FromString(each.value)
-            if (call := self.call_of[request.id]).request.id == request.id:
+            call = self.call_of[request.id]
+            if call.request.id == request.id:
                 call.send_again()
 
     def grow(self):
@@ -153,41 +174,56 @@ class World:
     def rebalance(self):
         """Frozen engines are expelled without knowing it. Most partitions stay where they are."""
         self.generation += 1
-        members = [engine for engine in self.engines if not engine.frozen]
-        for partition in self.requests if members else ():
-            if self.owners.get(partition) not in members or self.random.random() < 0.3:
-                self.owners[partition] = self.random.choice(members)
+        awake = [engine for engine in self.engines if not engine.frozen]
+        for partition in self.requests if awake else ():
+            if self.owners.get(partition) not in awake or self.random.random() < 0.3:
+                self.owners[partition] = self.random.choice(awake)
         if not self.is_faulty:
-            self.owners.update(enumerate(members))
-        for engine in members:
+            self.owners.update(enumerate(awake))
+        for engine in awake:
             own = [partition for partition in self.requests if self.owners[partition] is engine]
             self.happened["kept"] += any(
-                engine.queue.lanes[p].items for p in engine.queue.lanes.keys() & own
+                engine.queue.partitions[p].open_items for p in engine.queue.partitions.keys() & own
             )
             engine.join(own)
 
 
 class Engine:
-    """The group member, the log, the peers and the worker of one engine."""
+    """Plays the consumer, the reply log, the peers and the worker of one engine."""
 
     def __init__(self, world, kind):
-        self.world, self.kind, self.frozen, self.calls = world, kind, False, []
+        self.world = world
+        self.kind = kind
+        self.frozen = False
+        self.in_flight = []  # a future for each message that the network has yet to deliver
         adapters = kind.get("adapter_fingerprints", ())
         self.card = pb.ModelCard(**kind, adapters=adapters, features=FEATURES)
-        self.positions, self.paused, self.running = {}, {}, {}
+        self.positions = {}
+        self.paused = {}
+        self.running = {}
         self.topic_id = world.topic_id
         self.task = asyncio.create_task(self.live())
 
     async def live(self):
         async with asyncio.TaskGroup() as self.tasks:
-            self.relay = Relay(self, self, self, TopicNames("p"), self.world.cancelled, self.tasks)
-            self.queue = WorkQueue(self.relay, 3, Sharing(tenant_of, lambda: True, 2000))
+            self.failover = FailoverHandler(
+                worker=self,
+                log=self,
+                peers=self,
+                names=TopicNames("p"),
+                cancelled=self.world.cancelled,
+                tasks=self.tasks,
+            )
+            sharing = TenantSharing(tenant_of, may_reorder=lambda: True, look_ahead_bytes=2000)
+            self.queue = WorkQueue(self.failover, capacity=3, sharing=sharing)
             await asyncio.Future()
 
     def notice_deletion(self):
-        if was_deleted := self.topic_id != self.world.topic_id:
+        was_deleted = self.topic_id != self.world.topic_id
+        if was_deleted:
             self.world.happened["orphan"] += bool(self.running)
-            self.topic_id, self.positions = self.world.topic_id, {}
+            self.topic_id = self.world.topic_id
+            self.positions = {}
             self.queue.forget_topic()
         return was_deleted
 
@@ -197,22 +233,30 @@ class Engine:
         self.queue.assign(self, self.world.generation, partitions, self.tasks)
 
     async def network(self):
-        self.calls.append(arrived := asyncio.Future())
+        """Wait until `act` happens to deliver this message."""
+        arrived = asyncio.Future()
+        self.in_flight.append(arrived)
         await arrived
 
     def act(self):
-        choose, kind = self.world.random.choice, self.world.random.random()
-        if kind < 0.6 and self.calls:
-            self.calls.remove(call := choose(self.calls))
-            call.done() or call.set_result(None)
-        elif kind < 0.75 and (open_ones := [p for p in self.positions if not self.paused[p]]):
-            self.fetch(choose(open_ones))
+        """Deliver a message, fetch from a partition, or generate a token."""
+        choose = self.world.random.choice
+        draw = self.world.random.random()
+        unpaused = [partition for partition in self.positions if not self.paused[partition]]
+        if draw < 0.6 and self.in_flight:
+            arrived = choose(self.in_flight)
+            self.in_flight.remove(arrived)
+            if not arrived.done():
+                arrived.set_result(None)
+        elif draw < 0.75 and unpaused:
+            self.fetch(choose(unpaused))
         elif self.running:
             self.step(choose(list(self.running)))
 
     def fetch(self, partition):
         """Until it notices a deletion, it reads the new topic at the old one's offsets."""
-        log, at = self.world.requests[partition], self.positions[partition]
+        log = self.world.requests[partition]
+        at = self.positions[partition]
         start = self.world.starts[partition]
         if start <= at <= len(log):
             records = log[at : at + self.world.random.choice([1, 3])]
@@ -233,7 +277,7 @@ class Engine:
             event.finish = pb.FINISH_REASON_LENGTH
         if event.finish:
             del self.running[request_id]
-        self.relay.emit([event])
+        self.failover.emit([event])
 
     def start(self, request, history):
         assert len(history.tokens) < LENGTH
@@ -246,7 +290,10 @@ class Engine:
         self.running[request.id] = history, weights, self.world.random.randrange(100)
 
     def drop(self, request_id):
-        return self.running.pop(request_id, [None])[0]
+        if request_id not in self.running:
+            return None
+        history, _, _ = self.running.pop(request_id)
+        return history
 
     async def hand_over(self, topic, request, is_wanted):
         world = self.world
@@ -289,7 +336,7 @@ class Engine:
     async def committed(self, partitions):
         await self.network()
         found = {p: self.world.commits.get(p, Commit(0, "")) for p in partitions}
-        self.world.happened["overtaken"] += any(commit.overtaken for commit in found.values())
+        self.world.happened["out of order"] += any(commit.out_of_order for commit in found.values())
         await self.network()
         return found
 
@@ -308,54 +355,57 @@ class Engine:
     def seek(self, partition, offset):
         self.positions[partition] = offset
 
-    def pause(self, partition, paused):
+    def set_paused(self, partition, *, paused):
         self.paused[partition] = paused
 
 
 async def disturb(world):
-    engine, kind = world.random.choice(world.engines), world.random.random()
-    if kind < 0.04:
+    """Perhaps submit or cancel a call, kill or freeze an engine, rebalance, or change a topic."""
+    engine = world.random.choice(world.engines)
+    draw = world.random.random()
+    if draw < 0.04:
         world.submit()
-    elif kind < 0.043:
+    elif draw < 0.043:
         call = world.random.choice(world.calls)
         call.was_cancelled = True
         world.cancelled.add(call.request.id)
-    elif kind < 0.05:
+    elif draw < 0.05:
         world.engines.remove(engine)
         engine.task.cancel()
         world.engines.append(Engine(world, engine.kind))
         await asyncio.sleep(0)
-    elif kind < 0.06:
+    elif draw < 0.06:
         engine.frozen = not engine.frozen
-    elif kind < 0.075:
+    elif draw < 0.075:
         world.rebalance()
-    elif kind < 0.078:
+    elif draw < 0.078:
         events = world.delete_requests, world.delete_replies, world.truncate, world.grow
         world.random.choice(events)()
 
 
 def is_settled(world):
     done = {p: Commit.of(len(log), []) for p, log in world.requests.items()}
-    return world.commits == done and world.read == len(world.replies)
+    return world.commits == done and world.num_replies_read == len(world.replies)
 
 
 async def simulate(seed):
     world = World(seed)
-    world.engines = [Engine(world, kind) for kind in KINDS]
+    world.engines = [Engine(world, kind) for kind in ENGINE_KINDS]
     await asyncio.sleep(0)
     world.submit()
     world.rebalance()
-    for turn in range(100_000):
-        if turn < FAULTY_TURNS:
+    for step in range(100_000):
+        if step < FAULTY_STEPS:
             await disturb(world)
-        elif turn == FAULTY_TURNS:
+        elif step == FAULTY_STEPS:
             world.is_faulty = False
             for engine in world.engines:
                 engine.frozen = False
             world.rebalance()
         elif is_settled(world):
             break
-        if not (engine := world.random.choice(world.engines)).frozen:
+        engine = world.random.choice(world.engines)
+        if not engine.frozen:
             engine.act()
         if world.random.random() < 0.5:
             world.read_a_reply()
@@ -368,21 +418,23 @@ async def simulate(seed):
 
 
 def check(world, call):
-    got, final = call.tokens, call.final
+    got = call.tokens
+    final = call.final
     assert got == [token(got[:i], call.fingerprint, each % 100) for i, each in enumerate(got)]
     assert final
     if final.finish == pb.FINISH_REASON_CANCELLED:
         assert call.was_cancelled
     elif final.finish == pb.FINISH_REASON_ERROR:
-        assert (final.error.status, final.request_id in world.given_up) == (503, True)
+        assert final.error.status == 503
+        assert final.request_id in world.given_up
     else:
         assert len(got) == LENGTH
 
 
-@pytest.mark.parametrize("first", [0, 70, 140])
-async def test_no_schedule_loses_repeats_or_splices_a_token(first):
+@pytest.mark.parametrize("first_seed", [0, 70, 140])
+async def test_no_schedule_loses_repeats_or_splices_a_token(first_seed):
     happened = Counter()
-    for seed in range(first, first + 70):
+    for seed in range(first_seed, first_seed + 70):
         world = await simulate(seed)
         for call in world.calls:
             check(world, call)

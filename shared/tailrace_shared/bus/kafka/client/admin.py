@@ -1,4 +1,4 @@
-"""An operator's work on a deployment's topics. Each method returns the lines to print."""
+"""The work of `tailrace topics`. Each method returns the lines to print."""
 
 from collections.abc import Mapping
 
@@ -12,12 +12,14 @@ from tailrace_shared.events import now_ms
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import Control
 
-LEAST_SILENCE_SECONDS = 60
+MIN_SILENCE_SECONDS = 60  # before a gateway counts as gone, however short the retention is
 
 
 class TopicAdmin:
     def __init__(self, connection: Connection, lifetime: LifetimeSettings) -> None:
-        self._connection, self._names, self._lifetime = connection, connection.names, lifetime
+        self._connection = connection
+        self._names = connection.names
+        self._lifetime = lifetime
         self._topics = Topics(connection, lifetime)
 
     async def listing(self) -> list[str]:
@@ -31,7 +33,7 @@ class TopicAdmin:
     async def create(
         self, models: Mapping[str, str], replies: ReplySettings, jobs_topic: str | None
     ) -> list[str]:
-        """`models` has each model's key, by its name."""
+        """Create the topics that are missing. `models` maps each model's name to its key."""
         topics = self._topics
         jobs_topic = jobs_topic or self._names.jobs
         specs = [
@@ -45,18 +47,31 @@ class TopicAdmin:
         return [spec.name for spec in specs if spec.name not in existing]
 
     async def prune(self, *, dry_run: bool) -> list[str]:
-        """Until a gateway's last request has expired, another may still resume it."""
-        existing, present = await self._topics.describe(), set[str | None]([None])
-        oldest = now_ms() - max(self._lifetime.retention, LEAST_SILENCE_SECONDS) * 1000
+        """Delete the reply topics of gateways that have been silent for the retention time.
 
-        def note(record: Record) -> None:
-            if record.timestamp >= oldest:
-                present.update(each.gateway_id for each in reader.messages(Control, record))
+        Until then, another gateway may still resume one of their streams.
+        """
+        existing = await self._topics.describe()
+        recent = await self._recent_gateways() if self._names.control in existing else set()
+        unused = []
+        for name in sorted(existing):
+            gateway_id = self._names.gateway_of(name)
+            if gateway_id is not None and gateway_id not in recent:
+                unused.append(name)
+        if unused and not dry_run:
+            await self._topics.delete(unused)
+        return unused
 
-        if self._names.control in existing:
-            spans = await reader.bounds(self._connection, [control.statuses(self._connection)])
-            await reader.read_spans(self._connection, spans, note)
-        gone = sorted(name for name in existing if self._names.gateway_of(name) not in present)
-        if gone and not dry_run:
-            await self._topics.delete(gone)
-        return gone
+    async def _recent_gateways(self) -> set[str]:
+        """The ids of the gateways that have sent a heartbeat within the retention time."""
+        since_ms = now_ms() - max(self._lifetime.retention, MIN_SILENCE_SECONDS) * 1000
+        gateway_ids: set[str] = set()
+
+        def note_heartbeat(record: Record) -> None:
+            if record.timestamp >= since_ms:
+                gateway_ids.update(each.gateway_id for each in reader.messages(Control, record))
+
+        partition = control.heartbeat_partition(self._connection)
+        spans = await reader.fetch_spans(self._connection, [partition])
+        await reader.read_spans(self._connection, spans, note_heartbeat)
+        return gateway_ids

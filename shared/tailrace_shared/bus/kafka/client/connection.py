@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import structlog
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.conn import create_conn
 from aiokafka.errors import KafkaError
 
+from tailrace_shared.bus.kafka.client import compat
 from tailrace_shared.bus.kafka.client.timeout import loop_timeout
 from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.settings import KafkaSettings
@@ -21,7 +21,7 @@ from tailrace_shared.errors import StartupError, first_line
 T = TypeVar("T")
 log = structlog.get_logger()
 
-LARGEST_RECORD_BYTES = 1 << 30  # the producer's limit is left to each topic
+MAX_RECORD_BYTES = 1 << 30  # so high that each topic's own limit is the one that applies
 PROBE_SECONDS = 2
 CLOSE_SECONDS = 2
 RETRY_SECONDS = 0.25
@@ -31,39 +31,44 @@ class TopicError(Exception):
     """A topic cannot be used for now. The message says why."""
 
 
-TRANSIENT = (KafkaError, OSError, TopicError)  # OSError covers timeouts
+# The errors that may go away on a retry. OSError includes timeouts.
+TRANSIENT = (KafkaError, OSError, TopicError)
 
 
 class Connection:
+    """One service's way to Kafka. It holds no socket: each client that it makes has its own."""
+
     def __init__(self, settings: KafkaSettings) -> None:
         if not settings.kafka:
             raise StartupError("name the brokers with --kafka HOST:PORT")
-        self.settings, self.names = settings, TopicNames(settings.topic_prefix)
-        self.problem: str | None = None  # the last failure's cause
-        self.dead_letters = 0
-        self.losses = 0
-        self.brokers = settings.brokers  # and those that the cluster names, once it has answered
+        self.settings = settings
+        self.names = TopicNames(settings.topic_prefix)
+        self.problem: str | None = None  # the cause of the last failure, until Kafka works again
+        self.dead_letters = 0  # how many this service has written
+        self.losses = 0  # how often Kafka has lost records
+        self.brokers = settings.brokers  # `Topics.ensure` adds the cluster's other brokers
         self._security = security_options(settings)
-        # A request to join a group is held for up to a whole session.
+        # A broker may hold a request to join a group for a whole session timeout.
         self._timeout_ms = round(max(10, settings.kafka_session_timeout + 4) * 1000)
-        # It logs every retry, without the cause; `report` says the cause once.
+        # aiokafka logs every retry without its cause. `report` logs the cause, once.
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
     def consumer(self, **options: Any) -> contextlib.AbstractAsyncContextManager[Any]:
-        safe = {"enable_auto_commit": False, "auto_offset_reset": "earliest"}
-        return started(AIOKafkaConsumer(**self._options(), **safe | options))
+        # aiokafka's own defaults for these two would lose requests.
+        defaults = {"enable_auto_commit": False, "auto_offset_reset": "earliest"}
+        return started(AIOKafkaConsumer(**self._options(), **(defaults | options)))
 
     def producer(self, *, idempotent: bool) -> Any:
         return AIOKafkaProducer(
             **self._options(),
             acks="all",
             enable_idempotence=idempotent,
-            max_request_size=LARGEST_RECORD_BYTES,
+            max_request_size=MAX_RECORD_BYTES,
         )
 
     @contextlib.asynccontextmanager
     async def admin(self) -> AsyncIterator[Any]:
-        """Short-lived, as it never refreshes its list of brokers."""
+        """An admin client never refreshes its list of brokers, so make a new one after an error."""
         client = AIOKafkaAdminClient(**self._options())
         try:
             await client.start()
@@ -72,6 +77,7 @@ class Connection:
             await client.close()
 
     async def keep_trying(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `action` until it raises no transient error, and report each one."""
         while True:
             try:
                 return await action()
@@ -80,11 +86,13 @@ class Connection:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def explain(self, error: BaseException) -> str:
+        """The cause of an error, in words for an operator."""
         if isinstance(error, TopicError):
             return str(error)
         return await self.diagnose() or f"Kafka failed: {first_line(error)}"
 
     async def report(self, error: BaseException) -> str:
+        """Return the cause of an error, and log it unless it is the same as the last one."""
         problem = await self.explain(error)
         if problem != self.problem:
             log.warning("trouble with Kafka", cause=problem)
@@ -95,23 +103,23 @@ class Connection:
         self.losses += 1
         log.error("Kafka lost records", topic=topic, cause=cause, **details)
 
-    def recovered(self) -> None:
+    def report_recovery(self) -> None:
         if self.problem:
             log.info("Kafka works again")
         self.problem = None
 
     async def diagnose(self) -> str | None:
-        """Why no broker lets us in, or None if one does."""
+        """Why no broker accepts a connection, or None if one does."""
         causes = await asyncio.gather(*map(self._probe, self.brokers))
-        return (
-            f"Kafka at {self.settings.kafka} is unreachable: {causes[0]}" if all(causes) else None
-        )
+        if all(causes):
+            return f"Kafka at {self.settings.kafka} is unreachable: {causes[0]}"
+        return None
 
     async def _probe(self, address: str) -> str | None:
         host, _, port = address.rpartition(":")
         try:
             async with loop_timeout(PROBE_SECONDS):
-                connection = await create_conn(host.strip("[]"), int(port), **self._security)
+                await compat.try_to_connect(host.strip("[]"), int(port), self._security)
         except TimeoutError:
             return f"no answer in {PROBE_SECONDS} s"
         except ConnectionRefusedError:
@@ -120,7 +128,6 @@ class Connection:
             return f"{first_line(error)} (check the TLS and SASL flags)"
         except (OSError, ValueError) as error:
             return first_line(error)
-        connection.close()
         return None
 
     def _options(self) -> dict[str, Any]:
@@ -166,12 +173,13 @@ async def started(client: Any) -> AsyncIterator[Any]:
 
 
 async def stop(client: Any) -> None:
-    """`stop()` waits for ever for a broker that is gone, and can leak a cancellation of its own."""
-    polite = asyncio.ensure_future(client.stop())
-    await asyncio.wait([polite], timeout=CLOSE_SECONDS)
-    if polite.done() and not polite.cancelled() and not polite.exception():
+    """Stop a consumer or a producer, by force if it does not stop by itself.
+
+    Its own `stop` waits forever for a broker that is gone, and can raise a stray CancelledError.
+    """
+    stopping = asyncio.ensure_future(client.stop())
+    await asyncio.wait([stopping], timeout=CLOSE_SECONDS)
+    if stopping.done() and not stopping.cancelled() and not stopping.exception():
         return
-    polite.cancel()
-    parts = (getattr(client, name, None) for name in ("_sender", "_fetcher", "_client", "client"))
-    for part in filter(None, parts):
-        await asyncio.gather(part.close(), return_exceptions=True)
+    stopping.cancel()
+    await compat.force_close(client)

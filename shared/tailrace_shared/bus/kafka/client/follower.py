@@ -1,4 +1,4 @@
-"""Reads partitions for ever, through outages and through the deletion of their topics."""
+"""Reads partitions without end, through outages and through the deletion of their topics."""
 
 import asyncio
 from collections import Counter
@@ -14,6 +14,8 @@ from tailrace_shared.bus.kafka.records import Partition, Record
 
 
 class Follower:
+    """Passes each record to `accept`, starting at `offsets`. A recreated topic is read from 0."""
+
     def __init__(
         self,
         connection: Connection,
@@ -21,8 +23,8 @@ class Follower:
         offsets: dict[Partition, int],
         accept: Callable[[Record], None],
     ) -> None:
-        self.offsets = offsets  # always the next one of each partition
-        self.gaps = Counter[str]()  # by topic; goes up whenever records may have been missed
+        self.offsets = offsets  # the next offset to read in each partition
+        self.gaps = Counter[str]()  # for each topic, how often records may have been missed
         self._connection = connection
         self._watch = watch
         self._accept = accept
@@ -35,23 +37,29 @@ class Follower:
     async def run(self) -> None:
         while True:
             await self._read_until_a_change()
-            for topic in self._deleted():
+            for topic in self._newly_deleted_topics():
                 self._deletions[topic] = self._watch.deletions[topic]
                 self.gaps[topic] += 1
-                self.offsets.update((each, 0) for each in self.offsets if each.topic == topic)
+                for partition in self.offsets:
+                    if partition.topic == topic:
+                        self.offsets[partition] = 0
 
-    def _existing(self) -> list[Partition]:
+    def _existing_partitions(self) -> list[Partition]:
         return list(filter(self.exists, self.offsets))
 
-    def _deleted(self) -> list[str]:
+    def _newly_deleted_topics(self) -> list[str]:
         deletions = self._watch.deletions
         return [topic for topic, count in self._deletions.items() if deletions[topic] != count]
 
     async def _read_until_a_change(self) -> None:
-        existing = self._existing()
+        existing = self._existing_partitions()
+
+        def has_changed() -> bool:
+            return bool(self._newly_deleted_topics()) or self._existing_partitions() != existing
+
         async with asyncio.TaskGroup() as tasks:
             reading = tasks.create_task(self._connection.keep_trying(lambda: self._read(existing)))
-            await self._watch.until(lambda: bool(self._deleted()) or self._existing() != existing)
+            await self._watch.until(has_changed)
             reading.cancel()
 
     async def _read(self, partitions: list[Partition]) -> None:
@@ -63,17 +71,17 @@ class Follower:
                 try:
                     records = await reader.poll(consumer)
                 except OffsetOutOfRangeError as error:
-                    [place] = error.args[0]
-                    partition = Partition(*place)
+                    [out_of_range] = error.args[0]
+                    partition = Partition(*out_of_range)
                     spans = await reader.spans_of(consumer, [partition])
-                    self._skip(partition, spans[partition].start)
+                    self._skip_to(partition, spans[partition].start)
                     consumer.seek(TopicPartition(*partition), self.offsets[partition])
                     continue
                 for record in records:
                     self.offsets[Partition(record.topic, record.partition)] = record.offset + 1
                     self._accept(record)
 
-    def _skip(self, partition: Partition, start: int) -> None:
+    def _skip_to(self, partition: Partition, start: int) -> None:
         lost = start - self.offsets[partition]
         if lost > 0:
             cause = "records were deleted before they were read"

@@ -1,4 +1,4 @@
-"""Reads partitions without a consumer group."""
+"""Reads partitions without a consumer group. A span is a range of offsets in one partition."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -19,6 +19,7 @@ POLL_MS = 500
 async def reading(
     connection: Connection, offsets: Mapping[Partition, int], **options: Any
 ) -> AsyncIterator[Any]:
+    """A new consumer of these partitions, which starts at these offsets."""
     async with connection.consumer(**options) as consumer:
         consumer.assign([TopicPartition(*partition) for partition in offsets])
         for partition, offset in offsets.items():
@@ -27,7 +28,7 @@ async def reading(
 
 
 async def poll(consumer: Any) -> list[Record]:
-    """Everything that was fetched: a buffer left unread would stall its broker's other fetches."""
+    """Take every fetched record, since one left unread would stall all fetches from its broker."""
     fetched = await consumer.getmany(timeout_ms=POLL_MS)
     return [record for records in fetched.values() for record in records]
 
@@ -40,7 +41,10 @@ async def spans_of(consumer: Any, partitions: Iterable[Partition]) -> dict[Parti
     return {Partition(*each): range(starts[each], ends[each]) for each in wanted}
 
 
-async def bounds(connection: Connection, partitions: Iterable[Partition]) -> dict[Partition, range]:
+async def fetch_spans(
+    connection: Connection, partitions: Iterable[Partition]
+) -> dict[Partition, range]:
+    """`spans_of` with a new consumer, so that it does not wait behind a long poll."""
     async with connection.consumer() as consumer:
         return await spans_of(consumer, partitions)
 
@@ -48,23 +52,23 @@ async def bounds(connection: Connection, partitions: Iterable[Partition]) -> dic
 async def read_spans(
     connection: Connection, spans: Mapping[Partition, range], accept: Callable[[Record], None]
 ) -> None:
-    """A span whose start has expired is read from the first record that is left."""
-    left = {partition: span for partition, span in spans.items() if span}
-    if not left:
+    """Pass the spans' records to `accept`. Records that have expired are skipped."""
+    unfinished = {partition: span for partition, span in spans.items() if span}
+    if not unfinished:
         return
-    starts = {partition: span.start for partition, span in left.items()}
+    starts = {partition: span.start for partition, span in unfinished.items()}
     async with reading(connection, starts, fetch_max_wait_ms=10) as consumer:
-        while left:
+        while unfinished:
             for record in await poll(consumer):
                 partition = Partition(record.topic, record.partition)
-                if span := left.get(partition):
+                if partition in unfinished:
                     accept(record)
-                    if record.offset >= span.stop - 1:
-                        del left[partition]
+                    if record.offset >= unfinished[partition].stop - 1:
+                        del unfinished[partition]
 
 
 def messages(kind: type[Versioned], record: Record) -> Iterator[Versioned]:
-    """The record's message, or a warning and nothing."""
+    """Yield the record's one message. If it is malformed, log a warning and yield nothing."""
     try:
         yield parse(kind, record.value)
     except MalformedError as error:

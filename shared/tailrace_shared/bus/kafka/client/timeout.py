@@ -1,4 +1,4 @@
-"""A timeout that blames Kafka only for time in which this process could have heard from it."""
+"""A timeout that counts only the time in which this process could have heard from Kafka."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,17 @@ TICK_SECONDS = 0.1
 
 @contextlib.asynccontextmanager
 async def loop_timeout(seconds: float) -> AsyncIterator[None]:
-    """A burst of requests can hold the event loop for seconds. That counts as one tick."""
+    """Like `asyncio.timeout`, but a stall of the event loop counts as one tick, however long.
+
+    A burst of requests can block the loop for seconds, which must not look like an outage.
+    """
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
-    def tick(left: float) -> None:
+    def tick(seconds_left: float) -> None:
         nonlocal timer
-        if left > 0:
-            timer = loop.call_later(TICK_SECONDS, tick, left - TICK_SECONDS)
+        if seconds_left > 0:
+            timer = loop.call_later(TICK_SECONDS, tick, seconds_left - TICK_SECONDS)
         else:
             timeout.reschedule(0)
 

@@ -10,10 +10,10 @@ from aiokafka import errors
 from aiokafka.admin import NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from tailrace_shared.bus.kafka.client import metadata
+from tailrace_shared.bus.kafka.client import compat
 from tailrace_shared.bus.kafka.client.connection import Connection, TopicError
-from tailrace_shared.bus.kafka.client.metadata import TopicInfo
 from tailrace_shared.bus.kafka.names import SHARED
+from tailrace_shared.bus.kafka.records import TopicInfo
 from tailrace_shared.settings import LifetimeSettings
 
 log = structlog.get_logger()
@@ -21,76 +21,86 @@ log = structlog.get_logger()
 CONTROL_PARTITIONS = 2
 SHARED_REPLY_PARTITIONS = 4
 PIPELINE_PARTITIONS = 8
-SHORTEST_SEGMENT_MS = 60_000
-ABSENT = (errors.UnknownTopicOrPartitionError, errors.InvalidTopicError)
+MIN_SEGMENT_MS = 60_000
+DEFAULT_REPLICAS = 3
+CREATION_TIMEOUT_SECONDS = 30
+CREATION_POLL_SECONDS = 0.02
+NO_SUCH_TOPIC = (errors.UnknownTopicOrPartitionError, errors.InvalidTopicError)
 
 
 @dataclass(frozen=True)
 class TopicSpec:
     name: str
     partitions: int
-    transient: bool = True  # kept for a request's lifetime; others as long as the broker likes
+    # Whether records are kept only for a request's lifetime, and not for the broker's default time.
+    short_retention: bool = True
 
 
 class Topics:
+    """The `for_` methods say which topics a purpose needs. The other methods talk to Kafka."""
+
     def __init__(self, connection: Connection, lifetime: LifetimeSettings) -> None:
-        self._connection, self._names = connection, connection.names
+        self._connection = connection
+        self._names = connection.names
         self._retention_ms = round(lifetime.retention * 1000)
-        self._replicas = 0
+        self._control_replicas = 0  # of the control topic, once it has been seen
 
     def for_models(self, model_keys: Iterable[str]) -> list[TopicSpec]:
-        names, partitions = self._names, self._connection.settings.request_partitions
-        queues = [names.requests(key, jobs=jobs) for key in model_keys for jobs in (False, True)]
-        return [
-            TopicSpec(names.control, CONTROL_PARTITIONS),
-            TopicSpec(names.dead_letters, 1, transient=False),
-            *(TopicSpec(name, partitions) for name in queues),
+        partitions = self._connection.settings.request_partitions
+        specs = [
+            TopicSpec(self._names.control, CONTROL_PARTITIONS),
+            TopicSpec(self._names.dead_letters, partitions=1, short_retention=False),
         ]
+        for key in model_keys:
+            specs.append(TopicSpec(self._names.requests(key), partitions))
+            specs.append(TopicSpec(self._names.requests(key, jobs=True), partitions))
+        return specs
 
-    def for_replies(self, gateway_id: str, leases: Iterable[int | str]) -> list[TopicSpec]:
+    def for_replies(self, gateway_id: str, suffixes: Iterable[int | str]) -> list[TopicSpec]:
         return [
             TopicSpec(
-                self._names.replies(gateway_id, lease),
-                SHARED_REPLY_PARTITIONS if lease == SHARED else 1,
+                self._names.replies(gateway_id, suffix),
+                SHARED_REPLY_PARTITIONS if suffix == SHARED else 1,
             )
-            for lease in leases
+            for suffix in suffixes
         ]
 
     def for_pipelines(self, jobs_topic: str) -> list[TopicSpec]:
         names = jobs_topic, self._names.results
-        return [TopicSpec(name, PIPELINE_PARTITIONS, transient=False) for name in names]
+        return [TopicSpec(name, PIPELINE_PARTITIONS, short_retention=False) for name in names]
 
     def for_waiting(self, jobs_topic: str, model_name: str) -> TopicSpec:
         name = self._names.waiting(jobs_topic, model_name)
-        return TopicSpec(name, PIPELINE_PARTITIONS, transient=False)
+        return TopicSpec(name, PIPELINE_PARTITIONS, short_retention=False)
 
     async def describe(self, names: Collection[str] | None = None) -> dict[str, TopicInfo]:
-        """Those of `names` that exist, or every topic."""
+        """Those of the named topics that exist, or every topic if `names` is None."""
         async with self._connection.admin() as admin:
-            return await describe(admin, names)
+            return await compat.describe_topics(admin, names)
 
     async def ensure(self, specs: Collection[TopicSpec]) -> dict[str, TopicInfo]:
-        """Looks first, so that a service with no right to create topics can use existing ones."""
+        """Create the topics that are missing, and describe them all.
+
+        It looks before it creates, so a service that may not create topics can use existing ones.
+        """
         names = {spec.name for spec in specs}
         async with self._connection.admin() as admin:
             brokers = (await admin.describe_cluster())["brokers"]
-            found = [address_of(broker) for broker in brokers]
-            self._connection.brokers = list(
-                dict.fromkeys(self._connection.settings.brokers + found)
-            )
-            existing = await describe(admin, {*names, self._names.control})
-            if control := existing.get(self._names.control):
-                self._replicas = control.replicas
-            if missing := [spec for spec in specs if spec.name not in existing]:
-                # A cluster with a broker down must not get topics with fewer replicas.
-                await self._create(admin, missing, self._replicas or min(3, len(brokers)))
-                async with asyncio.timeout(30):
-                    while not names <= (existing := await describe(admin, names)).keys():  # noqa: ASYNC110
-                        await asyncio.sleep(0.02)
-        return existing
+            addresses = self._connection.settings.brokers + [address_of(each) for each in brokers]
+            self._connection.brokers = list(dict.fromkeys(addresses))
+            existing = await compat.describe_topics(admin, {*names, self._names.control})
+            if self._names.control in existing:
+                self._control_replicas = existing[self._names.control].replicas
+            missing = [spec for spec in specs if spec.name not in existing]
+            if not missing:
+                return existing
+            # Copy the control topic, so that a broker that is down does not lower the replicas.
+            replicas = self._control_replicas or min(DEFAULT_REPLICAS, len(brokers))
+            await self._create(admin, missing, replicas)
+            return await wait_for_topics(admin, names)
 
     async def grow_control(self) -> None:
-        """A broker that creates topics by itself gives it one partition, and it needs two."""
+        """Give the control topic its two partitions. A broker that auto-creates it makes one."""
         name = self._names.control
         async with self._connection.admin() as admin:
             try:
@@ -106,16 +116,18 @@ class Topics:
         async with self._connection.admin() as admin:
             response = await admin.delete_topics(names)
         for name, code in response.topic_error_codes:
-            if code and errors.for_code(code) not in ABSENT:
+            if code and errors.for_code(code) not in NO_SUCH_TOPIC:
                 raise TopicError(f"cannot delete {name}: {errors.for_code(code).message}")
 
     async def max_message_bytes(self, name: str) -> int | None:
-        """None if this service may not read the topic's settings."""
-        return (await self._read_setting([name], "max.message.bytes")).get(name)
+        """The topic's limit on a record's size, or None if this service may not read it."""
+        limits = await self._read_setting([name], "max.message.bytes")
+        return limits.get(name)
 
     async def warn_of_short_retention(self, specs: Iterable[TopicSpec]) -> None:
-        names = [spec.name for spec in specs if spec.transient]
-        for topic, retention_ms in (await self._read_setting(names, "retention.ms")).items():
+        names = [spec.name for spec in specs if spec.short_retention]
+        retentions = await self._read_setting(names, "retention.ms")
+        for topic, retention_ms in retentions.items():
             if 0 <= retention_ms < self._retention_ms:
                 log.warning(
                     "a topic is kept for less than --max-request-time plus --resume-window",
@@ -128,24 +140,30 @@ class Topics:
         resources = [ConfigResource(ConfigResourceType.TOPIC, name, {key: None}) for name in names]
         async with self._connection.admin() as admin:
             [response] = await admin.describe_configs(resources)
-        return {topic: int(entries[0][1]) for *_, topic, entries in response.resources if entries}
+        values = {}
+        for *_, topic, entries in response.resources:
+            if entries:
+                _, value, *_ = entries[0]
+                values[topic] = int(value)
+        return values
 
     async def _create(self, admin: Any, specs: list[TopicSpec], replicas: int) -> None:
         replicas = self._connection.settings.replication_factor or replicas
         common = {
-            "max.message.bytes": self._connection.settings.kafka_max_message_bytes,
-            "min.insync.replicas": 2 if replicas >= 3 else 1,
+            "max.message.bytes": str(self._connection.settings.kafka_max_message_bytes),
+            "min.insync.replicas": "2" if replicas >= 3 else "1",
         }
-        # Only closed segments are deleted, and these hold users' text.
-        brief = {
-            "retention.ms": self._retention_ms,
-            "segment.ms": max(SHORTEST_SEGMENT_MS, self._retention_ms // 4),
+        # Kafka deletes only closed segments. These hold users' text, so they are closed early.
+        short_retention = {
+            "retention.ms": str(self._retention_ms),
+            "segment.ms": str(max(MIN_SEGMENT_MS, self._retention_ms // 4)),
         }
         topics = []
         for spec in specs:
-            config = {k: str(v) for k, v in (common | brief if spec.transient else common).items()}
+            config = (common | short_retention) if spec.short_retention else common
             topics.append(NewTopic(spec.name, spec.partitions, replicas, topic_configs=config))
-        for name, code, message in (await admin.create_topics(topics)).topic_errors:
+        response = await admin.create_topics(topics)
+        for name, code, message in response.topic_errors:
             if code and code != errors.TopicAlreadyExistsError.errno:
                 raise TopicError(
                     f"cannot create the topic {name} ({message or errors.for_code(code).message}); "
@@ -153,8 +171,14 @@ class Topics:
                 )
 
 
-async def describe(admin: Any, names: Collection[str] | None) -> dict[str, TopicInfo]:
-    return await metadata.describe(admin._send_request, names)
+async def wait_for_topics(admin: Any, names: set[str]) -> dict[str, TopicInfo]:
+    """Describe new topics. They reach the brokers' metadata a moment after they are created."""
+    async with asyncio.timeout(CREATION_TIMEOUT_SECONDS):
+        while True:
+            existing = await compat.describe_topics(admin, names)
+            if names <= existing.keys():
+                return existing
+            await asyncio.sleep(CREATION_POLL_SECONDS)
 
 
 def address_of(broker: dict[str, Any]) -> str:

@@ -1,14 +1,14 @@
-"""Writes records, and tells a passing failure from a refusal."""
+"""Writes records, and tells a failure that may pass from a refusal that will not."""
 
 import asyncio
-import itertools
 from typing import Any
 
 import structlog
 from aiokafka import errors
 
+from tailrace_shared.bus.kafka.client import compat
 from tailrace_shared.bus.kafka.client.connection import Connection, stop
-from tailrace_shared.bus.kafka.client.topics import ABSENT
+from tailrace_shared.bus.kafka.client.topics import NO_SUCH_TOPIC
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.records import (
     VERSION_HEADER,
@@ -24,16 +24,14 @@ log = structlog.get_logger()
 OVERSIZE = errors.MessageSizeTooLargeError, errors.RecordListTooLargeError
 REFUSALS = (
     errors.TopicAuthorizationFailedError,
-    errors.CorruptRecordException,  # as for a record with no key on a compacted topic
+    errors.CorruptRecordException,  # for example, a record with no key on a compacted topic
 )
 EXCERPT_BYTES = 32 << 10
-REFUSAL_SECONDS = 1
-
-Form = tuple[bytes, bytes | None, Headers]  # a record's value, key and headers
+REFUSAL_RETRY_SECONDS = 1
 
 
 class Writer:
-    """Connects when it is first used. Without idempotence, a record may be stored twice."""
+    """A producer that connects on first use. Unless it is idempotent, it may store repeats."""
 
     def __init__(
         self, connection: Connection, watch: TopicWatch, *, idempotent: bool = False
@@ -57,7 +55,8 @@ class Writer:
         return self._producer
 
     async def aclose(self) -> None:
-        producer, self._producer = self._producer, None
+        producer = self._producer
+        self._producer = None
         if producer:
             await stop(producer)
 
@@ -69,16 +68,16 @@ class Writer:
         key: bytes | None = None,
         headers: Headers = (),
     ) -> "asyncio.Future[Any]":
-        """One attempt. The future gives the record's place once every replica in sync has it."""
+        """Send a record once. The future gives its position when all in-sync replicas have it."""
         producer = self._producer or await self.connect()
-        if self._watch.is_missing(topic):  # a send to it would slow those to other topics
+        if self._watch.is_missing(topic):  # sending now would slow the sends to other topics
             await self._watch.until(lambda: not self._watch.is_missing(topic))
         if partition is not None and partition not in await producer.partitions_for(topic):
-            await producer.client.force_metadata_update()  # the topic may have grown
+            await compat.refresh_metadata(producer)  # the topic may have grown
             if partition not in await producer.partitions_for(topic):
                 raise RefusedError(f"the topic {topic} has no partition {partition}")
         stored: asyncio.Future[Any] = await producer.send(
-            topic, value, key, partition, headers=list(headers)
+            topic, value=value, key=key, partition=partition, headers=list(headers)
         )
         return stored
 
@@ -90,20 +89,22 @@ class Writer:
         key: bytes | None = None,
         headers: Headers = (),
     ) -> int:
-        """Return the record's offset, after as many attempts as it takes, or raise RefusedError.
+        """Send a record until it is stored, and return its offset, or raise RefusedError.
 
-        One of the service's own topics can refuse it only for its size: the rest can be mended.
+        For a topic that this service keeps, only OversizeError is raised. After any other refusal
+        the service turns unready, and this call waits for an operator to fix the topic.
         """
 
         async def attempt() -> int:
             try:
                 stored = await self.enqueue(topic, partition, value, key, headers)
-                return int((await stored).offset)
+                position = await stored
+                return int(position.offset)
             except OVERSIZE as error:
                 raise OversizeError(f"it is larger than the topic {topic} allows") from error
             except REFUSALS as error:
                 raise RefusedError(f"the topic {topic} refused it: {first_line(error)}") from error
-            except ABSENT as error:
+            except NO_SUCH_TOPIC as error:
                 # An unreachable broker gives the same error.
                 if not await self._watch.topics.describe([topic]):
                     raise RefusedError(f"the topic {topic} does not exist") from error
@@ -115,30 +116,37 @@ class Writer:
             except RefusedError as error:
                 if isinstance(error, OversizeError) or not self._watch.keeps(topic):
                     raise
-                await self._wait_out(topic, error)
+                await self._report_refusal_and_wait(topic, error)
 
     async def dead_letter(self, record: Record, reason: str) -> None:
-        """The record as it was, with headers that say why. If it is too large, its beginning.
+        """Copy a record to the dead letters, with headers that give the reason and the source.
 
-        Returns only once it is stored, since the record is closed after that.
+        If the record is too large, only its beginning is copied. The call returns only once the
+        copy is stored, so the caller can then close the original.
         """
         source = f"{record.topic}:{record.partition}:{record.offset}"
         log.warning("dead letter", source=source, reason=reason)
         topic = self._connection.names.dead_letters
-        ours = [VERSION_HEADER, ("reason", reason.encode()), ("source", source.encode())]
+        added = [VERSION_HEADER, ("reason", reason.encode()), ("source", source.encode())]
         value = record.value or b""
-        whole: Form = value, record.key, [*record.headers, *ours]
-        excerpt: Form = value[:EXCERPT_BYTES], None, [*ours, ("truncated", b"true")]
-        for form in itertools.cycle([whole, excerpt]):
+
+        async def store_whole_or_excerpt() -> None:
             try:
-                await self.append(topic, 0, *form)
+                headers = [*record.headers, *added]
+                await self.append(topic, 0, value, key=record.key, headers=headers)
+            except OversizeError:
+                headers = [*added, ("truncated", b"true")]
+                await self.append(topic, 0, value[:EXCERPT_BYTES], headers=headers)
+
+        while True:
+            try:
+                await store_whole_or_excerpt()
             except OversizeError as error:
-                if form is excerpt:
-                    await self._wait_out(topic, error)
+                await self._report_refusal_and_wait(topic, error)
             else:
                 self._connection.dead_letters += 1
                 return
 
-    async def _wait_out(self, topic: str, error: RefusedError) -> None:
+    async def _report_refusal_and_wait(self, topic: str, error: RefusedError) -> None:
         self._watch.note_refusal(topic, f"a record cannot be stored: {error}")
-        await asyncio.sleep(REFUSAL_SECONDS)
+        await asyncio.sleep(REFUSAL_RETRY_SECONDS)

@@ -18,7 +18,7 @@ from tailrace_shared.bus.kafka.gateway import replay
 from tailrace_shared.bus.kafka.gateway.calls import OpenCalls
 from tailrace_shared.bus.kafka.gateway.reply_pool import ReplyPool
 from tailrace_shared.bus.kafka.records import Partition, Record, RefusedError
-from tailrace_shared.bus.kafka.routing import STALE_BEATS, Router
+from tailrace_shared.bus.kafka.routing import HEARTBEATS_UNTIL_DEAD, Router
 from tailrace_shared.errors import ExpiredStreamError, TooLargeError, UnavailableError
 from tailrace_shared.events import now_ms
 from tailrace_shared.settings import LifetimeSettings
@@ -32,14 +32,17 @@ from tailrace_shared.v1.events_pb2 import (
     Request,
 )
 
-ANSWER_SECONDS = 5
-FLUSH_SECONDS = 1
-REASON_LENGTH = 200
-LARGE_RECORD_BYTES = 256 << 10  # a refusal costs other calls their producer, so these are checked
-FRAMING_BYTES = 1 << 10  # that Kafka adds to a record, and an engine to a request that it hands on
+BROKER_TIMEOUT_SECONDS = 5
+FLUSH_TIMEOUT_SECONDS = 1
+MAX_REASON_CHARACTERS = 200
+# A larger request is checked against its topic's limit first: a refusal can fail other calls too.
+LARGE_RECORD_BYTES = 256 << 10
+FRAMING_BYTES = 1 << 10  # room for what Kafka adds to a record, and a handover to a request
 
 
 class KafkaGatewayBus:
+    """Implements `GatewayBus`. It refuses every call until `run` has connected."""
+
     def __init__(
         self,
         connection: Connection,
@@ -49,7 +52,8 @@ class KafkaGatewayBus:
         pool_size: int,
     ) -> None:
         self._topics = Topics(connection, lifetime)
-        self.watch = watch = TopicWatch(connection, self._topics)
+        watch = TopicWatch(connection, self._topics)
+        self.watch = watch
         self.replies = ReplyPool(connection, watch, gateway_id, pool_size, self._on_events)
         self._connection = connection
         self._lifetime = lifetime
@@ -57,14 +61,15 @@ class KafkaGatewayBus:
         self._specs = self._topics.for_models(model_keys)
         self._router = Router()
         self._calls = OpenCalls(connection, watch, self.replies)
-        # A request stored twice would run twice.
-        self._requests = Writer(connection, watch, idempotent=True)
-        self._control = Writer(connection, watch)
-        self._cancels = control.CancelSender(connection, self._control)
-        self._announcer = control.Announcer(
-            connection, self._control, lambda: Control(gateway_id=gateway_id)
+        # It is idempotent because a request that is stored twice would run twice.
+        self._request_writer = Writer(connection, watch, idempotent=True)
+        self._control_writer = Writer(connection, watch)
+        self._cancels = control.CancelSender(connection, self._control_writer)
+        self._heartbeats = control.HeartbeatSender(
+            connection, self._control_writer, lambda: Control(gateway_id=gateway_id)
         )
-        self._echoed: int | None = None  # how many signs had been sent when one last came back
+        # How many heartbeats this gateway had sent when it last read one of its own back.
+        self._last_echo: int | None = None
 
     async def run(self) -> None:
         """Connect, however long that takes, and stay connected until cancelled."""
@@ -74,43 +79,35 @@ class KafkaGatewayBus:
                 self._tasks.create_task(self.watch.run())
                 spans = await connection.keep_trying(self._connect)
                 ends = {partition: span.stop for partition, span in spans.items()}
-                statuses = Follower(connection, self.watch, ends, self._on_status)
-                for part in statuses, self.replies, self._calls, self._cancels:
+                follower = Follower(connection, self.watch, ends, self._on_heartbeat)
+                for part in follower, self.replies, self._calls, self._cancels:
                     self._tasks.create_task(part.run())
                 try:
-                    await self._announcer.run()
+                    await self._heartbeats.run()
                 finally:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._cancels.flush(), FLUSH_SECONDS)
+                        await asyncio.wait_for(self._cancels.flush(), FLUSH_TIMEOUT_SECONDS)
         finally:
-            await asyncio.gather(self._requests.aclose(), self._control.aclose())
+            await asyncio.gather(self._request_writer.aclose(), self._control_writer.aclose())
 
     def engines(self, model_key: str) -> Sequence[EngineStatus]:
-        self._check_link()
-        names = self._connection.names
-        queues = names.requests(model_key), names.requests(model_key, jobs=True)
-        if problem := self.watch.problem([*queues, self.replies.shared_topic]):
-            raise UnavailableError(problem)
-        if engines := self._router.live(model_key):
-            return [engine.status for engine in engines]
-        others = ", ".join(sorted({engine.status.card.key for engine in self._router.live()}))
-        hint = f" (engines serve {others}; the name, config and tokenizer must match)"
-        raise UnavailableError(f"no engine is serving {model_key}{hint if others else ''}")
+        self._check_available(model_key)
+        return [engine.status for engine in self._router.live(model_key)]
 
     async def submit(self, model_key: str, requests: Sequence[Request], sink: Sink) -> Position:
-        self.engines(model_key)
+        self._check_available(model_key)
         topic = self._connection.names.requests(model_key, jobs=requests[0].is_job)
         call = self._calls.add(topic, requests, sink)
         try:
-            async with loop_timeout(ANSWER_SECONDS):
+            async with loop_timeout(BROKER_TIMEOUT_SECONDS):
                 await self._check_size(topic, requests)
-                await self._calls.address(call)
+                await self._calls.assign_reply_topic(call)
         except TRANSIENT as error:
-            self.engines(model_key)
+            self._check_available(model_key)  # which may know a more exact cause
             raise UnavailableError(await self._connection.report(error)) from error
         records = await self._send(topic, self._route(model_key, topic, requests))
         for record in records:
-            call.offsets.setdefault(record.partition, record.offset)
+            call.first_offsets.setdefault(record.partition, record.offset)
         return Position(topic=topic, partition=records[0].partition, offset=records[0].offset)
 
     def cancel(self, request: Request, reason: str) -> None:
@@ -118,7 +115,7 @@ class KafkaGatewayBus:
             Cancel(
                 request_id=request.id,
                 deadline_ms=request.deadline_ms,
-                reason=reason[:REASON_LENGTH],
+                reason=reason[:MAX_REASON_CHARACTERS],
             )
         )
 
@@ -127,13 +124,13 @@ class KafkaGatewayBus:
             self._router.release(requests)
 
     async def lookup(self, position: Position) -> Request:
-        self._check_link()
+        self._check_connected()
         try:
-            async with loop_timeout(ANSWER_SECONDS):
+            async with loop_timeout(BROKER_TIMEOUT_SECONDS):
                 request = await replay.lookup(self._connection, position)
         except TRANSIENT as error:
             raise UnavailableError(await self._connection.report(error)) from error
-        # Kafka deletes whole segments, some time after it may.
+        # Kafka keeps records for longer than their retention, so their presence is not enough.
         if now_ms() > request.deadline_ms + self._lifetime.resume_window * 1000:
             raise ExpiredStreamError
         return request
@@ -142,11 +139,14 @@ class KafkaGatewayBus:
         return replay.replay(self._connection, self.watch, request)
 
     async def _connect(self) -> dict[Partition, range]:
+        """Create the topics, and return the offsets that the partition of heartbeats holds."""
         await self.watch.keep(self._specs)
         await self._topics.warn_of_short_retention(self._specs)
-        await self._announcer.announce()  # before it has reply topics, or `prune` might take them
-        await self._requests.connect()
-        return await reader.bounds(self._connection, [control.statuses(self._connection)])
+        # The first heartbeat comes before the reply topics, or `topics prune` might delete them.
+        await self._heartbeats.send()
+        await self._request_writer.connect()
+        heartbeats = control.heartbeat_partition(self._connection)
+        return await reader.fetch_spans(self._connection, [heartbeats])
 
     async def _check_size(self, topic: str, requests: Sequence[Request]) -> None:
         size = max(request.ByteSize() for request in requests) + FRAMING_BYTES
@@ -161,34 +161,40 @@ class KafkaGatewayBus:
     def _route(
         self, model_key: str, topic: str, requests: Sequence[Request]
     ) -> list[tuple[int, Request]]:
-        self.engines(model_key)
-        self._router.pin(model_key, requests)
-        count = self.watch.present[topic].partitions
+        """Pair each request with the partition that it should go to."""
+        self._check_available(model_key)
+        self._router.pin_weights(model_key, requests)
+        num_partitions = self.watch.present[topic].partitions
         routes = []
-        # The samples of one prompt stay together, to compute it once.
+        # The samples of one prompt go to one engine, so that the prompt is computed once.
         for _, group in groupby(requests, key=lambda request: request.prompt):
             samples = list(group)
-            partition = self._router.partition(model_key, samples)
-            if partition is None or partition >= count:
+            partition = self._router.choose_partition(model_key, samples)
+            if partition is None or partition >= num_partitions:
                 for request in samples:
-                    if lack := self._router.lack(model_key, request):
-                        raise UnavailableError(f"no engine that is up has {lack}")
-                partition = random.randrange(count)  # in a rebalance; someone will own it soon
+                    missing = self._router.shortfall(model_key, request)
+                    if missing:
+                        raise UnavailableError(f"no engine that is up has {missing}")
+                # The group is rebalancing, and every partition will soon have an owner.
+                partition = random.randrange(num_partitions)
             routes += [(partition, request) for request in samples]
         return routes
 
     async def _send(self, topic: str, routes: list[tuple[int, Request]]) -> Sequence[Record]:
-        writer = self._requests
+        writer = self._request_writer
         try:
-            async with loop_timeout(ANSWER_SECONDS):
+            async with loop_timeout(BROKER_TIMEOUT_SECONDS):
                 stored = [
                     await writer.enqueue(topic, partition, request.SerializeToString())
                     for partition, request in routes
                 ]
-                return await asyncio.gather(*stored) if len(stored) > 1 else [await stored[0]]
+                if len(stored) == 1:  # the usual case, in which `gather` would only add delay
+                    return [await stored[0]]
+                return await asyncio.gather(*stored)
         except (*TRANSIENT, RefusedError) as error:
-            if writer is self._requests:  # one refused batch wedges an idempotent producer
-                self._requests = Writer(self._connection, self.watch, idempotent=True)
+            # After one refused batch, an idempotent producer can send nothing more.
+            if writer is self._request_writer:
+                self._request_writer = Writer(self._connection, self.watch, idempotent=True)
             self._tasks.create_task(writer.aclose())
             if isinstance(error, OVERSIZE):
                 raise TooLargeError(
@@ -196,23 +202,42 @@ class KafkaGatewayBus:
                 ) from error
             raise UnavailableError(await self._connection.report(error)) from error
 
-    def _check_link(self) -> None:
-        """Hearing its own sign of life shows that this gateway can both write and read."""
-        control_topic = self._connection.names.control
-        if problem := self._announcer.outage or self.watch.problem([control_topic]):
+    def _check_available(self, model_key: str) -> None:
+        """Raise UnavailableError unless Kafka, the model's topics and one of its engines are up."""
+        self._check_connected()
+        names = self._connection.names
+        request_topics = names.requests(model_key), names.requests(model_key, jobs=True)
+        problem = self.watch.problem([*request_topics, self.replies.shared_topic])
+        if problem:
             raise UnavailableError(problem)
-        is_deaf = self._echoed is None or self._announcer.attempts - self._echoed > STALE_BEATS
-        if is_deaf or not self.replies.ready.is_set():
+        if self._router.live(model_key):
+            return
+        message = f"no engine is serving {model_key}"
+        others = ", ".join(sorted({engine.status.card.key for engine in self._router.live()}))
+        if others:
+            message += f" (engines serve {others}; the name, config and tokenizer must match)"
+        raise UnavailableError(message)
+
+    def _check_connected(self) -> None:
+        """Raise UnavailableError unless this gateway can both write to Kafka and read from it."""
+        problem = self._heartbeats.outage or self.watch.problem([self._connection.names.control])
+        if problem:
+            raise UnavailableError(problem)
+        hears_itself = (
+            self._last_echo is not None
+            and self._heartbeats.attempts - self._last_echo <= HEARTBEATS_UNTIL_DEAD
+        )
+        if not hears_itself or not self.replies.ready.is_set():
             waiting = f"waiting for Kafka at {self._connection.settings.kafka}"
             raise UnavailableError(self._connection.problem or waiting)
 
-    def _on_status(self, record: Record) -> None:
+    def _on_heartbeat(self, record: Record) -> None:
         for message in reader.messages(Control, record):
             if message.HasField("engine"):
                 self._router.update(message.engine)
             elif message.gateway_id == self._gateway_id:
-                self._echoed = self._announcer.attempts
-                self._router.beats += 1
+                self._last_echo = self._heartbeats.attempts
+                self._router.heartbeats += 1
 
     def _on_events(self, record: Record) -> None:
         for batch in reader.messages(EventBatch, record):

@@ -18,21 +18,23 @@ from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.events import error_event
 from tailrace_shared.v1.events_pb2 import Event, Request
 
-CHECK_SECONDS = 0.5
-LONG_SECONDS = 2  # only for calls that last this long is it worth asking where their logs begin
-LAST_EPOCH = 2**64 - 1
+CHECK_INTERVAL_SECONDS = 0.5
+CHECK_TIMEOUT_SECONDS = 2
+MIN_AGE_TO_CHECK_SECONDS = 2  # most calls end sooner, and are not worth a request to the broker
+HIGHEST_EPOCH = 2**64 - 1  # no reader drops an event of this epoch as outdated
 
 
 @dataclass(slots=True, eq=False)
 class OpenCall:
     requests: Sequence[Request]
     sink: Sink
-    topic: str  # of its requests
-    deletions: int = 0  # of that topic, before they were sent
-    gaps: int = 0  # in its reply topic, by then
+    topic: str  # where its requests are stored
+    # Two counts from before the requests were sent. If either rises, records may have been lost.
+    request_topic_deletions: int = 0
+    reply_topic_gaps: int = 0
     sent_at: float = field(default_factory=time.monotonic)
-    # Once they are stored, the offset of the first request in each partition.
-    offsets: dict[int, int] = field(default_factory=dict)
+    # The offset of the call's first request in each partition. Empty until they are stored.
+    first_offsets: dict[int, int] = field(default_factory=dict)
 
 
 class OpenCalls:
@@ -41,21 +43,23 @@ class OpenCalls:
         self._watch = watch
         self._replies = replies
         self._calls: set[OpenCall] = set()
-        self._call_of: dict[bytes, OpenCall] = {}
+        self._call_by_request_id: dict[bytes, OpenCall] = {}
 
     def add(self, topic: str, requests: Sequence[Request], sink: Sink) -> OpenCall:
         call = OpenCall(requests, sink, topic)
         self._calls.add(call)
-        self._call_of.update((request.id, call) for request in requests)
+        self._call_by_request_id.update((request.id, call) for request in requests)
         return call
 
-    async def address(self, call: OpenCall) -> None:
-        """Give a call its reply topic. Waits while a topic that it needs is being made again."""
+    async def assign_reply_topic(self, call: OpenCall) -> None:
+        """Give a call its reply topic. Waits while a topic that it needs is being recreated."""
         shared = call.requests[0].is_job
         while call in self._calls:
-            if call.topic in self._watch.present and (reply := self._replies.lease(shared=shared)):
-                call.deletions = self._watch.deletions[call.topic]
-                call.gaps = self._replies.gaps(reply.topic)
+            has_topic = call.topic in self._watch.present
+            reply = self._replies.lease(shared=shared) if has_topic else None
+            if reply is not None:
+                call.request_topic_deletions = self._watch.deletions[call.topic]
+                call.reply_topic_gaps = self._replies.gaps(reply.topic)
                 for request in call.requests:
                     request.reply.CopyFrom(reply)
                 return
@@ -63,58 +67,66 @@ class OpenCalls:
         raise UnavailableError("the call ended before Kafka could take it")
 
     def remove(self, requests: Sequence[Request]) -> bool:
-        if not (call := self._call_of.get(requests[0].id)):
+        """Forget a call and free its reply topic. Return False if it was not open."""
+        call = self._call_by_request_id.get(requests[0].id)
+        if call is None:
             return False
         self._calls.remove(call)
         self._replies.release(call.requests[0].reply.topic)
         for request in call.requests:
-            del self._call_of[request.id]
+            del self._call_by_request_id[request.id]
         return True
 
     def deliver(self, event: Event) -> None:
-        if call := self._call_of.get(event.request_id):
+        call = self._call_by_request_id.get(event.request_id)
+        if call:
             call.sink(event)
 
     async def run(self) -> None:
-        await self._connection.keep_trying(self._check)
+        """Send an error event with the status 410 to each call whose records Kafka loses."""
+        await self._connection.keep_trying(self._check_forever)
 
-    async def _check(self) -> None:
+    async def _check_forever(self) -> None:
         async with self._connection.consumer() as consumer:
             while True:
-                await asyncio.sleep(CHECK_SECONDS)
-                self._fail(filter(self._lost_a_topic, self._stored()))
-                long_ago = time.monotonic() - LONG_SECONDS
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LONG_SECONDS):
-                        calls = [call for call in self._stored() if call.sent_at < long_ago]
-                        self._fail(await self._find_cut(consumer, calls))
+                await asyncio.sleep(CHECK_INTERVAL_SECONDS)
+                self._fail(call for call in self._stored() if self._topic_lost_records(call))
+                cutoff = time.monotonic() - MIN_AGE_TO_CHECK_SECONDS
+                old_calls = [call for call in self._stored() if call.sent_at < cutoff]
+                with contextlib.suppress(TimeoutError):  # the next check asks again
+                    async with asyncio.timeout(CHECK_TIMEOUT_SECONDS):
+                        self._fail(await self._find_truncated(consumer, old_calls))
 
     def _stored(self) -> list[OpenCall]:
-        return [call for call in self._calls if call.offsets]
+        return [call for call in self._calls if call.first_offsets]
 
-    async def _find_cut(self, consumer: Any, calls: list[OpenCall]) -> list[OpenCall]:
-        """The calls with a request that lies before the start of its log."""
-        places = {
+    async def _find_truncated(self, consumer: Any, calls: list[OpenCall]) -> list[OpenCall]:
+        """The calls with a request whose offset is now below the start of its partition."""
+        partitions = {
             TopicPartition(call.topic, partition)
             for call in calls
             if call.topic in self._watch.present
-            for partition in call.offsets
+            for partition in call.first_offsets
         }
-        starts = await consumer.beginning_offsets(list(places))
-        return [
-            call
-            for call in calls
-            if any(at < starts.get((call.topic, each), 0) for each, at in call.offsets.items())
-        ]
+        starts = await consumer.beginning_offsets(list(partitions))
 
-    def _lost_a_topic(self, call: OpenCall) -> bool:
+        def is_truncated(call: OpenCall) -> bool:
+            return any(
+                offset < starts.get(TopicPartition(call.topic, partition), 0)
+                for partition, offset in call.first_offsets.items()
+            )
+
+        return [call for call in calls if is_truncated(call)]
+
+    def _topic_lost_records(self, call: OpenCall) -> bool:
         gaps = self._replies.gaps(call.requests[0].reply.topic)
-        return (gaps, self._watch.deletions[call.topic]) != (call.gaps, call.deletions)
+        deletions = self._watch.deletions[call.topic]
+        return gaps != call.reply_topic_gaps or deletions != call.request_topic_deletions
 
     def _fail(self, calls: Iterable[OpenCall]) -> None:
         lost = RequestError("Kafka lost the records of this request", status=HTTPStatus.GONE)
         for call in calls:
             for request in call.requests:
                 event = error_event(request.id, lost)
-                event.epoch = LAST_EPOCH
+                event.epoch = HIGHEST_EPOCH
                 self.deliver(event)

@@ -7,9 +7,8 @@ from collections.abc import AsyncGenerator, Sequence
 from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
-from tailrace_shared.bus.kafka.client import reader
+from tailrace_shared.bus.kafka.client import compat, reader
 from tailrace_shared.bus.kafka.client.connection import RETRY_SECONDS, TRANSIENT, Connection
-from tailrace_shared.bus.kafka.client.topics import describe
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.records import Partition
 from tailrace_shared.errors import ExpiredStreamError, UnavailableError, UnknownStreamError
@@ -18,30 +17,35 @@ from tailrace_shared.v1.events_pb2 import Event, EventBatch, Position, Request
 
 
 async def lookup(connection: Connection, position: Position) -> Request:
-    """Makes only two clients, since all the streams of a dead gateway are resumed at once."""
+    """Read the request at `position`, and check that Kafka still has its events.
+
+    It makes only two clients, because all the streams of a dead gateway are resumed at once.
+    """
     if connection.names.kind(position.topic) != "requests":
         raise UnknownStreamError
     async with connection.admin() as admin, connection.consumer(fetch_max_wait_ms=10) as consumer:
 
-        async def held(place: Position) -> range:
-            """The offsets from `place` on, or ExpiredStreamError."""
-            info = (await describe(admin, [place.topic])).get(place.topic)
-            if not info or place.partition >= info.partitions:
+        async def offsets_from(start: Position) -> range:
+            """The stored offsets from `start` on. Raises ExpiredStreamError if it was deleted."""
+            topics = await compat.describe_topics(admin, [start.topic])
+            info = topics.get(start.topic)
+            if not info or start.partition >= info.partitions:
                 raise ExpiredStreamError
-            partition = Partition(place.topic, place.partition)
-            span = (await reader.spans_of(consumer, [partition]))[partition]
-            if place.offset < span.start or place.topic_id not in (b"", info.id):
+            partition = Partition(start.topic, start.partition)
+            spans = await reader.spans_of(consumer, [partition])
+            span = spans[partition]
+            if start.offset < span.start or start.topic_id not in (b"", info.id):
                 raise ExpiredStreamError
-            return range(place.offset, span.stop)
+            return range(start.offset, span.stop)
 
-        if await held(position):
+        if await offsets_from(position):
             partition = TopicPartition(position.topic, position.partition)
             consumer.assign([partition])
             consumer.seek(partition, position.offset)
             record = await consumer.getone()
             consumer.pause(partition)
             for request in reader.messages(Request, record):
-                await held(request.reply)
+                await offsets_from(request.reply)
                 return request
     raise UnknownStreamError
 
@@ -49,6 +53,7 @@ async def lookup(connection: Connection, position: Position) -> Request:
 async def replay(
     connection: Connection, watch: TopicWatch, request: Request
 ) -> AsyncGenerator[Sequence[Event], None]:
+    """`read_events`, but it raises ExpiredStreamError if the reply topic is deleted meanwhile."""
     topic = request.reply.topic
     with watch.observing(topic):
         deletions = watch.deletions[topic]
@@ -62,7 +67,10 @@ async def replay(
 async def read_events(
     connection: Connection, request: Request
 ) -> AsyncGenerator[Sequence[Event], None]:
-    """An empty batch follows each poll, so that the caller can stop a read that finds nothing."""
+    """Yield the events in the request's reply partition, from the request's own offset on.
+
+    An empty batch follows each poll, so that the caller can stop a read that finds nothing.
+    """
     partition = Partition(request.reply.topic, request.reply.partition)
     offsets = {partition: request.reply.offset}
     while True:
@@ -75,7 +83,7 @@ async def read_events(
                             yield batch.events
                     yield ()
                     if now_ms() > request.deadline_ms:
-                        spans = await reader.bounds(connection, [partition])
+                        spans = await reader.fetch_spans(connection, [partition])
                         if offsets[partition] >= spans[partition].stop:
                             return
         except OffsetOutOfRangeError:

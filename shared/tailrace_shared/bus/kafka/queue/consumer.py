@@ -1,4 +1,4 @@
-"""Runs a work queue as a member of a consumer group."""
+"""Connects a work queue to a real consumer group."""
 
 import asyncio
 import contextlib
@@ -6,10 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
-from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
-from aiokafka.protocol.commit import OffsetCommitRequest
 
-from tailrace_shared.bus.kafka.client import compat, metadata
+from tailrace_shared.bus.kafka.client import compat
 from tailrace_shared.bus.kafka.client.connection import RETRY_SECONDS, TRANSIENT, Connection
 from tailrace_shared.bus.kafka.client.reader import POLL_MS, spans_of
 from tailrace_shared.bus.kafka.client.topics import Topics
@@ -17,12 +15,13 @@ from tailrace_shared.bus.kafka.queue.offsets import Commit
 from tailrace_shared.bus.kafka.queue.work_queue import WorkQueue
 from tailrace_shared.bus.kafka.records import Partition
 
-LOOK_SECONDS = 1
-METADATA_MS = 2000  # the group's leader shares out new partitions once it hears of them
-HEARTBEAT_MS = 500  # a member hears of a rebalance only in the answer to one
-FETCH_WAIT_MS = 200  # a partition that is resumed waits for the fetch in flight
-BROKERS_RETENTION = -1
-OUTDATED = (
+CHECK_INTERVAL_SECONDS = 1
+CHECK_TIMEOUT_SECONDS = 1
+METADATA_MAX_AGE_MS = 2000  # the group's leader assigns new partitions only once it sees them
+HEARTBEAT_MS = 500  # a consumer learns of a rebalance only from the answer to a heartbeat
+FETCH_WAIT_MS = 200  # a partition that is unpaused has to wait for the fetch in flight
+# A commit fails with one of these when its generation or its topic is gone.
+OUTDATED_COMMIT = (
     errors.IllegalGenerationError,
     errors.RebalanceInProgressError,
     errors.UnknownMemberIdError,
@@ -33,163 +32,189 @@ OUTDATED = (
 async def consume(
     connection: Connection, topics: Topics, topic: str, group: str, queue: WorkQueue
 ) -> None:
-    """Feed `queue` until cancelled, then leave the group. A deleted topic is waited for."""
+    """Feed `queue` from the topic until cancelled, then leave the group.
+
+    If the topic is missing or gets deleted, this waits until it exists again.
+    """
     session_ms = round(connection.settings.kafka_session_timeout * 1000)
 
-    async def be_a_member() -> None:
-        if not (found := await topics.describe([topic])):
+    async def consume_until_deleted() -> None:
+        found = await topics.describe([topic])
+        if not found:
             await asyncio.sleep(RETRY_SECONDS)
             return
-        # The assignor keeps its state on its class.
-        assignor = type("Assignor", (StickyPartitionAssignor,), {})
+        assignor = compat.new_sticky_assignor()
         async with connection.consumer(
             group_id=group,
             partition_assignment_strategy=[assignor],
             session_timeout_ms=session_ms,
             heartbeat_interval_ms=min(HEARTBEAT_MS, session_ms // 4),
             fetch_max_wait_ms=FETCH_WAIT_MS,
-            metadata_max_age_ms=METADATA_MS,
+            metadata_max_age_ms=METADATA_MAX_AGE_MS,
             isolation_level="read_committed",
             auto_offset_reset="none",
         ) as consumer:
-            member = QueueConsumer(connection, consumer, topic, group, queue, assignor)
-            await member.run(found[topic].id)
+            await QueueConsumer(
+                connection,
+                consumer,
+                queue,
+                topic=topic,
+                topic_id=found[topic].id,
+                group=group,
+                assignor=assignor,
+            ).run()
 
     while True:
         try:
-            await connection.keep_trying(be_a_member)
+            await connection.keep_trying(consume_until_deleted)
         except UnicodeDecodeError:
-            compat.install()
+            compat.tolerate_invalid_header_names()
 
 
 class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Passes aiokafka's records and rebalances to the queue, and is the queue's `GroupConsumer`."""
+
     def __init__(
         self,
         connection: Connection,
         consumer: Any,
-        topic: str,
-        group: str,
         queue: WorkQueue,
+        *,
+        topic: str,
+        topic_id: bytes,
+        group: str,
         assignor: Any,
     ) -> None:
-        self._connection, self._consumer, self._assignor = connection, consumer, assignor
-        self._topic, self._group, self._queue = topic, group, queue
-        self._tasks: asyncio.TaskGroup | None = None
-        self._deleted = asyncio.Event()
-
-    async def run(self, topic_id: bytes) -> None:
-        """Until the topic with this id is gone."""
+        self._connection = connection
+        self._consumer = consumer
+        self._queue = queue
+        self._topic = topic
         self._topic_id = topic_id
+        self._group = group
+        self._assignor = assignor
+        self._tasks: asyncio.TaskGroup | None = None  # None once rebalances are to be ignored
+        self._topic_deleted = asyncio.Event()
+
+    async def run(self) -> None:
+        """Consume until the topic is deleted."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 self._tasks = tasks
                 self._consumer.subscribe([self._topic], listener=self)
-                work = tasks.create_task(self._fetch()), tasks.create_task(self._look())
-                await self._deleted.wait()
-                for task in work:
-                    task.cancel()
+                fetching = tasks.create_task(self._fetch_forever())
+                checking = tasks.create_task(self._check_topic_forever())
+                await self._topic_deleted.wait()
+                fetching.cancel()
+                checking.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             self._tasks = None
             self._queue.leave()
 
-    async def _fetch(self) -> None:
+    async def _fetch_forever(self) -> None:
         while True:
             try:
                 fetched = await self._consumer.getmany(timeout_ms=POLL_MS)
             except errors.OffsetOutOfRangeError as error:
-                [(place, offset)] = error.args[0].items()
-                await self._reposition(place.partition, offset)
+                [(out_of_range, offset)] = error.args[0].items()
+                await self._recover_position(out_of_range.partition, offset)
             else:
-                for partition, records in fetched.items():
-                    self._queue.feed(partition.partition, records)
+                for source, records in fetched.items():
+                    self._queue.feed(source.partition, records)
 
-    async def _reposition(self, partition: int, offset: int) -> None:
-        generation = self._generation
-        span = (await self.spans([partition]))[partition]
-        is_same = await self._connection.keep_trying(self._is_same_topic)
-        if not is_same or generation != self._generation:
+    async def _recover_position(self, partition: int, bad_offset: int) -> None:
+        generation = compat.group_generation(self._consumer)
+        spans = await self.spans([partition])
+        is_same_topic = await self._connection.keep_trying(self._verify_topic)
+        if not is_same_topic or generation != compat.group_generation(self._consumer):
             return
-        if lost := self._queue.restart_at(partition, span):
+        num_lost = self._queue.restart_at(partition, spans[partition])
+        if num_lost:
             cause = "records were deleted before they were read"
-            self._connection.report_loss(self._topic, cause, partition=partition, count=lost)
-        elif offset >= span.start:
+            self._connection.report_loss(self._topic, cause, partition=partition, count=num_lost)
+        elif bad_offset >= spans[partition].start:
             cause = "the log ends before the committed offset, so it is read from its start"
             self._connection.report_loss(self._topic, cause, partition=partition)
 
-    async def _look(self) -> None:
-        """A paused partition is not fetched, so its end and its deletion must be asked about."""
+    async def _check_topic_forever(self) -> None:
+        """Ask for the partitions' ends and the topic's id, which no fetch shows while paused."""
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            with contextlib.suppress(*TRANSIENT):
-                own = [Partition(self._topic, partition) for partition in self._queue.lanes]
-                if await self._is_same_topic() and own:
-                    async with asyncio.timeout(LOOK_SECONDS):
-                        spans = await spans_of(self._consumer, own)
+            await asyncio.sleep(CHECK_INTERVAL_SECONDS)
+            with contextlib.suppress(*TRANSIENT):  # the service's heartbeats report an outage
+                owned = [Partition(self._topic, partition) for partition in self._queue.partitions]
+                if await self._verify_topic() and owned:
+                    async with asyncio.timeout(CHECK_TIMEOUT_SECONDS):
+                        spans = await spans_of(self._consumer, owned)
                     for each, span in spans.items():
-                        self._queue.note_end(each.partition, span)
+                        self._queue.note_span(each.partition, span)
 
-    async def _is_same_topic(self) -> bool:
-        """Asks the broker that takes the commits. If the topic is gone, this membership ends."""
-        found = await metadata.describe(self._consumer._coordinator._send_req, [self._topic])
-        if self._topic in found and found[self._topic].id == self._topic_id:
+    async def _verify_topic(self) -> bool:
+        """Whether the topic still has the same id. If it has not, this also ends `run`."""
+        info = await compat.describe_topic_at_coordinator(self._consumer, self._topic)
+        if info and info.id == self._topic_id:
             return True
         if self._tasks:
             self._tasks = None
             self._queue.forget_topic()
-            self._deleted.set()
+            self._topic_deleted.set()
         return False
+
+    # aiokafka calls these two at the start and at the end of a rebalance.
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         if not self._tasks:
             return
         self._queue.revoke()
-        if revoked:  # a deletion shows first as a rebalance, which would drop the open work
+        if revoked:
+            # A deletion first shows as a rebalance. Its items must be orphaned, not abandoned.
             with contextlib.suppress(*TRANSIENT):
-                await asyncio.wait_for(self._is_same_topic(), LOOK_SECONDS)
+                await asyncio.wait_for(self._verify_topic(), CHECK_TIMEOUT_SECONDS)
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        if self._tasks:
-            # aiokafka never tells the assignor, which could then prefer a zombie's stale claims.
-            self._assignor.on_generation_assignment(self._generation)
-            partitions = sorted(each.partition for each in assigned)
-            self._queue.assign(self, self._generation, partitions, self._tasks)
+        if not self._tasks:
+            return
+        generation = compat.group_generation(self._consumer)
+        compat.tell_assignor_the_generation(self._assignor, generation)
+        partitions = sorted(each.partition for each in assigned)
+        self._queue.assign(self, generation, partitions, self._tasks)
+
+    # The queue calls the rest, which `GroupConsumer` describes.
 
     async def committed(self, partitions: Collection[int]) -> Mapping[int, Commit]:
-        wanted = [self._at(partition) for partition in partitions]
+        wanted = [TopicPartition(self._topic, partition) for partition in partitions]
 
-        async def fetch() -> Mapping[int, Commit]:
-            async with self._connection.admin() as admin:  # the consumer drops the metadata
+        async def attempt() -> Mapping[int, Commit]:
+            # The consumer's own `committed` drops the metadata.
+            async with self._connection.admin() as admin:
                 found = await admin.list_consumer_group_offsets(self._group, partitions=wanted)
-            if len(found) < len(wanted):  # how the client passes on an error of the whole group
+            if len(found) < len(wanted):  # this is how aiokafka shows an error of the whole group
                 raise errors.CoordinatorLoadInProgressError
             return {
-                each.partition: Commit(max(0, offset), note or "")
-                for each, (offset, note) in found.items()
+                each.partition: Commit(max(0, offset), metadata or "")
+                for each, (offset, metadata) in found.items()
             }
 
-        return await self._connection.keep_trying(fetch)
+        return await self._connection.keep_trying(attempt)
 
     async def commit(self, generation: int, commits: Mapping[int, Commit]) -> None:
-        """Not the consumer's own commit, which retries into a later generation or topic."""
-        coordinator = self._consumer._coordinator
-        offsets = [(self._topic, [(partition, *commit) for partition, commit in commits.items()])]
-
         async def attempt() -> bool:
             # Kafka would apply these offsets to a new topic of the same name, and so skip records.
-            if not await self._is_same_topic():
+            if not await self._verify_topic():
                 return False
-            request = OffsetCommitRequest(
-                self._group, generation, coordinator.member_id, BROKERS_RETENTION, offsets
-            )
-            [(_, outcomes)] = (await coordinator._send_req(request)).topics
-            failure = errors.for_code(max((code for _, code in outcomes), key=abs))
-            if failure not in (errors.NoError, *OUTDATED):
-                raise failure
-            return failure is errors.NoError
+            try:
+                await compat.commit_in_generation(
+                    self._consumer,
+                    group=self._group,
+                    generation=generation,
+                    topic=self._topic,
+                    commits=commits,
+                )
+            except OUTDATED_COMMIT:
+                return False
+            return True
 
-        # Without success a rebalance follows, and cancels this.
+        # An outdated commit never succeeds. The rebalance that follows it cancels this loop.
         while not await self._connection.keep_trying(attempt):  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -199,14 +224,10 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         return {each.partition: span for each, span in found.items()}
 
     def seek(self, partition: int, offset: int) -> None:
-        self._consumer.seek(self._at(partition), offset)
+        self._consumer.seek(TopicPartition(self._topic, partition), offset)
 
-    def pause(self, partition: int, paused: bool) -> None:
-        (self._consumer.pause if paused else self._consumer.resume)(self._at(partition))
-
-    @property
-    def _generation(self) -> int:
-        return int(self._consumer._coordinator.generation)
-
-    def _at(self, partition: int) -> TopicPartition:
-        return TopicPartition(self._topic, partition)
+    def set_paused(self, partition: int, *, paused: bool) -> None:
+        if paused:
+            self._consumer.pause(TopicPartition(self._topic, partition))
+        else:
+            self._consumer.resume(TopicPartition(self._topic, partition))

@@ -1,4 +1,4 @@
-"""A partition's progress, as it is kept in the consumer group's commit."""
+"""How a partition's progress is stored in the consumer group's commit. This is a stored format."""
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
@@ -6,42 +6,52 @@ from typing import NamedTuple
 
 from tailrace_shared.errors import StartupError
 
-LEDGER_VERSION = "1"
-METADATA_CHARACTERS = 4096  # that a broker allows
-MAX_OPEN = 256  # so many gaps always fit
-OVERTAKEN = ","  # an empty last gap, which readers that do not know it pass over
+METADATA_VERSION = "1"
+MAX_METADATA_CHARACTERS = 4096  # the brokers' default for offset.metadata.max.bytes
+METADATA_MARGIN_CHARACTERS = 32
+ALWAYS_LISTABLE = 256  # this many open offsets fit in the metadata, however far apart they are
+OUT_OF_ORDER_MARK = ","  # a release that does not know it reads an empty gap, and skips that
 
 
 class Commit(NamedTuple):
-    """`offset` is the first never started, so Kafka's lag is true. Of those below it, `metadata`
-    lists the ones still open, as the gaps in hex going down from `offset`. The others are done.
+    """The committed offset of a partition, and the metadata that goes with it.
+
+    `offset` is the first record that was not begun, so the lag that Kafka reports is true.
+    `metadata` lists the records below it that are still open, and all the others are done. It holds
+    a version and the gaps between the open offsets, in hex, going down from `offset`. For example,
+    Commit(40, "1:1,1e") says that 39 and 9 are open.
     """
 
     offset: int
     metadata: str
 
     @classmethod
-    def of(cls, offset: int, open_offsets: Iterable[int], *, overtaken: bool = False) -> "Commit":
-        """If the open offsets do not all fit, the commit stops short of some."""
+    def of(
+        cls, offset: int, open_offsets: Iterable[int], *, out_of_order: bool = False
+    ) -> "Commit":
+        """If the open offsets do not all fit, commit a lower offset and mark it as out of order."""
         below = sorted((each for each in open_offsets if each < offset), reverse=True)
         gaps = ",".join(f"{higher - lower:x}" for higher, lower in pairwise([offset, *below]))
-        metadata = f"{LEDGER_VERSION}:{gaps}{OVERTAKEN if overtaken else ''}"
-        if len(metadata) > METADATA_CHARACTERS:
-            return cls.of(below[-MAX_OPEN - 1], below, overtaken=True)
+        metadata = f"{METADATA_VERSION}:{gaps}"
+        if out_of_order:
+            metadata += OUT_OF_ORDER_MARK
+        if len(metadata) > MAX_METADATA_CHARACTERS:
+            first_unlisted = below[-ALWAYS_LISTABLE - 1]
+            return cls.of(first_unlisted, below, out_of_order=True)
         return cls(offset, metadata)
 
     @property
-    def overtaken(self) -> bool:
-        """Whether records from `offset` on may have been begun, out of their turn."""
-        return self.metadata.endswith(OVERTAKEN)
+    def out_of_order(self) -> bool:
+        """Whether some records from `offset` on may have been begun too."""
+        return self.metadata.endswith(OUT_OF_ORDER_MARK)
 
     def open_offsets(self) -> list[int]:
-        """Highest first. An operator's reset of the offsets leaves no metadata, and none open."""
+        """The open offsets, highest first. An operator's reset leaves no metadata, and so none."""
         version, _, gaps = self.metadata.partition(":")
-        if version not in ("", LEDGER_VERSION):
+        if version not in ("", METADATA_VERSION):
             raise StartupError(
                 f"the consumer group's offsets have format {version[:20]!r}, and this release "
-                f"reads {LEDGER_VERSION}: run the release that wrote them"
+                f"reads {METADATA_VERSION}: run the release that wrote them"
             )
         distances = accumulate(int(gap, 16) for gap in gaps.split(",") if gap)
         return [self.offset - distance for distance in distances]
@@ -50,8 +60,9 @@ class Commit(NamedTuple):
 NO_COMMIT = Commit(0, "")
 
 
-def surely_fits(count: int, span: int) -> bool:
+def always_fits(count: int, span: int) -> bool:
     """Whether a commit can list `count` open offsets, wherever they lie among `span` records."""
     # On average a gap has at most one digit more than the average gap, and a comma follows it.
     characters = count * (len(f"{span // count:x}") + 2)
-    return count <= MAX_OPEN or characters <= METADATA_CHARACTERS - 32
+    room = MAX_METADATA_CHARACTERS - METADATA_MARGIN_CHARACTERS
+    return count <= ALWAYS_LISTABLE or characters <= room

@@ -4,59 +4,70 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from tailrace_shared.bus.kafka.queue.offsets import Commit, surely_fits
+from tailrace_shared.bus.kafka.queue.offsets import Commit, always_fits
 from tailrace_shared.bus.kafka.records import Record
 
-T = TypeVar("T")
-RECORD_OVERHEAD_BYTES = 400  # of the Python objects around a value
+Item = TypeVar("Item")
+RECORD_OVERHEAD_BYTES = 400  # the memory of the Python objects around a record's value
 
 
 @dataclass(slots=True, eq=False)
-class PartitionState(Generic[T]):
+class PartitionState(Generic[Item]):
     partition: int
-    position: int  # the next offset to fetch
-    unseen: int  # the first offset that neither an earlier owner nor this one has dealt with
-    unread: list[int] = field(default_factory=list)  # left open by earlier owners, highest first
-    inherited_below: int = 0  # earlier owners may have begun any record below this
+    fetch_offset: int  # the next offset to fetch
+    first_new: int  # the first offset that is neither done, open nor waiting
+    # The offsets that earlier owners left open and that are not fetched yet, highest first.
+    left_open: list[int] = field(default_factory=list)
+    inherited_below: int = 0  # earlier owners may have begun any record below this offset
     paused: bool = False
-    end: int = 0  # of the partition, when it was last looked at
-    items: dict[int, T] = field(default_factory=dict)  # the open records, by offset
-    waiting: dict[str, deque[Record]] = field(default_factory=dict)  # fetched, by tenant
+    end_offset: int = 0  # of the partition, when it was last checked
+    open_items: dict[int, Item] = field(default_factory=dict)  # by offset
+    # For each tenant, the records that are fetched and not begun, in order.
+    waiting: dict[str, deque[Record]] = field(default_factory=dict)
     waiting_bytes: int = 0
-    _begun_below: int = 0
+    _begun_below: int = 0  # one past the highest offset that this owner took from `waiting`
 
     @classmethod
-    def after(cls, partition: int, commit: Commit, inherited_below: int) -> "PartitionState[T]":
-        unread = commit.open_offsets()
-        position = min(unread, default=commit.offset)
-        return cls(partition, position, commit.offset, unread, inherited_below)
+    def from_commit(
+        cls, partition: int, commit: Commit, *, inherited_below: int
+    ) -> "PartitionState[Item]":
+        left_open = commit.open_offsets()
+        return cls(
+            partition,
+            fetch_offset=min(left_open, default=commit.offset),
+            first_new=commit.offset,
+            left_open=left_open,
+            inherited_below=inherited_below,
+        )
 
     @property
-    def frontier(self) -> int:
-        """The first offset that is not begun."""
-        return min((line[0].offset for line in self.waiting.values()), default=self.unseen)
+    def first_not_begun(self) -> int:
+        return min((records[0].offset for records in self.waiting.values()), default=self.first_new)
 
     @property
     def backlog(self) -> int:
-        return sum(map(len, self.waiting.values())) + max(0, self.end - self.unseen)
+        """How many records are not begun, whether they wait here or in Kafka."""
+        num_waiting = sum(len(records) for records in self.waiting.values())
+        return num_waiting + max(0, self.end_offset - self.first_new)
 
-    def commit(self) -> Commit:
-        frontier = self.frontier
-        overtaken = max(self._begun_below, self.inherited_below) > frontier
-        return Commit.of(frontier, [*self.items, *self.unread], overtaken=overtaken)
+    def to_commit(self) -> Commit:
+        offset = self.first_not_begun
+        out_of_order = max(self._begun_below, self.inherited_below) > offset
+        return Commit.of(offset, [*self.open_items, *self.left_open], out_of_order=out_of_order)
 
-    def is_in_turn(self, record: Record) -> bool:
-        """Whether the commit could list it as open if it were begun now."""
-        oldest = next(iter(self.items), record.offset)
-        fits = surely_fits(len(self.items) + 1, abs(record.offset - oldest) + 1)
-        return fits and record.offset == self.frontier
+    def can_begin_in_order(self, record: Record) -> bool:
+        """Whether the record is next, and the commit would have room to list it as open."""
+        oldest = next(iter(self.open_items), record.offset)
+        fits = always_fits(count=len(self.open_items) + 1, span=abs(record.offset - oldest) + 1)
+        return fits and record.offset == self.first_not_begun
 
-    def add(self, tenant: str, record: Record) -> None:
+    def add_waiting(self, tenant: str, record: Record) -> None:
         self.waiting.setdefault(tenant, deque()).append(record)
         self.waiting_bytes += size_of(record)
-        self.unseen = record.offset + 1
+        self.first_new = record.offset + 1
 
-    def take(self, tenant: str) -> Record:
+    def take_waiting(self, tenant: str) -> Record:
+        """Remove the tenant's oldest waiting record. The caller must begin it."""
         record = self.waiting[tenant].popleft()
         if not self.waiting[tenant]:
             del self.waiting[tenant]
@@ -65,13 +76,13 @@ class PartitionState(Generic[T]):
         return record
 
     def skip_to(self, start: int) -> int:
-        """The log now begins at `start`. Return how many records that were wanted are gone."""
-        left = [offset for offset in self.unread if offset >= start]
-        lost = len(self.unread) - len(left) + max(0, start - self.unseen)
-        self.unread = left
-        self.unseen = max(self.unseen, start)
-        self.position = start
-        return lost
+        """Go on from `start`, where the log now begins. Return how many needed records are gone."""
+        surviving = [offset for offset in self.left_open if offset >= start]
+        num_lost = len(self.left_open) - len(surviving) + max(0, start - self.first_new)
+        self.left_open = surviving
+        self.first_new = max(self.first_new, start)
+        self.fetch_offset = start
+        return num_lost
 
 
 def size_of(record: Record) -> int:
