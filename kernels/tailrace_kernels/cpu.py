@@ -137,11 +137,6 @@ class CpuOps(Ops[Panels]):
         out = self._take(x, weight.unpacked_rows)
         return self._run("lora", out, address(x), weight.adapters, *tensors, self._wanted)
 
-    def append_owned(self, x: Tensor, low: Tensor, owners: Tensor, batch: Batch) -> Tensor:
-        tensors = map(address, (x, low, owners, batch.rows, batch.adapters))
-        out = self._take(x, x.shape[1] + len(owners))
-        return self._run("append_owned", out, *tensors, x.shape[1], len(owners))
-
     def host_callback(self, change: Callable[..., object], *tensors: Tensor) -> None:
         if not (recording := self._recording):
             change(*tensors)

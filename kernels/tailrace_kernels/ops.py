@@ -150,11 +150,6 @@ class Ops(ABC, Generic[Packed]):
         position and the token id.
         """
 
-    def append_owned(self, x: Tensor, low: Tensor, owners: Tensor, batch: Batch) -> Tensor:
-        """`x` beside `low`, whose columns are zeroed where `owners` is not the token's adapter."""
-        assert batch.adapters is not None
-        return torch.cat([x, low.where(owners == batch.adapters[batch.rows][:, None], 0)], dim=1)
-
     def host_callback(self, change: Callable[..., object], *tensors: Tensor) -> None:
         """Run torch code that changes tensors in place. Each must have a row for each token."""
         change(*tensors)

@@ -1,12 +1,12 @@
 """Models of real shapes with random weights, which need no files."""
 
-import torch
 import transformers
 
 from tailrace_engine.loading.layer_loader import LayerLoader
-from tailrace_engine.models import llama
+from tailrace_engine.loading.weights import EmptyWeights
+from tailrace_engine.models.registry import family_of
 
-EIGHT_B = {
+LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -17,24 +17,16 @@ EIGHT_B = {
 }
 
 
-class RandomWeights:
-    def __init__(self, device, dtype):
-        self.device, self.dtype = device, dtype
-
-    def __contains__(self, name):
-        return name.endswith("weight")
-
-    def matrix(self, name, height, width, rows=None, columns=None):
-        return torch.empty(height, width, dtype=self.dtype, device=self.device).normal_(std=0.02)
-
-    def vector(self, name, size):
-        return torch.ones(size)
+class RandomWeights(EmptyWeights):
+    def matrix(self, *arguments):
+        return super().matrix(*arguments).normal_(std=0.02)
 
 
 def config(kind="llama", **changes):
-    return transformers.AutoConfig.for_model(kind, **EIGHT_B | changes)
+    """Return a config with the shape of Llama-3-8B, apart from the changes."""
+    return transformers.AutoConfig.for_model(kind, **LLAMA_3_8B | changes)
 
 
-def random_model(ops, dtype, shape, bits=None):
-    make = LayerLoader(ops, RandomWeights(ops.device, dtype), bits=bits)
-    return llama.build(shape, make, shape.max_position_embeddings)
+def random_model(ops, dtype, config, bits=None):
+    loader = LayerLoader(ops, RandomWeights(dtype, ops.device), bits=bits)
+    return family_of(config.model_type)(config, loader, config.max_position_embeddings)

@@ -11,6 +11,7 @@ import transformers
 
 from tailrace_engine.loading import config_keys
 from tailrace_engine.models.loader import load_model
+from tailrace_engine.models.registry import family_of
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_kernels.backends import load_ops
@@ -56,7 +57,8 @@ def test_a_tied_head_may_be_saved_as_a_copy_or_alone(tmp_path, family, embedding
         save(tmp_path, family), lambda t: t.update({"lm_head.weight": t[embedding].clone()})
     )
     model = assert_matches(tmp_path)
-    assert model.head is model.embedding
+    table = model.wte.table if family == "gpt2" else model.embed_tokens.table
+    assert model.lm_head.weight is table
     edit_tensors(tmp_path, lambda tensors: tensors.pop(embedding))
     assert_matches(tmp_path)
 
@@ -130,10 +132,12 @@ def test_the_files_that_transformers_would_choose_are_loaded(tmp_path):
 def test_an_adapter_beside_the_weights_must_be_served_by_name(tmp_path):
     base = oracle_logits(save(tmp_path, "llama3"), TOKENS)
     save_adapter(tmp_path, tmp_path)
-    assert (oracle_logits(tmp_path, TOKENS) - base).abs().max() > 0.1
+    adapted = oracle_logits(tmp_path, TOKENS)
+    assert (adapted - base).abs().max() > 0.1
     with pytest.raises(StartupError, match=r"adapter_config\.json"):
         load(tmp_path)
-    assert load(tmp_path, adapters=[str(tmp_path)]).layers[0].qkv.low is not None
+    model = load(tmp_path, adapters=[str(tmp_path)])
+    torch.testing.assert_close(all_logits(model, TOKENS, adapter=1), adapted, atol=1e-3, rtol=0)
     (tmp_path / "adapter_model.safetensors").unlink()
     assert_matches(tmp_path, base)
 
@@ -208,9 +212,10 @@ def test_keys_that_transformers_ignores_too_are_warned_of(tmp_path, caplog):
 
 def test_an_option_that_a_later_transformers_adds_is_refused_when_set():
     later = dataclasses.make_dataclass("Later", [("soft_cap", float, None), ("vocab_size", int, 3)])
-    config_keys.check_keys({"soft_cap": None, "vocab_size": 5}, later())
+    config_keys.check_keys({"soft_cap": None, "vocab_size": 5}, later(), family_keys=())
     with pytest.raises(StartupError, match="soft_cap to 30"):
-        config_keys.check_keys({"soft_cap": 30}, later(30))
+        config_keys.check_keys({"soft_cap": 30}, later(30), family_keys=())
+    config_keys.check_keys({"soft_cap": 30}, later(30), family_keys=["soft_cap"])
 
 
 @pytest.mark.parametrize("family", ["llama3.1", "mistral", "qwen2-windowed", "qwen3", "gpt2"])
@@ -231,7 +236,8 @@ def test_every_key_that_transformers_asks_a_config_for_is_on_a_list(tmp_path, mo
     own = (
         name for name in asked if not re.fullmatch("vision_.*|text_config|decoder|generator", name)
     )
-    assert not [name for name in own if not config_keys.is_understood(name)]
+    family_keys = family_of(kind.model_type).config_keys
+    assert not [name for name in own if not config_keys.is_known(name, family_keys)]
 
 
 @pytest.mark.parametrize("kind", ["mistral", "ministral"])

@@ -1,6 +1,5 @@
 """Our forward pass against Transformers'."""
 
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -10,7 +9,16 @@ from safetensors.torch import load_file, save_file
 from tailrace_engine.models.loader import load_model
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError
-from tests.support.checkpoints import FAMILIES, SMOL, VOCAB, edit_json, find, oracle_logits, save
+from tests.support.checkpoints import (
+    FAMILIES,
+    SMOL,
+    VOCAB,
+    edit_json,
+    edit_tensors,
+    find,
+    oracle_logits,
+    save,
+)
 from tests.support.engines import all_logits, random_tokens
 
 TOKENS = random_tokens(130, VOCAB)
@@ -52,8 +60,8 @@ def test_sharded_16_bit_checkpoints(tmp_path, dtype, backend):
 def test_dtype_rounds_the_weights(tmp_path):
     full, rounded = save(tmp_path / "a", "llama3"), save(tmp_path / "b", "llama3", torch.bfloat16)
     assert torch.equal(
-        load(full, "reference", dtype=torch.bfloat16).head.weight,
-        load(rounded, "reference").head.weight,
+        load(full, "reference", dtype=torch.bfloat16).lm_head.weight.weight,
+        load(rounded, "reference").lm_head.weight.weight,
     )
 
 
@@ -85,12 +93,16 @@ def test_the_comparison_notices_missing_biases(tmp_path, family):
 
 
 def test_the_comparison_notices_missing_qk_norms(tmp_path):
-    model = load(save(tmp_path, "qwen3"))
-    layers = [
-        replace(layer, attention=replace(layer.attention, q_norm=None, k_norm=None))
-        for layer in model.layers
-    ]
-    assert error(replace(model, layers=layers), oracle_logits(tmp_path, TOKENS)) > 50 * TOLERANCE
+    want = oracle_logits(save(tmp_path, "qwen3"), TOKENS)
+
+    def drop_qk_norms(tensors):
+        for name in list(tensors):
+            if name.endswith(("q_norm.weight", "k_norm.weight")):
+                del tensors[name]
+
+    edit_tensors(tmp_path, drop_qk_norms)
+    edit_json(tmp_path / "config.json", model_type="llama")
+    assert error(load(tmp_path), want) > 50 * TOLERANCE
 
 
 def test_a_config_in_the_older_rope_scaling_form(tmp_path):

@@ -1,51 +1,69 @@
-"""One rank's share of a model."""
+"""One rank's share of a tensor-parallel model, and the collectives that join the shares."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from tailrace_kernels.ops import Ops
 from tailrace_shared.errors import StartupError
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int = 0
-    size: int = 1
+    size: int = 1  # the number of ranks
 
-    def check(self, heads: int, kv_heads: int) -> None:
+    def check(self, num_heads: int, num_kv_heads: int) -> None:
+        """Refuse a number of ranks that the attention heads cannot be split across."""
+
         def fits(size: int) -> bool:
-            return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+            splits_kv_heads = num_kv_heads % size == 0 or size % num_kv_heads == 0
+            return num_heads % size == 0 and splits_kv_heads
 
         if not fits(self.size):
-            sizes = ", ".join(str(size) for size in range(1, heads + 1) if fits(size))
+            sizes = ", ".join(str(size) for size in range(1, num_heads + 1) if fits(size))
             raise StartupError(
-                f"--tensor-parallel-size {self.size} does not divide the model's {heads} heads and "
-                f"{kv_heads} KV heads: use one of {sizes}"
+                f"--tensor-parallel-size {self.size} does not divide the model's {num_heads} heads "
+                f"and {num_kv_heads} KV heads: use one of {sizes}"
             )
 
     def part(self, count: int) -> range:
-        """Equal parts, but for the last, which may be shorter."""
-        each = -(-count // self.size)
-        return range(count)[self.rank * each : (self.rank + 1) * each]
+        """This rank's part of `count` items. The parts are equal, but the last may be shorter."""
+        length = self.longest_part(count)
+        return range(count)[self.rank * length : (self.rank + 1) * length]
 
-    def heads(self, count: int, head_dim: int) -> range:
-        """The channels of this rank's heads. Ranks share a head where there are too few."""
-        first = self.rank * count // self.size
-        return range(first * head_dim, (first + max(1, count // self.size)) * head_dim)
+    def longest_part(self, count: int) -> int:
+        return math.ceil(count / self.size)
+
+    def heads(self, num_heads: int) -> range:
+        """This rank's heads. With fewer heads than ranks, several ranks hold the same head."""
+        first = self.rank * num_heads // self.size
+        return range(first, first + max(1, num_heads // self.size))
 
     def least(self, value: int, device: torch.device) -> int:
-        """The lowest of all ranks' values."""
+        """Return the lowest of all ranks' values."""
         if self.size == 1:
             return value
-        distributed.all_reduce(
-            shared := torch.tensor(value, device=device), distributed.ReduceOp.MIN
-        )
-        return int(shared)
+        lowest = torch.tensor(value, device=device)
+        distributed.all_reduce(lowest, distributed.ReduceOp.MIN)
+        return int(lowest)
 
-    def gather(self, part: Tensor, count: int) -> Tensor:
-        """All `count` columns, from each rank's `part` of them."""
-        parts = [torch.empty_like(part) for _ in range(self.size)]
-        distributed.all_gather(parts, part)
-        sizes = (len(Shard(rank, self.size).part(count)) for rank in range(self.size))
-        return torch.cat([each[:, :size] for each, size in zip(parts, sizes, strict=True)], dim=1)
+    def all_reduce(self, ops: Ops[Any], x: Tensor) -> None:
+        """Replace `x` with its sum over all ranks. A captured forward pass may call this."""
+        if self.size > 1:
+            ops.host_callback(distributed.all_reduce, x)
+
+    def all_gather(self, x: Tensor, count: int) -> Tensor:
+        """Join `count` columns, of which each rank's `x` holds its `part` and then padding."""
+        if self.size == 1:
+            return x
+        padded = [torch.empty_like(x) for _ in range(self.size)]
+        distributed.all_gather(padded, x)
+        parts = []
+        for rank, columns in enumerate(padded):
+            length = len(Shard(rank, self.size).part(count))
+            parts.append(columns[:, :length])
+        return torch.cat(parts, dim=1)

@@ -1,1 +1,1 @@
-"""Reads a checkpoint's config, weights and adapters."""
+"""Reads and checks a checkpoint's config, weights and adapters, and makes layers of them."""

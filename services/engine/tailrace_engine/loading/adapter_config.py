@@ -1,4 +1,4 @@
-"""An adapter_config.json, read as PEFT reads it."""
+"""Reads an adapter_config.json as PEFT reads it."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace_shared.errors import StartupError
 
-FOLLOWED = {
+APPLIED = {
     "alpha_pattern",
     "exclude_modules",
     "init_lora_weights",
@@ -19,7 +19,7 @@ FOLLOWED = {
     "target_modules",
     "use_rslora",
 }
-# They concern training or the initialisation, or take effect only through tensors that are refused.
+# These concern training or initialization, or take effect only through tensors that are refused.
 HARMLESS = {
     "astra_config",
     "auto_mapping",
@@ -46,27 +46,31 @@ HARMLESS = {
     "use_qalora",
     "velora_config",
 }
-# Other initialisations, such as PiSSA, OLoRA, CorDA and LoftQ, rewrite the base weights.
-KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-USUAL_TARGETS = ["q_proj", "v_proj", "c_attn"]
+# These values of init_lora_weights leave the base weights alone. Others, such as PiSSA, OLoRA,
+# CorDA and LoftQ, rewrite them.
+PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT has a default for each model type. This is their union for the families that are served.
+DEFAULT_TARGETS = ["q_proj", "v_proj", "c_attn"]
 
 
 class LoraConfig:
-    """Modules go by their names in Transformers, such as model.layers.0.self_attn.q_proj."""
+    """Its methods take a module's full name, such as model.layers.0.self_attn.q_proj."""
 
     def __init__(self, source: str, values: dict[str, Any]) -> None:
         self._values = values
         if values.get("peft_type") != "LORA":
             raise unsupported(source, f"peft_type {values.get('peft_type')}")
-        start = values.get("init_lora_weights", True)
-        if str(start).lower() not in KEEP_THE_BASE:
+        initialization = values.get("init_lora_weights", True)
+        if str(initialization).lower() not in PLAIN_INITIALIZATIONS:
             raise StartupError(
-                f"the adapter {source} has init_lora_weights {start!r}, so it may need changed "
-                "base weights: convert it to a plain LoRA with PEFT, or merge it into the model"
+                f"the adapter {source} has init_lora_weights {initialization!r}, so it may need "
+                "changed base weights: convert it to a plain LoRA with PEFT, or merge it into the "
+                "model"
             )
-        self.starts_random = not start
-        # A flag, a list or an object turns a variant on. Numbers and text only tune one.
-        unknown = [key for key in values if key not in FOLLOWED | HARMLESS and values[key]]
+        self.is_randomly_initialized = not initialization
+        # An unknown flag, list or object turns on a variant of LoRA. A number or a string only
+        # tunes a variant, so it is ignored with a warning.
+        unknown = [key for key in values if key not in APPLIED | HARMLESS and values[key]]
         for key in unknown:
             if isinstance(values[key], bool | list | dict):
                 raise unsupported(source, key)
@@ -81,15 +85,19 @@ class LoraConfig:
         return float(alpha / (math.sqrt(rank) if self._values.get("use_rslora") else rank))
 
     def targets(self, module: str) -> bool:
+        """Whether PEFT would put an update on this module."""
         if selects(self._values.get("exclude_modules") or [], module):
             return False
-        targets = self._values.get("target_modules") or USUAL_TARGETS
+        targets = self._values.get("target_modules") or DEFAULT_TARGETS
         if isinstance(targets, str):
             return targets.lower() == "all-linear" or selects(targets, module)
-        return module in targets or (selects(targets, module) and self._in_chosen_layer(module))
+        if module in targets:
+            return True
+        return selects(targets, module) and self._in_chosen_layer(module)
 
-    def _for_module(self, patterns: str, module: str, default: Any) -> Any:
-        for pattern, value in (self._values.get(patterns) or {}).items():
+    def _for_module(self, key: str, module: str, default: Any) -> Any:
+        """Return the value of the first pattern under `key` that matches the module."""
+        for pattern, value in (self._values.get(key) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
         return default
@@ -100,13 +108,14 @@ class LoraConfig:
             return True
         # With no pattern, PEFT takes any list of layers that is not at the top of the model.
         for stack in as_list(self._values.get("layers_pattern") or r"[^.]*\.[^.]*"):
-            if found := re.search(rf"(^|\.){stack}\.(?P<layer>\d+)\.", module):
-                return int(found["layer"]) in chosen
+            match = re.search(rf"(^|\.){stack}\.(?P<layer>\d+)\.", module)
+            if match:
+                return int(match["layer"]) in chosen
         return False
 
 
 def selects(selection: str | list[str], module: str) -> bool:
-    """A string is a regular expression for the whole name, and a list holds names' endings."""
+    """A string is a regular expression for the whole name. A list holds the ends of names."""
     if isinstance(selection, str):
         return bool(re.fullmatch(selection, module))
     return any(f".{module}".endswith(f".{ending}") for ending in selection)

@@ -3,59 +3,59 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from tailrace_engine.loading.adapter_config import LoraConfig, unsupported
-from tailrace_shared.checkpoint import fetch_adapter, read_json
+from tailrace_kernels.ops import LoraUpdate
+from tailrace_shared.checkpoint import Checkpoint, fetch_adapter, read_json
 from tailrace_shared.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-TENSOR = re.compile(
-    r"base_model\.model\.(?P<prefix>model\.|transformer\.|)(?P<module>.+)\.lora_(?P<half>[AB])\.weight"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"
+TENSOR_NAME = re.compile(
+    r"base_model\.model\.(?P<prefix>model\.|transformer\.|)"
+    r"(?P<module>.+)\.lora_(?P<factor>[AB])\.weight"
 )
 
 
-class Update(NamedTuple):
-    """A module's matrix gains b @ a."""
-
-    adapter: int  # from 1
-    a: Tensor
-    b: Tensor
-
-
 class Adapter:
+    """Holds one adapter's updates until the layers that they belong to take them."""
+
     def __init__(self, number: int, source: str) -> None:
         self._number = number
         self._source = source
         folder = fetch_adapter(source)
-        self._config = LoraConfig(source, read_json(folder / "adapter_config.json"))
+        self._config = LoraConfig(source, read_json(folder / ADAPTER_CONFIG))
         try:
-            tensors = load_file(folder / "adapter_model.safetensors")
+            tensors = load_file(folder / ADAPTER_WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read the adapter {source}: {first_line(error)}") from error
         if not tensors:
             raise StartupError(f"the adapter {source} has no tensors: save it again")
-        self._prefix = ""  # of the modules' names in Transformers
-        self._updates: dict[str, Update] = {}
-        self._unchanged: list[str] = []
+        self._base_prefix = ""  # such as "model.", which names in the adapter's config start with
+        self._updates: dict[str, LoraUpdate] = {}
+        self._targets_without_tensors: list[str] = []
         try:
             for name in tensors:
                 self._read(name, tensors)
         except (re.error, TypeError, ValueError, AttributeError) as error:
             raise StartupError(
-                f"the adapter {source} has a bad value in adapter_config.json: {first_line(error)}"
+                f"the adapter {source} has a bad value in {ADAPTER_CONFIG}: {first_line(error)}"
             ) from error
 
-    def take(self, module: str, outputs: int, inputs: int) -> Update | None:
+    def take(self, module: str, outputs: int, inputs: int) -> LoraUpdate | None:
+        """Remove and return the update for a module whose matrix is [outputs, inputs]."""
         update = self._updates.pop(module, None)
         if update is None:
-            if self._config.targets(self._prefix + module):
-                self._unchanged.append(module)
+            if self._config.targets(self._base_prefix + module):
+                self._targets_without_tensors.append(module)
             return None
         rank = len(update.a)
         if update.a.shape != (rank, inputs) or update.b.shape != (outputs, rank):
@@ -66,22 +66,24 @@ class Adapter:
         return update
 
     def check_all_taken(self) -> None:
+        """Refuse an adapter that PEFT would apply differently. Call it when the model is loaded."""
         if self._updates:
             raise unsupported(self._source, min(self._updates))
-        if self._unchanged and self._config.starts_random:
+        if self._targets_without_tensors and self._config.is_randomly_initialized:
             raise StartupError(
-                f"the adapter {self._source} has no tensors for {self._unchanged[0]}, which PEFT "
-                "would fill at random: save it again"
+                f"the adapter {self._source} has no tensors for "
+                f"{self._targets_without_tensors[0]}, which PEFT would fill at random: "
+                "save it again"
             )
 
     def warn(self) -> None:
-        if self._unchanged:
+        if self._targets_without_tensors:
             log.warning(
                 "The adapter %s has no tensors for %d of its target_modules, such as %s. They stay "
                 "unchanged, as in PEFT.",
                 self._source,
-                len(self._unchanged),
-                self._unchanged[0],
+                len(self._targets_without_tensors),
+                self._targets_without_tensors[0],
             )
         if self._config.ignored_keys:
             log.warning(
@@ -91,35 +93,44 @@ class Adapter:
             )
 
     def _read(self, name: str, tensors: dict[str, Tensor]) -> None:
-        match = TENSOR.fullmatch(name)
-        other = re.sub(r"lora_[AB]", "lora_B" if "lora_A" in name else "lora_A", name)
-        if not match or other not in tensors or not tensors[name].is_floating_point():
+        """Check one tensor. If it is a module's A, keep it together with that module's B."""
+        match = TENSOR_NAME.fullmatch(name)
+        if not match or not tensors[name].is_floating_point():
             raise unsupported(self._source, name)
-        if match["half"] == "B":
+        other_factor = "B" if match["factor"] == "A" else "A"
+        other_name = f"{name[: match.start('factor')]}{other_factor}.weight"
+        if other_name not in tensors:
+            raise unsupported(self._source, name)
+        if match["factor"] == "B":
             return
-        self._prefix = match["prefix"]
-        module = match["prefix"] + match["module"]
-        if not self._config.targets(module) or match["module"] in self._updates:
+
+        self._base_prefix = match["prefix"]
+        module = match["module"]
+        full_name = self._base_prefix + module
+        if not self._config.targets(full_name) or module in self._updates:
             raise StartupError(
-                f"the adapter {self._source} has tensors for {module}, which PEFT would not load: "
-                "check target_modules, exclude_modules and layers_to_transform"
+                f"the adapter {self._source} has tensors for {full_name}, which PEFT would not "
+                "load: check target_modules, exclude_modules and layers_to_transform"
             )
         a = tensors[name].float()
-        if len(a) != self._config.rank(module):
+        rank = self._config.rank(full_name)
+        if len(a) != rank:
             raise StartupError(
-                f"the adapter {self._source} has the rank {len(a)} for {module}, but its r and "
-                f"rank_pattern give {self._config.rank(module)}: check that they belong together"
+                f"the adapter {self._source} has the rank {len(a)} for {full_name}, but its r and "
+                f"rank_pattern give {rank}: check that they belong together"
             )
-        b = tensors[other].float() * self._config.scaling(module)
-        self._updates[match["module"]] = Update(self._number, a, b)
+        b = tensors[other_name].float() * self._config.scaling(full_name)
+        self._updates[module] = LoraUpdate(self._number, a, b)
 
 
 class Adapters:
+    """All the adapters that are served with a model."""
+
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._adapters = [Adapter(number, source) for number, source in enumerate(sources, 1)]
 
-    def take(self, module: str, outputs: int, inputs: int) -> list[Update]:
-        updates = (adapter.take(module, outputs, inputs) for adapter in self._adapters)
+    def take(self, module: str, outputs: int, inputs: int) -> list[LoraUpdate]:
+        updates = [adapter.take(module, outputs, inputs) for adapter in self._adapters]
         return [update for update in updates if update]
 
     def check_all_taken(self) -> None:
@@ -129,3 +140,22 @@ class Adapters:
     def warn(self) -> None:
         for adapter in self._adapters:
             adapter.warn()
+
+
+def check_no_bundled_adapter(checkpoint: Checkpoint, served: Sequence[str] = ()) -> None:
+    """Refuse an adapter in the model's own folder, unless it is one of those that are `served`.
+
+    Transformers would apply it to every request, and Tailrace would not.
+    """
+    folder = Path(checkpoint.source).expanduser().resolve()
+    if any(Path(source).expanduser().resolve() == folder for source in served):
+        return
+    if checkpoint.optional_config(ADAPTER_CONFIG) is None:
+        return
+    weight_files = [ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS]
+    checkpoint.fetch_more(weight_files)
+    if any((checkpoint.folder / name).is_file() for name in weight_files):
+        raise StartupError(
+            f"{checkpoint.source} holds an adapter ({ADAPTER_CONFIG}), which Transformers would "
+            "apply: merge it, remove it if it is merged, or also name it in --lora-modules"
+        )

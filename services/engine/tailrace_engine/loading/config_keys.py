@@ -1,26 +1,58 @@
-"""Every key of a decoder's config.json is followed, harmless, refused or warned of."""
+"""Sorts the keys of a language model's config.json, so that none is ignored in silence.
+
+A key is applied, harmless, refused, or named in a warning. Each family lists the keys that only it
+applies, and passes them here as `family_keys`.
+"""
 
 import re
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
 from tailrace_engine.loading.generation_config import GENERATION_KEYS
 from tailrace_shared.errors import StartupError
 
-FOLLOWED = re.compile(
-    r"""
-    model_type | architectures | auto_map | (torch_)?dtype | quantization_config
-    | configuration_files | transformers_weights | vocab_size | tie_word_embeddings
-    | hidden_size | intermediate_size | head_dim | num_(hidden_layers|attention_heads)
-    | num_key_value_heads | hidden_act | rms_norm_eps | (attention|mlp)_bias
-    | (original_)?max_position_embeddings | rope_(parameters|scaling|theta) | partial_rotary_factor
-    | (use_)?sliding_window | max_window_layers | layer_types
-    | n_(embd|head|inner|layer|positions) | activation_function | layer_norm_epsilon
-    | scale_attn_weights | scale_attn_by_inverse_layer_idx
-    """,
-    re.VERBOSE,
+# These are applied for every family.
+COMMON_KEYS = {
+    "architectures",
+    "auto_map",
+    "configuration_files",
+    "dtype",
+    "head_dim",
+    "hidden_size",
+    "layer_types",
+    "max_position_embeddings",
+    "model_type",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "quantization_config",
+    "sliding_window",
+    "tie_word_embeddings",
+    "torch_dtype",
+    "transformers_weights",
+    "vocab_size",
+}
+# A family that uses `layers.rope` applies these. Transformers moves them into `rope_parameters`.
+ROPE_KEYS = (
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
 )
-# They concern training, other heads, speed or the tool that saved the file.
+# These are the keys inside `rope_parameters` that are applied.
+ROPE_PARAMETERS = {
+    "factor",
+    "high_freq_factor",
+    "low_freq_factor",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "rope_theta",
+    "rope_type",
+    "type",
+}
+# These concern training, other heads, speed, or the tool that saved the file.
 HARMLESS = re.compile(
     r"""
     _.* | .*_version | unsloth_.* | transformers\.js_config | is_llama_config | name_or_path
@@ -35,8 +67,8 @@ HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-# Any other value makes another kind of model.
-REQUIRED: dict[str, tuple[object, ...]] = {
+# These must be null or have a listed value. Any other value makes another kind of model.
+ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "is_encoder_decoder": (False,),
@@ -44,40 +76,48 @@ REQUIRED: dict[str, tuple[object, ...]] = {
     "attention_chunk_size": (),
     "kv_sharing_modes": (),
 }
-SWITCHED_OFF = {"rope_interleaved": False, "use_mrope": False}
-ROPE_KEYS = re.compile(
-    r"(rope_)?type|rope_theta|((low_freq|high_freq|partial_rotary)_)?factor"
-    r"|original_max_position_embeddings"
-)
+# An unknown key needs no warning if it is null. These need none if they have this value.
+OFF_VALUES = {"rope_interleaved": False, "use_mrope": False}
 
 
-def check_keys(raw: dict[str, Any], config: Any) -> None:
+def check_keys(raw: dict[str, Any], config: Any, family_keys: Collection[str]) -> None:
     """Refuse the keys that Transformers applies and Tailrace does not."""
-    for key, allowed in REQUIRED.items():
+    for key, allowed in ALLOWED_VALUES.items():
         if raw.get(key) is not None and raw[key] not in allowed:
             raise unsupported(key, raw[key])
     # A later Transformers may give the family a new option.
     for field in fields(config):
-        if not is_understood(field.name) and raw.get(field.name, field.default) != field.default:
+        is_set = raw.get(field.name, field.default) != field.default
+        if is_set and not is_known(field.name, family_keys):
             raise unsupported(field.name, raw[field.name])
 
 
-def ignored_keys(raw: dict[str, Any], config: Any) -> list[str]:
-    """Those that are not on any list, and that Transformers does not declare either."""
-    declared = {field.name for field in fields(config)}
-    ignored = [
-        key
-        for key, value in raw.items()
-        if value != SWITCHED_OFF.get(key) and key not in declared and not is_understood(key)
-    ]
-    rope = getattr(config, "rope_parameters", None) or {}
-    return ignored + [f"rope_parameters.{key}" for key in rope if not ROPE_KEYS.fullmatch(key)]
+def ignored_keys(raw: dict[str, Any], config: Any, family_keys: Collection[str]) -> list[str]:
+    """Return the keys that are set, and that neither Tailrace nor Transformers knows."""
+    ignored = []
+    for key, value in raw.items():
+        is_set = value != OFF_VALUES.get(key)
+        if is_set and not is_declared(config, key) and not is_known(key, family_keys):
+            ignored.append(key)
+    for key in getattr(config, "rope_parameters", None) or {}:
+        if key not in ROPE_PARAMETERS:
+            ignored.append(f"rope_parameters.{key}")
+    return ignored
 
 
-def is_understood(key: str) -> bool:
-    if key in REQUIRED or key in GENERATION_KEYS:
-        return True
-    return bool(FOLLOWED.fullmatch(key) or HARMLESS.fullmatch(key))
+def is_known(key: str, family_keys: Collection[str]) -> bool:
+    lists = (COMMON_KEYS, family_keys, ALLOWED_VALUES, GENERATION_KEYS)
+    return any(key in keys for keys in lists) or bool(HARMLESS.fullmatch(key))
+
+
+def is_declared(config: Any, key: str) -> bool:
+    """Whether Transformers' config class for this model type has the key as one of its options."""
+    return any(field.name == key for field in fields(config))
+
+
+def declared_value(config: Any, key: str) -> Any:
+    """Return None for an option that this model type lacks, even if its config.json sets it."""
+    return getattr(config, key) if is_declared(config, key) else None
 
 
 def unsupported(key: str, value: object) -> StartupError:

@@ -1,11 +1,11 @@
-"""Takes sampling defaults from a generation config, and names what it asks for in vain."""
+"""Takes sampling defaults from a generation config, and warns of keys that are not applied."""
 
 import logging
 from typing import Any
 
 log = logging.getLogger(__name__)
 
-# The name of each default in the generation config.
+# For each sampling option that can have a default, its key in the generation config.
 DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -14,8 +14,8 @@ DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_tokens": "max_new_tokens",
 }
-FOLLOWED = {*DEFAULTS.values(), "do_sample", "eos_token_id"}
-# They concern speed, the form of `generate`'s result, or only matter with one of NOT_APPLIED.
+APPLIED = {*DEFAULTS.values(), "do_sample", "eos_token_id"}
+# These concern speed or the form of `generate`'s result, or matter only with one of NOT_APPLIED.
 HARMLESS = {
     "_commit_hash",
     "_from_model_config",
@@ -52,7 +52,7 @@ HARMLESS = {
     "transformers_version",
     "use_cache",
 }
-# These change Transformers' text. Each is listed with the value that asks for nothing.
+# These change Transformers' text. Each is listed with the value that turns it off.
 NOT_APPLIED: dict[str, object] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
@@ -83,7 +83,7 @@ NOT_APPLIED: dict[str, object] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
-GENERATION_KEYS = FOLLOWED | HARMLESS | NOT_APPLIED.keys()
+GENERATION_KEYS = APPLIED | HARMLESS | NOT_APPLIED.keys()
 
 
 def from_model_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -92,18 +92,18 @@ def from_model_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    defaults = {ours: config.get(its) for ours, its in DEFAULTS.items()}
+    defaults = {option: config.get(key) for option, key in DEFAULTS.items()}
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
 
 
 def warn_of_unapplied(config: dict[str, Any], context: object) -> None:
-    """`context` is the model's, which a `max_length` often only repeats."""
+    """`context` is the model's context length. A `max_length` that equals it is not warned of."""
     unapplied = [
         key
         for key, value in config.items()
-        if key not in FOLLOWED | HARMLESS and value not in (None, NOT_APPLIED.get(key))
+        if key not in APPLIED | HARMLESS and value not in (None, NOT_APPLIED.get(key))
     ]
     if "max_length" in unapplied and config["max_length"] == context:
         unapplied.remove("max_length")

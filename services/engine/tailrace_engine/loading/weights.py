@@ -2,50 +2,78 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from tailrace_kernels.ops import dtype_name
 from tailrace_shared.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-# A checkpoint saved without its output head has names without these.
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# These are dropped from tensor names, since a checkpoint saved without its output head lacks them.
 BASE_PREFIXES = ("model.", "transformer.")
-# Older releases of Transformers saved these buffers, which follow from the config.
+# Older releases of Transformers saved these buffers, whose values follow from the config.
 BUFFERS = re.compile(r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias)")
-# Parts for training, drafting or other tasks, which do not change the next token's logits.
-SIDE_PARTS = re.compile(
+# Modules for training, drafting or other tasks. They do not change the next token's logits.
+UNUSED_MODULES = re.compile(
     r"(v_head|multiple_choice_head|medusa_head|mtp|h\.\d+\.(crossattention|ln_cross_attn))\..*"
 )
 
 
-class Place(NamedTuple):
+class WeightSource(Protocol):
+    """A model's tensors, by their names without a base prefix such as `model.`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def matrix(
+        self,
+        name: str,
+        height: int,
+        width: int,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        """Return the given rows and columns of a [height, width] matrix, or all of them."""
+
+    def vector(self, name: str, size: int) -> Tensor:
+        """Return a vector in float32."""
+
+    def bias(self, name: str, size: int) -> Tensor:
+        """Return a vector in float32, which is zero if it is absent."""
+
+    def is_copy(self, name: str, original: str) -> bool:
+        """Whether two tensors hold the same values."""
+
+
+class StoredTensor(NamedTuple):
     path: Path
-    name: str
+    name: str  # with its base prefix
 
     def load(self) -> Tensor:
         with safe_open(self.path, "pt") as file:
             tensor: Tensor = file.get_tensor(self.name)
         return tensor
 
-    def equals(self, other: "Place") -> bool:
-        ours = self.load()
-        return torch.equal(ours, other.load().to(ours.dtype))
+    def equals(self, other: "StoredTensor") -> bool:
+        tensor = self.load()
+        return torch.equal(tensor, other.load().to(tensor.dtype))
 
 
-class Weights:
+class Weights(WeightSource):
+    """The tensors of safetensors files.
+
+    Every matrix is converted to `dtype`. If that is None, it is the type of the first one read.
+    """
+
     def __init__(self, paths: list[Path], dtype: torch.dtype | None) -> None:
         self.dtype = dtype
-        self._places: dict[str, Place] = {}
+        self._stored: dict[str, StoredTensor] = {}
         self._read_names: set[str] = set()
         self._absent_biases: set[str] = set()
         for path in paths:
@@ -57,10 +85,10 @@ class Weights:
                     f"cannot read {path} ({first_line(error)}): download it again"
                 ) from error
             for name in names:
-                self._add(Place(path, name))
+                self._add(StoredTensor(path, name))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._stored
 
     def matrix(
         self,
@@ -70,9 +98,7 @@ class Weights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Tensor:
-        """Reads only the given rows and columns. All matrices get the type of the first."""
-        kept = (slice(None) if r is None else slice(r.start, r.stop) for r in (rows, columns))
-        tensor = self._read(name, (height, width), tuple(kept))
+        tensor = self._read(name, (height, width), (as_slice(rows), as_slice(columns)))
         self.dtype = self.dtype or tensor.dtype
         return tensor.to(self.dtype)
 
@@ -80,77 +106,122 @@ class Weights:
         return self._read(name, (size,), (slice(None),)).to(torch.float32, copy=True)
 
     def bias(self, name: str, size: int) -> Tensor:
-        """An absent one is zero, as in Transformers: Qwen in Llama's form has none for o_proj."""
-        if name in self._places:
+        if name in self._stored:
             return self.vector(name, size)
+        # Transformers allows this too. A Qwen that was converted to Llama has none for o_proj.
         self._absent_biases.add(name)
         return torch.zeros(size)
 
     def is_copy(self, name: str, original: str) -> bool:
         self._read_names.add(name)
-        return self._places[name].equals(self._places[original])
+        return self._stored[name].equals(self._stored[original])
 
     def check_all_read(self) -> None:
-        """A bias of zeros may stay unread: some converters write one for every matrix."""
-        unread = [
-            self._places[name].name
-            for name in self._unread()
-            if not SIDE_PARTS.fullmatch(name)
-            and (not name.endswith(".bias") or self._places[name].load().any())
-        ]
-        if unread:
-            raise StartupError(
-                f"the checkpoint has {some_of(unread)}, which the model of config.json does not "
-                "read: check that the two belong together"
-            )
+        """Refuse a checkpoint with a tensor that the model did not read, if it could matter."""
+        unexpected = []
+        for name in self._unread_names():
+            stored = self._stored[name]
+            if UNUSED_MODULES.fullmatch(name):
+                continue
+            # Some converters write a bias of zeros for every matrix.
+            if name.endswith(".bias") and not stored.load().any():
+                continue
+            unexpected.append(stored.name)
+        if unexpected:
+            raise unexpected_tensors(unexpected)
 
     def warn(self) -> None:
-        if side := list(filter(SIDE_PARTS.fullmatch, self._unread())):
-            log.warning("The checkpoint has %s, which generation does not use.", some_of(side))
+        unused = [name for name in self._unread_names() if UNUSED_MODULES.fullmatch(name)]
+        if unused:
+            log.warning(
+                "The checkpoint has %s, which generation does not use.", list_tensors(unused)
+            )
         if self._absent_biases:
             log.warning(
                 "The checkpoint lacks %s. An absent bias is zero, as in Transformers.",
-                some_of(sorted(self._absent_biases)),
+                list_tensors(sorted(self._absent_biases)),
             )
 
-    def _add(self, place: Place) -> None:
-        name = place.name.split(".", 1)[1] if place.name.startswith(BASE_PREFIXES) else place.name
-        first = self._places.setdefault(name, place)
-        if first != place and not first.equals(place):
+    def _add(self, stored: StoredTensor) -> None:
+        name = stored.name
+        if name.startswith(BASE_PREFIXES):
+            name = name.split(".", 1)[1]
+        first = self._stored.setdefault(name, stored)
+        if first != stored and not first.equals(stored):
             raise StartupError(
-                f"{first.name} in {first.path.name} and {place.name} in {place.path.name} are two "
-                "values for one tensor: save the checkpoint again"
+                f"{first.name} in {first.path.name} and {stored.name} in {stored.path.name} are "
+                "two values for one tensor: save the checkpoint again"
             )
 
-    def _unread(self) -> list[str]:
-        names = self._places.keys() - self._read_names
+    def _unread_names(self) -> list[str]:
+        names = self._stored.keys() - self._read_names
         return sorted(name for name in names if not BUFFERS.fullmatch(name))
 
-    def _read(self, name: str, shape: tuple[int, ...], kept: tuple[slice, ...]) -> Tensor:
-        if name not in self._places:
+    def _read(self, name: str, shape: tuple[int, ...], slices: tuple[slice, ...]) -> Tensor:
+        if name not in self._stored:
             raise StartupError(f"the checkpoint has no tensor {name}: check that it is complete")
         self._read_names.add(name)
-        path, stored_name = self._places[name]
-        # Opened each time, so that the file's pages leave this process along with the tensor.
-        with safe_open(path, "pt") as file:
-            stored = file.get_slice(stored_name)
-            if (found := tuple(stored.get_shape())) != shape:
+        stored = self._stored[name]
+        # The file is opened for each tensor, so that its pages are unmapped with the tensor.
+        with safe_open(stored.path, "pt") as file:
+            view = file.get_slice(stored.name)
+            stored_shape = tuple(view.get_shape())
+            if stored_shape != shape:
                 raise StartupError(
-                    f"{name} has the shape {found}, but config.json implies {shape}: "
+                    f"{name} has the shape {stored_shape}, but config.json implies {shape}: "
                     "check that the two belong together"
                 )
-            tensor: Tensor = stored[kept]
-        if tensor.dtype not in FLOATS:
+            tensor: Tensor = view[slices]
+        if tensor.dtype not in FLOAT_DTYPES:
             raise StartupError(
                 f"{name} is {dtype_name(tensor.dtype)}: use float32, float16 or bfloat16 weights"
             )
         return tensor
 
 
-def some_of(names: Sequence[str]) -> str:
+class EmptyWeights(WeightSource):
+    """Uninitialized tensors of the right shapes, for a model that has no checkpoint."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype = dtype
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def matrix(
+        self,
+        name: str,
+        height: int,
+        width: int,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        whole = torch.empty(height, width, dtype=self._dtype, device=self._device)
+        return whole[as_slice(rows), as_slice(columns)]
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return torch.ones(size)
+
+    def bias(self, name: str, size: int) -> Tensor:
+        return torch.zeros(size)
+
+    def is_copy(self, name: str, original: str) -> bool:
+        return True  # so that a tied head shares the embedding's memory
+
+
+def as_slice(indexes: range | None) -> slice:
+    return slice(None) if indexes is None else slice(indexes.start, indexes.stop)
+
+
+def list_tensors(names: Sequence[str]) -> str:
+    """Name the first three tensors for a message, and count the rest."""
     listed = ", ".join(names[:3])
     return listed if len(names) <= 3 else f"{listed} and {len(names) - 3} more tensors"
 
 
-def progress(layers: Iterable[T]) -> Iterable[T]:
-    return tqdm(layers, desc="Loading", unit="layer", mininterval=0.5, leave=False)
+def unexpected_tensors(names: Sequence[str]) -> StartupError:
+    return StartupError(
+        f"the checkpoint has {list_tensors(names)}, which the model of config.json does not read: "
+        "check that the two belong together"
+    )

@@ -1,1 +1,1 @@
-"""Model families, each written once over `Ops`."""
+"""Model families, each composed of `layers`, and the loading of a checkpoint into one of them."""

@@ -1,76 +1,106 @@
-"""Llama and its kin: Mistral adds a window, Qwen2 biases, and Qwen3 norms on Q and K."""
+"""Llama, and Mistral, which is a Llama with a sliding window and no biases."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tailrace_engine.layers.rope import check_rope, rope_table
-from tailrace_engine.loading.layer_loader import LayerLoader, Part
-from tailrace_engine.loading.weights import progress
-from tailrace_engine.models.decoder import Decoder, Layer
-from tailrace_kernels.ops import Attention, Norm, Packed
+from torch import Tensor
+
+from tailrace_engine.layers.attention import Mixer, SelfAttention
+from tailrace_engine.layers.mlp import MLP, FeedForward
+from tailrace_engine.layers.norm import NormLayer
+from tailrace_engine.layers.rope import check_rope
+from tailrace_engine.loading.config_keys import ROPE_KEYS, declared_value
+from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.models import family
+from tailrace_kernels.ops import Batch, Ops, PagedCache
 from tailrace_shared.errors import StartupError
 
 
-def check(config: Any) -> None:
-    if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {config.hidden_act!r} is not supported: use a SiLU model")
-    check_rope(config.rope_parameters)
-    for kind in getattr(config, "layer_types", None) or ():
-        if kind not in ("full_attention", "sliding_attention"):
-            raise StartupError(
-                f"layer_types has {kind!r}, which is not supported: use a model with only "
-                "full_attention and sliding_attention"
-            )
+@dataclass(frozen=True)
+class LlamaDecoderLayer:
+    ops: Ops[Any]
+    input_layernorm: NormLayer
+    self_attn: Mixer
+    post_attention_layernorm: NormLayer
+    mlp: FeedForward
+
+    def __call__(
+        self, residual: Tensor, update: Tensor | None, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        """Each norm first adds the last update to `residual`. Return this layer's last update."""
+        x = self.input_layernorm(residual, add=update)
+        update = self.self_attn(x, cache, batch)
+        with self.ops.skip_unneeded(batch.wanted):
+            x = self.post_attention_layernorm(residual, add=update)
+            return self.mlp(x, batch)
 
 
-def build(config: Any, make: LayerLoader[Packed], max_positions: int) -> Decoder[Packed]:
-    width, inner, vocab_size = config.hidden_size, config.intermediate_size, config.vocab_size
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    dim = getattr(config, "head_dim", None) or width // heads
-    rope = rope_table(config.rope_parameters, dim, max_positions).to(make.ops.device)
-    q, kv, own = (
-        make.shard.heads(heads, dim),
-        make.shard.heads(kv_heads, dim),
-        make.shard.part(inner),
+class LlamaForCausalLM(family.CausalLM):
+    config_keys = (
+        *ROPE_KEYS,
+        "attention_bias",
+        "hidden_act",
+        "intermediate_size",
+        "max_window_layers",
+        "mlp_bias",
+        "rms_norm_eps",
+        "use_sliding_window",
     )
-    # Each family has only some of these keys, and Transformers ignores the rest.
-    output_bias = config.model_type in ("llama", "qwen3") and config.attention_bias
-    qkv_bias = output_bias or config.model_type == "qwen2"
-    mlp_bias = config.model_type == "llama" and config.mlp_bias
 
-    def norm(name: str, size: int = width) -> Norm:
-        return make.norm(name, size, config.rms_norm_eps)
+    @staticmethod
+    def check_config(config: Any) -> None:
+        activation = config.hidden_act
+        if activation not in ("silu", "swish"):
+            raise StartupError(f"hidden_act {activation!r} is not supported: use a SiLU model")
+        check_rope(config.rope_parameters)
+        family.check_layer_types(config)
 
-    def layer(index: int) -> Layer[Packed]:
-        name = f"layers.{index}"
-        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        q_norm, k_norm = (
-            norm(f"{attn}.{part}_norm", dim) if config.model_type == "qwen3" else None
-            for part in "qk"
+    def __init__(self, config: Any, loader: LayerLoader, max_positions: int) -> None:
+        super().__init__(config, loader, max_positions)
+        width = config.hidden_size
+        eps = config.rms_norm_eps
+        self.shape = family.attention_shape(config)
+        self.rope = loader.rope(config.rope_parameters, self.shape.head_dim, max_positions)
+        self.layers = [
+            LlamaDecoderLayer(
+                self.ops,
+                input_layernorm=layer.rms_norm("input_layernorm", width, eps),
+                self_attn=self.load_attention(layer.within("self_attn"), index),
+                post_attention_layernorm=layer.rms_norm("post_attention_layernorm", width, eps),
+                mlp=self.load_mlp(layer.within("mlp"), index),
+            )
+            for index, layer in loader.layers("layers", config.num_hidden_layers)
+        ]
+        self.embed_tokens, self.lm_head = loader.vocabulary(
+            "embed_tokens", vocab_size=self.vocab_size, width=width, tied=config.tie_word_embeddings
         )
-        qkv = [Part(f"{attn}.q_proj", heads * dim, q)]
-        qkv += [Part(f"{attn}.{part}_proj", kv_heads * dim, kv) for part in "kv"]
-        gate_up = [Part(f"{mlp}.{part}_proj", inner, own) for part in ("gate", "up")]
-        window = sliding_window(config, index)
-        return Layer(
-            attention_norm=norm(f"{name}.input_layernorm"),
-            qkv=make.column_parallel(qkv, width, biased=qkv_bias),
-            attention=Attention(
-                len(q) // dim, len(kv) // dim, dim, dim**-0.5, window, rope, q_norm, k_norm
+        self.norm = loader.rms_norm("norm", width, eps)
+        self.cache_specs = [layer.self_attn.cache_spec for layer in self.layers]
+
+    def load_attention(self, loader: LayerLoader, index: int) -> Mixer:
+        bias = bool(declared_value(self.config, "attention_bias"))
+        window = family.sliding_window(self.config, index)
+        return SelfAttention(
+            loader.qkv_parallel("q_proj", "k_proj", "v_proj", shape=self.shape, bias=bias),
+            loader.paged_attention(self.shape, rope=self.rope, sliding_window=window),
+            loader.attention_output("o_proj", shape=self.shape, bias=bias),
+        )
+
+    def load_mlp(self, loader: LayerLoader, index: int) -> FeedForward:
+        width = self.config.hidden_size
+        inner = self.config.intermediate_size
+        bias = bool(declared_value(self.config, "mlp_bias"))
+        return MLP(
+            loader.column_parallel(
+                "gate_proj", "up_proj", inputs=width, outputs=inner, activation="swiglu", bias=bias
             ),
-            output=make.row_parallel(f"{attn}.o_proj", heads * dim, q, width, biased=output_bias),
-            mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            up=make.column_parallel(gate_up, width, "swiglu", biased=mlp_bias),
-            down=make.row_parallel(f"{mlp}.down_proj", inner, own, width, biased=mlp_bias),
+            loader.row_parallel("down_proj", inputs=inner, outputs=width, bias=bias),
         )
 
-    layers = [layer(index) for index in progress(range(config.num_hidden_layers))]
-    tables = make.vocabulary("embed_tokens", vocab_size, width, tied=config.tie_word_embeddings)
-    return Decoder(make.ops, make.shard, vocab_size, max_positions, layers, norm("norm"), *tables)
-
-
-def sliding_window(config: Any, layer: int) -> int | None:
-    kinds = getattr(config, "layer_types", None)
-    if config.model_type == "llama" or (kinds and kinds[layer] != "sliding_attention"):
-        return None
-    window: int | None = config.sliding_window
-    return window
+    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
+        residual = self.embed_tokens(batch.token_ids)
+        update = None
+        for layer, cache, layer_batch in family.each_layer(self.layers, caches, batch):
+            update = layer(residual, update, cache, layer_batch)
+        return self.norm(residual, add=update)

@@ -1,7 +1,6 @@
-"""From a checkpoint to a packed model. Whatever can be refused is refused before the download."""
+"""Loads a checkpoint as a model. The config is checked before any weights are downloaded."""
 
 import logging
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,111 +8,83 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from tailrace_engine.layers.shard import Shard
-from tailrace_engine.loading import identity
-from tailrace_engine.loading.adapters import Adapters
+from tailrace_engine.loading import custom_code
+from tailrace_engine.loading.adapters import Adapters, check_no_bundled_adapter
 from tailrace_engine.loading.config_keys import check_keys, ignored_keys
+from tailrace_engine.loading.context_length import context_length, stray_window
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.weights import Weights
-from tailrace_engine.models import gpt2, llama
-from tailrace_engine.models.decoder import Decoder
-from tailrace_kernels.ops import Ops, Packed
+from tailrace_engine.models.base import Model
+from tailrace_engine.models.registry import FAMILIES, family_of, is_known_architecture
+from tailrace_kernels.ops import Ops
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {
-    "llama": llama,
-    "mistral": llama,
-    "ministral": llama,
-    "qwen2": llama,
-    "qwen3": llama,
-    "gpt2": gpt2,
-}
-# FSDP renames the class that it wraps, and the first Llama was spelt LLaMA.
-ARCHITECTURES = re.compile(
-    rf"(FSDP)?({'|'.join(FAMILIES)})(ForCausalLM|LMHeadModel|DoubleHeadsModel|Model)", re.IGNORECASE
-)
+AUTO_CLASS = "AutoModelForCausalLM"
 
 
 def load_model(
     checkpoint: Checkpoint,
-    ops: Ops[Packed],
+    ops: Ops[Any],
     dtype: torch.dtype | None = None,
     max_model_len: int | None = None,
     *,
     shard: Shard | None = None,
     adapters: Sequence[str] = (),
     bits: int | None = None,
-) -> Decoder[Packed]:
+) -> Model:
+    """Load one rank's share of a model, or raise a StartupError that names what is at fault.
+
+    `adapters` are folders or hub names, which requests then choose by number, from 1.
+    `bits` quantizes the model's matrices, but not the adapters'.
+    """
     shard = shard or Shard()
     config = checked_config(checkpoint, max_model_len, shard)
-    identity.check_no_adapter(checkpoint, adapters)
-    updates = Adapters(adapters)
+    check_no_bundled_adapter(checkpoint, served=adapters)
+    lora_adapters = Adapters(adapters)
     weights = Weights(checkpoint.weight_files(), dtype)
-    make = LayerLoader(ops, weights, shard, updates, bits)
-    positions = max_model_len or cache_window(config) or trained_context(config)
-    model: Decoder[Packed] = FAMILIES[config.model_type].build(config, make, positions)
+    loader = LayerLoader(ops, weights, shard, lora_adapters, bits, show_progress=True)
+    family = family_of(config.model_type)
+    model = family(config, loader, context_length(config, max_model_len))
     weights.check_all_read()
-    updates.check_all_taken()
+    lora_adapters.check_all_taken()
     if shard.rank == 0:
         warn_of_config(checkpoint, config)
         weights.warn()
-        updates.warn()
+        lora_adapters.warn()
     return model
 
 
 def checked_config(checkpoint: Checkpoint, max_model_len: int | None, shard: Shard) -> Any:
+    """Return `load_config`'s result, if its family can run it at this length and on these ranks."""
     config = load_config(checkpoint)
-    FAMILIES[config.model_type].check(config)
-    heads = config.num_attention_heads
-    shard.check(heads, getattr(config, "num_key_value_heads", heads))
-    window = cache_window(config)
-    if window and max_model_len and max_model_len > window:
-        raise StartupError(
-            f"--max-model-len {max_model_len} is past the sliding_window in config.json, which a "
-            f"{config.model_type} model does not have: use at most {window}, or remove the key"
-        )
-    check_context(max_model_len, trained_context(config))
+    family_of(config.model_type).check_config(config)
+    num_heads = config.num_attention_heads
+    shard.check(num_heads, getattr(config, "num_key_value_heads", num_heads))
+    context_length(config, max_model_len)  # refuses one that is too long
     return config
 
 
-def check_context(asked: int | None, trained: int) -> None:
-    if asked and asked > trained:
-        raise StartupError(
-            f"--max-model-len {asked} is past the model's context: use at most {trained}"
-        )
-
-
 def load_config(checkpoint: Checkpoint) -> Any:
+    """Return Transformers' config for a checkpoint, if it is a plain model of a known family."""
     raw = raw_config(checkpoint)
     check_architecture(raw)
-    for reference in identity.custom_code(raw, "AutoModelForCausalLM"):
-        is_copy = identity.is_copy_of_transformers(reference, raw["model_type"])
-        if checkpoint.trust_remote_code or not is_copy:
-            raise StartupError(
-                f"auto_map in config.json names custom code ({reference}), which Tailrace cannot "
-                f"run: remove auto_map only if the model is a plain {raw['model_type']}"
-            )
-    if quantization := raw.get("quantization_config"):
-        method = (
-            quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        )
-        raise StartupError(
-            f"the checkpoint is quantized ({method}): "
-            "use the model's float32, float16 or bfloat16 release"
-        )
+    check_no_custom_code(raw, trust_remote_code=checkpoint.trust_remote_code)
+    check_not_quantized(raw)
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:  # config validators raise classes of their own
-        raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
-    check_keys(raw, config)
+        one_line = " ".join(str(error).split())
+        raise StartupError(f"config.json is not valid: {one_line}") from error
+    check_keys(raw, config, family_of(config.model_type).config_keys)
     return config
 
 
 def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
     raw = read_json(checkpoint.folder / "config.json")
-    if "configuration_files" in raw:  # one for each release of Transformers
+    if "configuration_files" in raw:  # it lists other configs, for certain releases of Transformers
         try:
             raw, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
         except (OSError, ValueError, TypeError) as error:
@@ -121,62 +92,66 @@ def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return raw
 
 
+def architectures(raw: dict[str, Any]) -> list[str]:
+    names = raw.get("architectures") or []
+    if not isinstance(names, list):
+        names = [names]
+    return [str(name) for name in names]
+
+
 def check_architecture(raw: dict[str, Any]) -> None:
-    kind = str(raw.get("model_type"))
+    model_type = str(raw.get("model_type"))
     names = architectures(raw)
-    generates = any(ARCHITECTURES.fullmatch(name) or name.endswith("CausalLM") for name in names)
-    if kind not in FAMILIES or (names and not generates):
+    is_causal_lm = any(is_known_architecture(name) or name.endswith("CausalLM") for name in names)
+    if model_type not in FAMILIES or (names and not is_causal_lm):
         raise StartupError(
-            f"the architecture {names[0] if names else kind} is not supported: "
+            f"the architecture {names[0] if names else model_type} is not supported: "
             f"use a causal language model of type {', '.join(FAMILIES)}, or a "
             "sentence-transformers model"
         )
 
 
-def architectures(raw: dict[str, Any]) -> list[str]:
-    names = raw.get("architectures") or []
-    return list(map(str, names if isinstance(names, list) else [names]))
+def check_no_custom_code(raw: dict[str, Any], *, trust_remote_code: bool) -> None:
+    """A copy of Transformers' own code is allowed, unless Transformers would run that copy."""
+    model_type = raw["model_type"]
+    for reference in custom_code.references(raw, AUTO_CLASS):
+        if trust_remote_code or not custom_code.is_copy_of_transformers(reference, model_type):
+            raise StartupError(
+                f"auto_map in config.json names custom code ({reference}), which Tailrace cannot "
+                f"run: remove auto_map only if the model is a plain {model_type}"
+            )
+
+
+def check_not_quantized(raw: dict[str, Any]) -> None:
+    quantization = raw.get("quantization_config")
+    if not quantization:
+        return
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    raise StartupError(
+        f"the checkpoint is quantized ({method}): "
+        "use the model's float32, float16 or bfloat16 release"
+    )
 
 
 def warn_of_config(checkpoint: Checkpoint, config: Any) -> None:
     raw = raw_config(checkpoint)
-    identity.warn_of_unused_code(identity.custom_code(raw, "AutoModelForCausalLM"))
-    identity.warn_of_custom_generate(checkpoint)
-    ignored = ignored_keys(raw, config)
-    ignored += [
-        f"the architecture {name}"
-        for name in architectures(raw)
-        if not ARCHITECTURES.fullmatch(name)
-    ]
+    custom_code.warn_not_run(custom_code.references(raw, AUTO_CLASS))
+    custom_code.warn_of_custom_generate(checkpoint)
+    ignored = ignored_keys(raw, config, family_of(config.model_type).config_keys)
+    for name in architectures(raw):
+        if not is_known_architecture(name):
+            ignored.append(f"the architecture {name}")
     if ignored:
         log.warning(
             "config.json has %s, which Tailrace ignores, as Transformers' %s model does.",
             ", ".join(ignored),
             config.model_type,
         )
-    if window := cache_window(config):
+    window = stray_window(config)
+    if window:
         log.warning(
             "The context is at most %d tokens, because config.json has a sliding_window that a %s "
             "model does not have. Remove the key to attend to the whole context.",
             window,
             config.model_type,
         )
-
-
-def trained_context(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    factor = rope["factor"] if rope.get("rope_type") == "linear" else 1
-    return int(config.max_position_embeddings * factor)
-
-
-def cache_window(config: Any) -> int | None:
-    """A window in a family that has none, if it is shorter than the context.
-
-    Transformers' cache then drops old tokens while its attention keeps them, so past the window
-    it has no single answer to match.
-    """
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if config.model_type not in ("llama", "gpt2") or "sliding_attention" not in kinds:
-        return None
-    return window if isinstance(window, int) and 0 < window < trained_context(config) else None

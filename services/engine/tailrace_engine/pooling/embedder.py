@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from tailrace_engine.loading.context_length import check_max_model_len
 from tailrace_engine.messages import AddRequest, Command, CoreOutput, EngineInfo, StepOutput
-from tailrace_engine.models.loader import check_context
 from tailrace_engine.pooling.encoder import load_encoder, position_table, trained_context
 from tailrace_engine.pooling.modules import checked_modules, load_pooling, load_stage
 from tailrace_engine.settings import EngineSettings
@@ -103,7 +103,7 @@ class Embedder:
     def _context(self, asked: int | None, tokenizer_limit: int) -> int:
         trained = trained_context(self._model)
         if trained:
-            check_context(asked, trained)
+            check_max_model_len(asked, trained)
         length = asked or self._config.max_length or min(tokenizer_limit, trained or NO_LIMIT)
         if trained and position_table(self._model) is not None:
             return min(length, trained)

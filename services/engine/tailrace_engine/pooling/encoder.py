@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from tailrace_engine.loading import identity
-from tailrace_engine.loading.weights import some_of
+from tailrace_engine.loading import custom_code
+from tailrace_engine.loading.adapters import check_no_bundled_adapter
+from tailrace_engine.loading.weights import list_tensors, unexpected_tensors
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line
 
@@ -42,7 +43,7 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     kind = str(raw.get("model_type"))
     if not checkpoint.trust_remote_code:
         check_needs_no_code(raw, kind)
-    identity.check_no_adapter(checkpoint)
+    check_no_bundled_adapter(checkpoint)
     checkpoint.weight_files()
     loader = getattr(transformers, ENCODER_CLASSES.get(kind, "AutoModel"))
     try:
@@ -69,25 +70,26 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
 
 def check_needs_no_code(raw: dict[str, Any], kind: str) -> None:
-    references = identity.custom_code(raw, "AutoModel")
+    references = custom_code.references(raw, "AutoModel")
     for reference in references:
-        if not identity.is_copy_of_transformers(reference, kind):
+        if not custom_code.is_copy_of_transformers(reference, kind):
             raise StartupError(
                 f"auto_map in config.json names custom code ({reference}): pass "
                 "--trust-remote-code if you trust it"
             )
-    identity.warn_of_unused_code(references)
+    custom_code.warn_not_run(references)
 
 
 def check_tensors(loading: dict[str, Any]) -> None:
     """Transformers fills a missing tensor at random, and drops one that it has no place for."""
-    if missing := sorted(name for name in loading["missing_keys"] if not POOLER.fullmatch(name)):
-        raise StartupError(f"the checkpoint lacks {some_of(missing)}: check that it is complete")
-    if unread := sorted(name for name in loading["unexpected_keys"] if not UNUSED.fullmatch(name)):
+    missing = sorted(name for name in loading["missing_keys"] if not POOLER.fullmatch(name))
+    if missing:
         raise StartupError(
-            f"the checkpoint has {some_of(unread)}, which the model of config.json does not read: "
-            "check that the two belong together"
+            f"the checkpoint lacks {list_tensors(missing)}: check that it is complete"
         )
+    unread = sorted(name for name in loading["unexpected_keys"] if not UNUSED.fullmatch(name))
+    if unread:
+        raise unexpected_tensors(unread)
 
 
 def trained_context(model: Any) -> int | None:
