@@ -9,9 +9,9 @@ from tailrace_shared.checkpoint import Checkpoint
 def describe_engine(checkpoint: Checkpoint, info: EngineInfo) -> None:
     say("Model", f"{checkpoint.names[0]}, with a context of {info.max_model_len:,} tokens")
     say("Back end", info.backend)
-    tokens = info.num_blocks * info.block_size
-    if tokens:  # an embedding model has no KV cache
-        gibibytes = tokens * info.kv_bytes_per_token / 2**30
+    if info.kv_cache_bytes:  # an embedding model has no KV cache
+        tokens = info.kv_cache_bytes // info.kv_bytes_per_token
+        gibibytes = info.kv_cache_bytes / 2**30
         per_token = f"{info.kv_bytes_per_token:,} bytes a token"
         say("KV cache", f"{per_token}; {tokens:,} tokens fit in {gibibytes:.2f} GiB")
     if info.note:

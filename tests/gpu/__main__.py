@@ -27,7 +27,7 @@ def check_engine(device, dtype, folder):
 
 
 def check_steps_never_wait(folder):
-    core, capacity = build_core(find(folder / "qwen3"), EngineSettings(gpu_memory_utilization=0.3))
+    core, info = build_core(find(folder / "qwen3"), EngineSettings(gpu_memory_utilization=0.3))
     core.scheduler.add(
         AddRequest(
             0, [1] * 40, Sampling(9, 2, 1, logprobs=1, prompt_logprobs=1, presence_penalty=1)
@@ -38,7 +38,7 @@ def check_steps_never_wait(folder):
         plan = core.scheduler.schedule().plan
         core.runner.sample(plan, core.runner.forward(plan), {})
     torch.cuda.set_sync_debug_mode("default")
-    print(f"no step waits for the device; the measured pool has {capacity.num_blocks:,} blocks")
+    print(f"no step waits for the device; the measured pool has {info.kv_cache_bytes:,} bytes")
 
 
 def main():

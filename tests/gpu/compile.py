@@ -18,6 +18,7 @@ from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Batch, LoraUpdate, Norm
 from tests.gpu.shapes import config, random_model
+from tests.support.engines import with_windows
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 KERNELS = {
@@ -62,12 +63,12 @@ def run(dtype, kv_dtype=None, bits=None, deterministic=False, **shape):
     ops = TritonOps(META, deterministic=deterministic)
     model = random_model(ops, dtype, config(num_hidden_layers=1, **shape), bits)
     for tokens in 2, 1024:
-        limits = SchedulerConfig(64, 16, 2, tokens)
+        limits = with_windows(SchedulerConfig(64, 16, 2, tokens), model)
         runner, plan = (
             ModelRunner(model, limits, 8192, kv_dtype or dtype, eager=True),
             worst_step(limits, 8192),
         )
-        plan.scored = {0: range(plan.chunks[0].start, 8191)}
+        plan.prompt_logprobs = {0: range(plan.chunks[0].start, 8191)}
         runner.sample(plan, runner.forward(plan), {1: bytes(model.vocab_size // 8)})
 
 

@@ -10,7 +10,7 @@ from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.support.checkpoints import VOCAB, find
-from tests.support.engines import random_tokens
+from tests.support.engines import random_tokens, with_windows
 
 TIGHT = SchedulerConfig(num_blocks=6, block_size=16, max_num_seqs=4, max_num_batched_tokens=21)
 CANCELLED = 2
@@ -27,14 +27,20 @@ def traffic(folder, ops, length, *, overlap=0, eager=True, dtype=torch.float32):
     ]
     adds[0] = replace(adds[0], sampling=Sampling(length, logit_bias={5: 1.0}, logprobs=2))
     adds[1] = replace(adds[1], sampling=replace(sampling, stop_token_ids=frozenset(range(150))))
-    runner = ModelRunner(load_model(find(folder), ops, dtype), TIGHT, 96, dtype, eager=eager)
-    core, commands, finishes = EngineCore(Scheduler(TIGHT), runner, overlap), adds, set()
+    model = load_model(find(folder), ops, dtype)
+    config = with_windows(TIGHT, model)
+    core = EngineCore(
+        Scheduler(config), ModelRunner(model, config, 96, dtype, eager=eager), overlap
+    )
+    commands = adds
+    finishes = set()
     tokens = {add.id: [] for add in adds}
     while commands or core.busy:
-        outputs, commands = core.step(commands).outputs, []
+        outputs = core.step(commands).outputs
+        commands = []
         for output in outputs:
             tokens[output.id] += output.tokens
-            finishes.add(output.finish)
+            finishes.add(output.finish_reason)
             if output.id == CANCELLED and len(tokens[CANCELLED]) == 3:
                 commands.append(AbortRequest(CANCELLED))
     assert core.scheduler.num_preemptions

@@ -2,10 +2,12 @@
 
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import torch
 
 from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.kv_cache.layout import KVCacheLayout, count_blocks
 from tailrace_engine.messages import Sampling
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
@@ -16,17 +18,23 @@ def random_tokens(count, vocab, seed=0):
     return random.Random(seed).choices(range(vocab), k=count)
 
 
+def with_windows(config, model):
+    return replace(config, windows=KVCacheLayout.of(model.cache_specs, model.max_positions).windows)
+
+
 def all_logits(model, tokens, chunk=37, kv_dtype=torch.float32, adapter=0, **options):
     """Logits at every position, computed in chunks over shuffled blocks in a pool full of NaN."""
-    limits = SchedulerConfig(len(tokens) // 16 + 4, 16, 2, chunk)
-    runner = ModelRunner(model, limits, len(tokens) + 1, kv_dtype, **options)
+    config = with_windows(SchedulerConfig(0, 16, 2, chunk), model)
+    per_group = count_blocks(len(tokens), 16)
+    config = replace(config, num_blocks=per_group * len(config.windows) + 3)
+    runner = ModelRunner(model, config, len(tokens) + 1, kv_dtype, **options)
     for cache in runner.caches:
         cache.blocks.fill_(torch.nan)
-    blocks = random.Random(0).sample(range(limits.num_blocks), -(-len(tokens) // 16))
-    plan = StepPlan(
-        [NewRequest(1, tokens, len(tokens), Sampling(1, adapter=adapter))],
-        [BlockTableUpdate(1, 0, blocks)],
-    )
+    blocks = random.Random(0).sample(range(config.num_blocks), config.num_blocks)
+    plan = StepPlan([NewRequest(1, tokens, len(tokens), Sampling(1, adapter=adapter))])
+    for group in range(len(config.windows)):
+        ids = blocks[group * per_group : (group + 1) * per_group]
+        plan.block_updates.append(BlockTableUpdate(1, group, 0, ids))
     pieces = []
     for start in range(0, len(tokens), chunk):
         size = min(chunk, len(tokens) - start)
@@ -40,7 +48,8 @@ class RecordingRunner(ModelRunner):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.seeds, self.logits = {}, defaultdict(list)
+        self.seeds = {}
+        self.logits = defaultdict(list)
 
     def forward(self, plan):
         logits = super().forward(plan)
@@ -52,15 +61,20 @@ class RecordingRunner(ModelRunner):
         return logits
 
 
-def make_core(model, limits, kv_dtype=torch.float16, overlap=0, **options):
-    runner = RecordingRunner(model, limits, 512, kv_dtype, **options)
-    return EngineCore(Scheduler(limits), runner, overlap)
+def make_core(model, config, kv_dtype=torch.float16, overlap=0, **options):
+    config = with_windows(config, model)
+    runner = RecordingRunner(model, config, 512, kv_dtype, **options)
+    return EngineCore(Scheduler(config), runner, overlap)
 
 
 def audit_blocks(scheduler):
-    held = Counter(block for request in scheduler.running for block in request.seat.blocks)
-    assert scheduler.pool.num_used == len(held)
-    assert {block: n for block, n in enumerate(scheduler.pool._references) if n} == held
+    pool = scheduler.kv_cache.pool
+    held = Counter()
+    for request in scheduler.running:
+        for table in request.allocation.blocks.tables:
+            held.update(table.held)
+    assert pool.num_used == len(held)
+    assert {block: count for block, count in enumerate(pool._ref_counts) if count} == held
 
 
 def generate(core, adds):

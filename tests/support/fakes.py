@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import EngineInfo, TokenLogprobs
@@ -10,7 +11,8 @@ from tailrace_engine.scheduler.plan import SamplerOutput
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 
 # A request with one of these seeds does this to the core when its third token is due.
-CRASH_SEED, HANG_SEED = 666, 777
+CRASH_SEED = 666
+HANG_SEED = 777
 
 
 def digest(state, token):
@@ -30,7 +32,8 @@ def allowed_token(state, sampling, made, vocab):
 
 def expected_output(prompt, sampling, vocab):
     """The oracle: no blocks, no batches."""
-    state, output = 0, []
+    state = 0
+    output = []
     for token in prompt:
         state = digest(state, token)
     while len(output) < sampling.max_tokens:
@@ -42,66 +45,84 @@ def expected_output(prompt, sampling, vocab):
 
 
 class FakeRunner:
-    def __init__(self, limits, vocab, delay=0, audit=True):
-        self.limits, self.vocab, self.delay, self.audit = limits, vocab, delay, audit
-        self.slots, self.tokens, self.tables, self.admissions = {}, {}, {}, {}
+    """A slot of the cache holds a digest of its token and all before it. Windows must be over 1."""
+
+    def __init__(self, config, vocab, delay=0, audit=True):
+        self.config = config
+        self.vocab = vocab
+        self.delay = delay
+        self.audit = audit
+        self.groups = range(len(config.windows))
+        self.slots = {}
+        self.tokens = {}
+        self.tables = {}
+        self.requests = {}
         self.plans = []
 
-    def slot(self, row, position):
-        block, offset = divmod(position, self.limits.block_size)
-        return self.tables[row][block], offset
+    def slot(self, row, group, position):
+        index, offset = divmod(position, self.config.block_size)
+        block = self.tables[row][group][index]
+        assert block < self.config.num_blocks, "the null block is in use"
+        return block, offset
 
     def state_before(self, row, position):
-        return self.slots[self.slot(row, position - 1)] if position else 0
+        return self.slots[self.slot(row, 0, position - 1)][1] if position else 0
 
     def forward(self, plan):
-        assert sum(chunk.size for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
+        assert sum(chunk.size for chunk in plan.chunks) <= self.config.max_num_batched_tokens
         assert len({chunk.row for chunk in plan.chunks}) == len(plan.chunks)
-        for admission in plan.new_requests:
-            assert admission.row < self.limits.max_num_seqs
-            self.tokens[admission.row] = list(admission.token_ids)
-            self.admissions[admission.row], self.tables[admission.row] = admission, []
+        for request in plan.new_requests:
+            assert request.row < self.config.max_num_seqs
+            self.tokens[request.row] = list(request.token_ids)
+            self.requests[request.row] = request
+            self.tables[request.row] = [[] for _ in self.groups]
         for row, start, ids in plan.drafts:
             self.tokens[row][start:] = ids
-        for row, first, ids in plan.blocks:
-            assert all(block < self.limits.num_blocks for block in ids)
-            self.tables[row][first:] = ids
+        for row, group, first, ids in plan.block_updates:
+            self.tables[row][group][first : first + len(ids)] = ids
         for row, start, size, _ in plan.chunks:
             assert size > 0
-            for at in range(start, start + size):
-                self.slots[self.slot(row, at)] = digest(
-                    self.state_before(row, at), self.tokens[row][at]
-                )
+            for position in range(start, start + size):
+                state = digest(self.state_before(row, position), self.tokens[row][position])
+                for group in self.groups:
+                    self.slots[self.slot(row, group, position)] = group, state
         if self.audit:
             self.plans.append(plan)
-            for row, start, size, _ in plan.chunks:
-                state = 0
-                for at in range(start + size):
-                    state = digest(state, self.tokens[row][at])
-                    assert self.slots[self.slot(row, at)] == state
+            self.check(plan)
         if self.delay:
             time.sleep(self.delay)
 
+    def check(self, plan):
+        """Each group's slots hold what the chunk attends to, and the null block is behind that."""
+        updated = [(update.row, update.group) for update in plan.block_updates]
+        assert len(updated) == len(set(updated))
+        for row, start, size, _ in plan.chunks:
+            states = list(accumulate(self.tokens[row][: start + size], digest, initial=0))[1:]
+            for group, window in enumerate(self.config.windows):
+                first = max(0, start - window + 1) if window else 0
+                for position in range(first, start + size):
+                    assert self.slots[self.slot(row, group, position)] == (group, states[position])
+                behind = self.tables[row][group][: first // self.config.block_size]
+                assert all(block == self.config.num_blocks for block in behind)
+
     def sample(self, plan, logits, masks):
-        results = [
-            SamplerOutput(
-                [self.draw(row, start + size - i) for i in reversed(range(num_logits))],
-                prompt_scores=[TokenLogprobs(at, 1, [], []) for at in plan.scored.get(row, ())],
-            )
-            for row, start, size, num_logits in plan.chunks
-        ]
+        results = []
+        for row, start, size, num_logits in plan.chunks:
+            tokens = [self.draw(row, start + size - i) for i in reversed(range(num_logits))]
+            positions = plan.prompt_logprobs.get(row, ())
+            logprobs = [TokenLogprobs(position, 1, [], []) for position in positions]
+            results.append(SamplerOutput(tokens, prompt_logprobs=logprobs))
         return lambda: results
 
     def draw(self, row, length):
-        admission = self.admissions[row]
-        seed = admission.sampling.seed
-        made = length - admission.num_prompt_tokens
+        request = self.requests[row]
+        made = length - request.num_prompt_tokens
         if made == 2:
-            if seed == CRASH_SEED:
+            if request.sampling.seed == CRASH_SEED:
                 os._exit(1)
-            if seed == HANG_SEED:
+            if request.sampling.seed == HANG_SEED:
                 time.sleep(60)
-        token = allowed_token(self.state_before(row, length), admission.sampling, made, self.vocab)
+        token = allowed_token(self.state_before(row, length), request.sampling, made, self.vocab)
         self.tokens[row][length : length + 1] = [token]
         return token
 
@@ -116,10 +137,10 @@ class FakeCoreFactory:
     max_model_len: int = 8192
 
     def __call__(self, previous):
-        limits = SchedulerConfig(100_000, 16, self.max_num_seqs, 512)
-        runner = FakeRunner(limits, self.vocab, self.delay, audit=False)
-        capacity = EngineInfo("fake", self.vocab, self.max_model_len, 512, limits.num_blocks, 16, 1)
-        return EngineCore(Scheduler(limits), runner), capacity
+        config = SchedulerConfig(100_000, 16, self.max_num_seqs, 512)
+        runner = FakeRunner(config, self.vocab, self.delay, audit=False)
+        info = EngineInfo("fake", self.vocab, self.max_model_len, config.max_num_batched_tokens)
+        return EngineCore(Scheduler(config), runner), info
 
 
 @dataclass(frozen=True)
@@ -130,7 +151,7 @@ class PacedCoreFactory:
     delay: float
 
     def __call__(self, previous):
-        core, capacity = self.build(previous)
+        core, info = self.build(previous)
         forward = core.runner.forward
         core.runner.forward = lambda plan: time.sleep(self.delay) or forward(plan)
-        return core, capacity
+        return core, info

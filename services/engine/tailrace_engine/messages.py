@@ -9,6 +9,8 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """The `SamplingParams` proto as plain data, field for field, and the request's adapter."""
+
     max_tokens: int
     min_tokens: int = 0
     temperature: float = 0.0
@@ -24,10 +26,11 @@ class Sampling:
     allowed_token_ids: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str = ""  # in llguidance's form
-    thinking: tuple[int, ...] = ()  # the tokens that open and close text that the grammar lets be
+    # The two tokens that open and close reasoning text, which the grammar does not constrain.
+    thinking: tuple[int, ...] = ()
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
     prompt_logprobs: int | None = None
-    adapter: int = 0  # from 1
+    adapter: int = 0  # the LoRA adapters are numbered from 1, and 0 is none
 
     @property
     def is_constrained(self) -> bool:
@@ -36,17 +39,17 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class AddRequest:
-    """Start a request, or go on with one: `generated` is treated as its own output."""
+    """Start a request. If it comes with `generated` tokens, the core goes on after them."""
 
     id: int
     prompt: list[int]
     sampling: Sampling
     generated: list[int] = field(default_factory=list)
     priority: int = 0
-    namespace: str = ""  # requests share cached blocks only within one
-    resumed: bool = False  # it has waited its turn once, so it goes before new ones of its priority
+    namespace: str = ""  # requests share cached blocks only within a namespace
+    resumed: bool = False  # it has queued once already, so it goes before new ones of its priority
     tenant: str = ""
-    is_job: bool = False  # it yields to every request that is not
+    is_job: bool = False  # a job is served after every interactive request
 
 
 class AbortRequest(NamedTuple):
@@ -66,19 +69,21 @@ class TokenLogprobs(NamedTuple):
 
 
 class CoreOutput(NamedTuple):
+    """What one step gave one request."""
+
     id: int
     tokens: list[int]
-    finish: FinishReason | None
+    finish_reason: FinishReason | None
     num_cached_tokens: int = 0
-    scores: Sequence[TokenLogprobs] = ()
-    prompt_scores: Sequence[TokenLogprobs] = ()
-    num_scored: int = 0  # prompt scores that came before these
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs_start: int = 0  # how many of them earlier outputs held
     embedding: Sequence[float] = ()
-    error: str = ""  # ends the request
+    error: str = ""  # if it is set, the request has failed
 
 
 class StepOutput(NamedTuple):
-    """What the core sends after each turn of its loop."""
+    """What the core sends after each step."""
 
     outputs: list[CoreOutput]
     running: int
@@ -86,7 +91,7 @@ class StepOutput(NamedTuple):
     kv_cache_usage: float
     started: Sequence[int] = ()  # requests that were scheduled for the first time
     preemptions: int = 0
-    seconds: float = 0  # that the turn took
+    seconds: float = 0  # that the step took
 
 
 @dataclass(frozen=True)
@@ -97,14 +102,13 @@ class EngineInfo:
     vocab_size: int
     max_model_len: int
     max_num_batched_tokens: int
-    num_blocks: int = 0
-    block_size: int = 1
-    kv_bytes_per_token: int = 0
-    note: str = ""
+    kv_cache_bytes: int = 0
+    kv_bytes_per_token: int = 0  # while the token is inside every layer's window
+    note: str = ""  # for the user, at start-up
 
 
 class Loop(Protocol):
-    """What a core's process runs."""
+    """What a core's process runs. While it is not busy, the process waits for a command."""
 
     @property
     def busy(self) -> bool: ...

@@ -1,6 +1,5 @@
 """The engine's flags."""
 
-import contextlib
 import json
 from dataclasses import dataclass
 from typing import Literal
@@ -18,23 +17,28 @@ BITS = {"int8": 8, "int4": 4}
 class EngineSettings(Settings):
     max_model_len: int | None = setting(
         None,
-        "Most tokens of prompt and output. Default: the model's, or all that the KV pool holds.",
+        "Maximum length of a request's prompt and output together, in tokens. The default is the "
+        "model's context, or what the KV pool holds if that is less.",
         least=2,
         size=True,
     )
-    max_num_seqs: int = setting(256, "Most requests in a step.", least=1)
+    max_num_seqs: int = setting(256, "Maximum number of requests that run at once.", least=1)
     max_num_batched_tokens: int | None = setting(
-        None, "Most tokens in a step. Default: 256 on a CPU, 4096 on a GPU.", least=1, size=True
+        None,
+        "Maximum number of tokens that one step computes. The default is 256 on a CPU and 4096 on "
+        "a GPU.",
+        least=1,
+        size=True,
     )
     enable_chunked_prefill: bool = setting(True, "Split long prompts across steps.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV blocks of shared prefixes.")
     scheduling_policy: Literal["priority", "fcfs"] = setting(
-        "priority", "fcfs ignores requests' priorities."
+        "priority", "Serve a tenant's requests by their priority, or in order of arrival (fcfs)."
     )
-    block_size: int = setting(16, "Tokens in a KV block.", least=1)
+    block_size: int = setting(16, "Number of tokens in a block of the KV cache.", least=1)
     kv_cache_memory_bytes: int | None = setting(
         None,
-        "Size of the KV pool. Default on a CPU: a quarter of the memory available.",
+        "Size of the KV pool. On a CPU the default is a quarter of the available memory.",
         least=1,
         size=True,
     )
@@ -42,31 +46,42 @@ class EngineSettings(Settings):
         0.9, "Share of each GPU's memory to use; the KV pool gets what is left.", least=0.01, most=1
     )
     kv_cache_dtype: KvDtype = setting(
-        "auto", "Type of the KV cache; auto is float16 on a CPU and the weights' on a GPU."
+        "auto", "Data type of the KV cache. auto is float16 on a CPU, and the weights' on a GPU."
     )
     dtype: Dtype = setting(
-        "auto", "Type of the weights; auto is the checkpoint's, 16-bit on a GPU."
+        "auto", "Data type of the weights. auto is the checkpoint's on a CPU, and 16-bit on a GPU."
     )
-    quantization: str | None = setting(None, "int8 or int4: round the weights as they load.")
+    quantization: str | None = setting(None, "Quantize the weights to int8 or int4 as they load.")
     backend: Literal["auto", "triton", "cpu", "reference"] = setting(
-        "auto", "triton needs a GPU, cpu is the native kernels, reference is plain torch."
+        "auto",
+        "Kernels to use: triton (needs a GPU), cpu (native code) or reference (plain torch).",
     )
-    tensor_parallel_size: int = setting(1, "Split the model across so many GPUs.", least=1)
+    tensor_parallel_size: int = setting(1, "Number of GPUs to split the model across.", least=1)
     deterministic: bool = setting(
         False, "On a GPU, make a request's tokens independent of its batch, as they are on a CPU."
     )
     speculative_config: str | None = setting(
-        None, 'Guess tokens from earlier text: {"method": "ngram", "num_speculative_tokens": 5}.'
+        None, 'Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 5}.'
     )
-    enable_lora: bool = setting(False, "Accepted as in vLLM; --lora-modules alone is enough.")
-    lora_modules: tuple[str, ...] = setting((), "PEFT adapters, each as NAME=PATH.")
-    threads: int | None = setting(None, "Compute threads. Default: the cores available.", least=1)
-    enforce_eager: bool = setting(False, "Call each op from Python: no CUDA graphs, no replay.")
+    enable_lora: bool = setting(
+        False, "Accepted for compatibility with vLLM. --lora-modules alone turns LoRA on."
+    )
+    lora_modules: tuple[str, ...] = setting(
+        (), "LoRA adapters in PEFT's format, each as NAME=PATH."
+    )
+    threads: int | None = setting(
+        None, "Number of compute threads. The default is one for each available core.", least=1
+    )
+    enforce_eager: bool = setting(
+        False, "Call each op from Python, without CUDA graphs or the CPU's recorded pass."
+    )
     generation_config: str = setting(
-        "auto", "Source of sampling defaults: auto (the model's), vllm (none) or a folder."
+        "auto",
+        "Where sampling defaults come from: auto (the model's generation_config.json), vllm (no "
+        "file), or a folder that has such a file.",
     )
     step_timeout: float = setting(
-        120.0, "Seconds without a finished step before the core is restarted.", least=0.1
+        120.0, "Restart the engine's core if it finishes no step in this many seconds.", least=0.1
     )
 
     def __post_init__(self) -> None:
@@ -87,9 +102,13 @@ class EngineSettings(Settings):
 
 
 def parse_adapter(text: str) -> tuple[str, str]:
-    name, _, path = text.partition("=")
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        name, path = (str(json.loads(text)[key]) for key in ("name", "path"))
+    """As in vLLM, it is NAME=PATH or a JSON object with a name and a path."""
+    try:
+        described = json.loads(text)
+        name = str(described["name"])
+        path = str(described["path"])
+    except (ValueError, TypeError, KeyError):
+        name, _, path = text.partition("=")
     if not (name and path):
         raise StartupError(f"--lora-modules takes NAME=PATH, not {text!r}")
     return name, path

@@ -45,7 +45,12 @@ def test_speculation_changes_no_token_and_no_score(tiny):
     guessed = outputs(core_of(tiny, speculative_config='{"method": "ngram"}'), adds)
     for add in adds:
         want, got = (
-            [pair for o in made if o.id == add.id for pair in zip(o.tokens, o.scores, strict=True)]
+            [
+                pair
+                for o in made
+                if o.id == add.id
+                for pair in zip(o.tokens, o.logprobs, strict=True)
+            ]
             for made in (plain, guessed)
         )
         assert got == want
@@ -140,7 +145,7 @@ def test_a_bad_grammar_fails_alone(tiny):
         core_of(tiny),
         [AddRequest(0, [5], Sampling(3, grammar="start: (")), AddRequest(1, [5], Sampling(3))],
     )
-    assert [(o.id, bool(o.error)) for o in made if o.error or o.finish] in (
+    assert [(o.id, bool(o.error)) for o in made if o.error or o.finish_reason] in (
         [(0, True), (1, False)],
         [(1, False), (0, True)],
     )

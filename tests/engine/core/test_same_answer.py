@@ -36,7 +36,12 @@ def assert_same(core, adds, baseline, tokens):
 @pytest.mark.parametrize("isa", _tailrace_cpu.instruction_sets())
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [("mistral", torch.bfloat16), ("qwen3", torch.float16), ("gpt2", torch.float32)],
+    [
+        ("mistral", torch.bfloat16),
+        ("qwen2-windowed", torch.float16),
+        ("qwen3", torch.float16),
+        ("gpt2", torch.float32),
+    ],
 )
 def test_scheduling_never_changes_a_bit(tmp_path, isa, family, dtype):
     checkpoint = find(save(tmp_path, family, dtype))
@@ -55,7 +60,8 @@ def test_scheduling_never_changes_a_bit(tmp_path, isa, family, dtype):
     assert sum(chunk.size for chunk in scheduled(core, ADDS[-1])) <= 16
 
     for overlap in 0, 1:
-        core = make_core(model, replace(ROOMY, num_blocks=12), dtype, overlap)
+        num_groups = len(baseline.scheduler.config.windows)
+        core = make_core(model, replace(ROOMY, num_blocks=12 * num_groups), dtype, overlap)
         assert_same(core, ADDS, baseline, tokens)
         assert core.scheduler.num_preemptions
 

@@ -23,7 +23,7 @@ from tests.support.processes import Service, alive, wait_for
 def logits(runner, adapter):
     admission = NewRequest(0, list(range(5, 285, 7)), 40, Sampling(1, adapter=adapter))
     return runner.forward(
-        StepPlan([admission], [BlockTableUpdate(0, 0, [2, 0, 1])], [Chunk(0, 0, 40, 40)])
+        StepPlan([admission], [BlockTableUpdate(0, 0, 0, [2, 0, 1])], [Chunk(0, 0, 40, 40)])
     )
 
 

@@ -8,7 +8,8 @@ from transformers import (
 )
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.sampling.sampler import Draw, Sampler
+from tailrace_engine.sampling.processors import Draw
+from tailrace_engine.sampling.sampler import Sampler
 from tailrace_engine.scheduler.plan import NewRequest
 from tailrace_kernels.backends import load_ops
 
@@ -17,11 +18,13 @@ LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.5, 0.0, -0.5, -1.0, -4.0])
 
 def run(history=(0,), num_prompt=1, count=1, backend="cpu", mask=None, **options):
     """Draw after `history` at `count` positions. Returns the tokens and the adjusted logits."""
-    sampler = Sampler(load_ops(backend, 1), torch.tensor([history], dtype=torch.int32))
-    sampler.admit(NewRequest(0, list(history), num_prompt, Sampling(9, **options)))
-    logits, draws = LOGITS.repeat(count, 1), [Draw(0, len(history) - 1)]
-    rows, positions = torch.zeros(count, dtype=torch.int32), torch.arange(count, dtype=torch.int32)
-    return sampler.sample(logits, draws, rows, positions, {0: mask}), logits[0]
+    sampler = Sampler(load_ops(backend, 1), torch.tensor([history], dtype=torch.int32), len(LOGITS))
+    sampler.add_request(NewRequest(0, list(history), num_prompt, Sampling(9, **options)))
+    logits = LOGITS.repeat(count, 1)
+    draws = [Draw(0, 0, len(history) - 1)]
+    rows = torch.zeros(count, dtype=torch.int32)
+    positions = torch.arange(count, dtype=torch.int32)
+    return sampler.sample(logits, draws, rows, positions, {0: mask} if mask else {}), logits[0]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -80,11 +83,11 @@ def test_min_tokens_bans_stop_tokens_until_it_is_reached(history, token):
 
 def test_each_row_of_a_batch_has_its_own_lists_and_mask():
     kinds = [{}, {"allowed_token_ids": (4, 6)}, {"logit_bias": {7: 100.0}}, {}]
-    sampler = Sampler(load_ops("cpu", 1), torch.zeros((4, 1), dtype=torch.int32))
+    sampler = Sampler(load_ops("cpu", 1), torch.zeros((4, 1), dtype=torch.int32), len(LOGITS))
     for row, options in enumerate(kinds):
-        sampler.admit(NewRequest(row, [0], 1, Sampling(9, **options)))
+        sampler.add_request(NewRequest(row, [0], 1, Sampling(9, **options)))
     rows = torch.tensor([3, 2, 1, 0], dtype=torch.int32)
-    draws = [Draw(row, 0) for row in rows.tolist()]
+    draws = [Draw(index, row, 0) for index, row in enumerate(rows.tolist())]
     masks = {1: bytes([0b11100000]), 3: bytes([0b1100])}
     tokens = sampler.sample(LOGITS.repeat(4, 1), draws, rows, torch.zeros_like(rows), masks)
     assert tokens.tolist() == [2, 7, 6, 0]
@@ -93,3 +96,22 @@ def test_each_row_of_a_batch_has_its_own_lists_and_mask():
 def test_allowed_tokens_and_masks():
     assert run(allowed_token_ids=(4, 6))[0].item() == 4
     assert run(allowed_token_ids=(4, 6), mask=bytes([0b11100000]))[0].item() == 6
+
+
+def test_a_request_inherits_no_option_from_the_one_that_had_its_row():
+    sampler = Sampler(load_ops("cpu", 1), torch.zeros((1, 2), dtype=torch.int32), len(LOGITS))
+    earlier = Sampling(
+        9,
+        min_tokens=5,
+        stop_token_ids=frozenset([0]),
+        presence_penalty=1,
+        repetition_penalty=2,
+        logit_bias={3: 9.0},
+        allowed_token_ids=(3,),
+    )
+    for sampling in earlier, Sampling(9):
+        sampler.add_request(NewRequest(0, [0], 1, sampling))
+    logits = LOGITS[None].clone()
+    zero = torch.zeros(1, dtype=torch.int32)
+    sampler.sample(logits, [Draw(0, 0, 1)], zero, zero, {})
+    assert torch.equal(logits[0], LOGITS)

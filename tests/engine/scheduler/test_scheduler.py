@@ -1,4 +1,4 @@
-"""The scheduler, the block pool and the loop, against a runner with no tensors."""
+"""The scheduler and the loop, against a runner with no tensors."""
 
 import math
 import pickle
@@ -11,26 +11,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_engine.core.loop import EngineCore
-from tailrace_engine.kv_cache.block_pool import BlockPool
+from tailrace_engine.kv_cache.layout import peak_group_blocks
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig
+from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tests.support.engines import audit_blocks
 from tests.support.fakes import FakeRunner, expected_output
 
 
-def make(limits, vocab=1000, overlap=0, audit=True, drafts=False):
-    drafter = NgramProposer(SpeculativeConfig(3, 3, 1)) if drafts else None
-    return EngineCore(Scheduler(limits, drafter), FakeRunner(limits, vocab, audit=audit), overlap)
+def make(config, vocab=1000, overlap=0, audit=True, drafts=False):
+    speculation = SpeculativeConfig(3, 3, 1) if drafts else None
+    runner = FakeRunner(config, vocab, audit=audit)
+    return EngineCore(Scheduler(config, speculation), runner, overlap)
 
 
-def random_request(rng, request_id, capacity):
+def random_request(rng, request_id, max_len):
     """Two tokens in all, so that prefixes are shared constantly."""
-    prompt = rng.choices([0, 1], [4, 1], k=rng.randint(1, capacity - 1))
+    prompt = rng.choices([0, 1], [4, 1], k=rng.randint(1, max_len - 1))
     stops = frozenset([1] if rng.random() < 0.3 else [])
-    scores = rng.choice([None, None, 0])
-    length = rng.randint(scores is None, capacity - len(prompt))
-    sampling = Sampling(length, seed=request_id, stop_token_ids=stops, prompt_logprobs=scores)
+    logprobs = rng.choice([None, None, 0])
+    length = rng.randint(logprobs is None, max_len - len(prompt))
+    sampling = Sampling(length, seed=request_id, stop_token_ids=stops, prompt_logprobs=logprobs)
     whole = expected_output(prompt, sampling, 2)
     head = whole[: rng.randint(0, len(whole))] if rng.random() < 0.2 else []
     add = AddRequest(
@@ -39,48 +40,88 @@ def random_request(rng, request_id, capacity):
     return replace(add, tenant=rng.choice("xxyz"), is_job=rng.random() < 0.2), whole
 
 
-@settings(max_examples=400)
+@settings(max_examples=500)
 @given(
     seed=st.integers(),
-    num_blocks=st.integers(2, 12),
+    blocks_per_request=st.integers(2, 12),
     block_size=st.integers(1, 4),
+    windows=st.just([None]) | st.lists(st.none() | st.integers(2, 9), min_size=1, max_size=3),
     seqs=st.integers(1, 6),
     budget=st.integers(1, 20),
     caching=st.booleans(),
     chunked=st.booleans(),
     mode=st.sampled_from([{}, {"overlap": 1}, {"drafts": True}]),
 )
-def test_random_traffic(seed, num_blocks, block_size, seqs, budget, caching, chunked, mode):
-    rng, capacity = random.Random(seed), num_blocks * block_size
-    budget = budget if chunked else max(budget, capacity)
-    core = make(SchedulerConfig(num_blocks, block_size, seqs, budget, caching, chunked), 2, **mode)
-    want, got, ends, unscored = {}, {}, Counter(), {}
-    for turn in range(30 * 3 * capacity + 100):  # enough for each request alone, a token a step
+def test_random_traffic(
+    seed, blocks_per_request, block_size, windows, seqs, budget, caching, chunked, mode
+):
+    """The pool is as small as the longest request allows."""
+    rng = random.Random(seed)
+    max_len = blocks_per_request * block_size
+    budget = budget if chunked else max(budget, max_len)
+    num_blocks = sum(
+        peak_group_blocks(window, max_len, block_size=block_size, chunk_size=budget)
+        for window in windows
+    )
+    config = SchedulerConfig(num_blocks, block_size, seqs, budget, caching, chunked, tuple(windows))
+    core = make(config, vocab=2, **mode)
+    want = {}
+    got = {}
+    pending_logprobs = {}
+    ends = Counter()
+    for number in range(30 * 3 * max_len + 100):  # enough for each request alone, a token a step
         commands = []
         while len(want) < 30 and rng.random() < 0.4:
-            add, want[add.id] = random_request(rng, len(want), capacity)
+            add, want[add.id] = random_request(rng, len(want), max_len)
             got[add.id] = list(add.generated)
-            is_scored = add.sampling.prompt_logprobs is not None and not add.generated
-            unscored[add.id] = list(range(len(add.prompt) - 1)) if is_scored else []
+            has_logprobs = add.sampling.prompt_logprobs is not None and not add.generated
+            pending_logprobs[add.id] = list(range(len(add.prompt) - 1)) if has_logprobs else []
             commands.append(add)
-        if (live := sorted(core.scheduler.requests)) and rng.random() < 0.05:
-            commands.append(AbortRequest(rng.choice(live)))
+        if core.scheduler.requests and rng.random() < 0.05:
+            commands.append(AbortRequest(rng.choice(sorted(core.scheduler.requests))))
             ends[commands[-1].id] += 1
         for output in core.step(commands).outputs:
             assert not ends[output.id]
             got[output.id] += output.tokens
             assert got[output.id] == want[output.id][: len(got[output.id])]
-            for each in output.prompt_scores:
-                assert each.logprob == unscored[output.id].pop(0)
-            assert not (output.tokens and unscored[output.id])
-            is_whole = got[output.id] == want[output.id] and not unscored[output.id]
-            assert bool(output.finish) == is_whole
-            ends[output.id] += bool(output.finish)
+            for index, each in enumerate(output.prompt_logprobs, output.prompt_logprobs_start):
+                assert each.logprob == index == pending_logprobs[output.id].pop(0)
+            assert not (output.tokens and pending_logprobs[output.id])
+            is_whole = got[output.id] == want[output.id] and not pending_logprobs[output.id]
+            assert bool(output.finish_reason) == is_whole
+            ends[output.id] += is_whole
         audit_blocks(core.scheduler)
-        if turn > 50 and len(want) == 30 and not core.busy:
+        if number > 50 and len(want) == 30 and not core.busy:
             break
     assert ends == dict.fromkeys(range(30), 1)
-    assert core.scheduler.pool.num_free == num_blocks
+    assert core.scheduler.kv_cache.pool.num_free == num_blocks
+
+
+def steps_to_finish(core, adds):
+    core.step(adds)
+    for count in range(1, 1000):
+        if not core.busy:
+            return count
+        core.step()
+    pytest.fail("the requests never end")
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_tenants_that_preempt_each_other_in_turn_keep_their_tokens(overlap):
+    """The prompts fill the pool, so each request's first token needs the other's blocks."""
+    core = make(SchedulerConfig(4, 4, 2, 16, prefix_caching=False), overlap=overlap)
+    adds = [AddRequest(i, [i] * 8, Sampling(8), tenant=tenant) for i, tenant in enumerate("xy")]
+    assert steps_to_finish(core, adds) <= 20
+    samples = sum(chunk.num_logits for plan in core.runner.plans for chunk in plan.chunks)
+    assert core.scheduler.num_preemptions
+    assert samples == 16
+
+
+def test_a_prompt_is_not_admitted_into_the_blocks_that_a_running_one_still_needs():
+    core = make(SchedulerConfig(10, 4, 4, 4, prefix_caching=False))
+    adds = [AddRequest(i, [i] * 30, Sampling(1), tenant=tenant) for i, tenant in enumerate("xyz")]
+    assert steps_to_finish(core, adds) == 3 * 8
+    assert not core.scheduler.num_preemptions
 
 
 def test_a_big_request_is_not_starved_by_a_stream_of_small_ones():
@@ -90,31 +131,36 @@ def test_a_big_request_is_not_starved_by_a_stream_of_small_ones():
         output.id
         for i in range(2, 20)
         for output in core.step([AddRequest(i, [i], Sampling(4))]).outputs
-        if output.finish
+        if output.finish_reason
     ]
     assert finished[:2] == [0, 1]
 
 
 def test_few_allocated_slots_go_unused():
-    rng, sigma = random.Random(0), math.log(735 / 260) / 1.645
+    rng = random.Random(0)
+    sigma = math.log(735 / 260) / 1.645  # a median of 260 tokens, and a 95th percentile of 735
     lengths = [max(2, round(260 * rng.lognormvariate(0, sigma))) for _ in range(400)]
     adds = [
         AddRequest(i, rng.choices(range(1000), k=n // 2), Sampling(n - n // 2, seed=i + 1000))
         for i, n in enumerate(lengths)
     ]
-    core, allocated, used = make(SchedulerConfig(4000, 16, 64, 512), audit=False), 0, 0
+    core = make(SchedulerConfig(4000, 16, 64, 512), audit=False)
+    allocated = 0
+    used = 0
     while adds or core.busy:
         core.step(adds)
         adds = []
-        allocated += 16 * core.scheduler.pool.num_used
-        used += sum(request.seat.num_computed_tokens for request in core.scheduler.running)
+        allocated += 16 * core.scheduler.kv_cache.pool.num_used
+        used += sum(request.allocation.num_computed_tokens for request in core.scheduler.running)
     assert 0 < 1 - used / allocated < 0.04
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
     core = make(SchedulerConfig(100, 4, 8, 10))
     adds = [AddRequest(i, [*range(24), 100 + i], Sampling(1)) for i in range(5)]
-    outputs = [output for turn in range(6) for output in core.step(adds * (not turn)).outputs]
+    outputs = core.step(adds).outputs
+    while core.busy:
+        outputs += core.step().outputs
     assert [output.num_cached_tokens for output in outputs] == [0, 24, 24, 24, 24]
     assert sum(chunk.size for plan in core.runner.plans for chunk in plan.chunks) == 24 + 5
 
@@ -135,20 +181,21 @@ def test_a_long_prompt_does_not_stall_running_streams():
 
 
 def test_an_urgent_request_runs_in_the_next_step_and_displaces_the_least_urgent():
-    for limits in (
+    for config in (
         SchedulerConfig(100, 2, 2, 8),
         SchedulerConfig(4, 2, 8, 8),
     ):  # short of rows, then of blocks
-        core = make(limits)
+        core = make(config)
         core.step([AddRequest(i, [i, i, i], Sampling(5), priority=5) for i in range(50)])
-        report = core.step([AddRequest(99, [9, 9], Sampling(1))])
-        assert [output.id for output in report.outputs] == [99, 0]
+        step = core.step([AddRequest(99, [9, 9], Sampling(1))])
+        assert [output.id for output in step.outputs] == [99, 0]
 
 
-def test_equal_priorities_do_not_preempt_each_other_for_a_seat():
-    core, order = make(SchedulerConfig(100, 2, 1, 8)), defaultdict(int)
-    for turn in range(12):
-        for output in core.step([AddRequest(turn, [1], Sampling(3))]).outputs:
+def test_equal_priorities_do_not_preempt_each_other_for_a_row():
+    core = make(SchedulerConfig(100, 2, 1, 8))
+    order = defaultdict(int)
+    for number in range(12):
+        for output in core.step([AddRequest(number, [1], Sampling(3))]).outputs:
             order[output.id] += 1
     assert dict(order) == {0: 3, 1: 3, 2: 3, 3: 3}
 
@@ -201,21 +248,3 @@ def test_a_plan_is_plain_data():
     core = make(SchedulerConfig(10, 2, 2, 8))
     core.step([AddRequest(0, [1, 2, 3], Sampling(2))])
     assert pickle.loads(pickle.dumps(core.runner.plans[0])) == core.runner.plans[0]
-
-
-def test_eviction_takes_the_oldest_prefix_from_its_tail():
-    pool = BlockPool(4)
-    old, new = [pool.allocate(), pool.allocate()], [pool.allocate(), pool.allocate()]
-    for block, name in zip(old + new, [b"a", b"ab", b"x", b"xy"], strict=True):
-        pool.cache(block, name)
-    pool.release(old)
-    pool.release(new)
-    assert pool.allocate() == old[1]
-    assert pool.find_prefix([b"a", b"ab"]) == old[:1]
-    assert pool.find_prefix([b"x", b"xy"]) == new
-
-
-def test_an_empty_block_is_reused_before_new_memory_is_touched():
-    pool = BlockPool(1000)
-    pool.release([pool.allocate()])
-    assert pool.allocate() == 0

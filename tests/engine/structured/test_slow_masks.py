@@ -9,13 +9,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
-from tailrace_engine.scheduler.scheduler import PAUSED_STEPS_WITH_A_SEAT, Scheduler, SchedulerConfig
-from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig
+from tailrace_engine.scheduler.scheduler import LONG_PAUSE_STEPS, Scheduler, SchedulerConfig
+from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured import constraints
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.lanes import BACKGROUND_NICENESS, MAX_THREADS
@@ -84,11 +84,11 @@ class Matcher:
 class Engine:
     """A grammar named "mask 3" is held at its mask after 3 tokens, until `release` is set."""
 
-    def __init__(self, limits=ROOMY, *, overlap=0, drafts=False, before=None):
-        drafter = NgramProposer(SpeculativeConfig(3, 3, 1)) if drafts else None
+    def __init__(self, config=ROOMY, *, overlap=0, drafts=False, before=None):
+        speculation = SpeculativeConfig(3, 3, 1) if drafts else None
         grammars = Constraints(lambda grammar: Matcher(grammar, before or self.hold), VOCAB)
-        runner = MaskedRunner(limits, VOCAB, audit=limits is not ROOMY)
-        self.core = EngineCore(Scheduler(limits, drafter), runner, overlap, grammars)
+        runner = MaskedRunner(config, VOCAB, audit=config is not ROOMY)
+        self.core = EngineCore(Scheduler(config, speculation), runner, overlap, grammars)
         self.release = threading.Event()
         self.held = []  # native thread ids
         self.tokens = defaultdict(list)
@@ -104,8 +104,8 @@ class Engine:
         for output in report.outputs:
             assert output.id not in self.ends
             self.tokens[output.id] += output.tokens
-            if output.finish or output.error:
-                self.ends[output.id] = output.finish or output.error
+            if output.finish_reason or output.error:
+                self.ends[output.id] = output.finish_reason or output.error
         audit_blocks(self.core.scheduler)
         return report
 
@@ -153,7 +153,7 @@ def test_another_stream_gets_a_token_in_every_step(slow, mode):
     engine.finish(slow, plain)
 
 
-def test_a_request_that_sits_out_is_not_computed_and_the_loop_sleeps_but_reports(monkeypatch):
+def test_a_paused_request_is_not_computed_and_the_loop_sleeps_but_reports(monkeypatch):
     engine = Engine()
     engine.step(slow := request(0, "mask 3"))
     engine.run_until(lambda: engine.held)
@@ -236,16 +236,16 @@ def test_a_grammar_known_to_be_slow_is_neither_waited_for_nor_drawn_twice(monkey
 
 
 @pytest.mark.parametrize(
-    "limits", [SchedulerConfig(100, 4, 2, 64), SchedulerConfig(6, 4, 8, 64)], ids=["rows", "blocks"]
+    "config", [SchedulerConfig(100, 4, 2, 64), SchedulerConfig(6, 4, 8, 64)], ids=["rows", "blocks"]
 )
-def test_a_request_that_sits_out_for_long_gives_its_seat_to_one_that_waits(limits):
-    engine = Engine(limits)
+def test_a_request_that_is_paused_for_long_gives_its_room_to_one_that_waits(config):
+    engine = Engine(config)
     slow = [request(number, "mask 3") for number in range(2)]
     engine.step(*slow)
     engine.run_until(lambda: len(engine.held) == 2)
     plain = replace(request(2, length=3), prompt=[3] * 17)
     engine.step(plain)
-    for _ in range(PAUSED_STEPS_WITH_A_SEAT + 4):
+    for _ in range(LONG_PAUSE_STEPS + 4):
         engine.step()
     assert engine.ends == {2: "length"}
     engine.finish(plain, *slow)
@@ -272,13 +272,14 @@ def test_a_grammar_that_fails_midway_fails_alone_and_once(mode):
     engine = Engine(before=fail, **mode)
     bad = request(0, "bad")
     engine.step(bad, good := request(1, "good"))
-    # Masks are then made between turns too, so a mask and the next one's error come together.
+    # Masks are then made between steps too, so a mask and the next one's error come together.
     engine.run_until(lambda: time.sleep(0.002) or 0 in engine.ends)
     engine.finish(good)
     assert (engine.tokens[0], engine.ends[0]) == (expected(bad)[:3], "too many items")
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
+@example(seed=14, num_blocks=6, seqs=5, budget=17, caching=False, mode={"overlap": 1})
 @given(
     seed=st.integers(),
     num_blocks=st.integers(5, 12),
@@ -303,6 +304,10 @@ def test_late_masks_change_no_token(seed, num_blocks, seqs, budget, caching, mod
             engine.step(AbortRequest(adds.pop(rng.choice(list(adds))).id))
         for _ in range(rng.randrange(10)):
             engine.step()
+    for _ in range(5000):  # a bound in steps, so that a request that never ends fails quickly
+        if engine.core.busy:
+            engine.step()
+    assert not engine.core.busy
     engine.finish(*adds.values())
 
 
@@ -311,13 +316,13 @@ class SteppedLanes:
 
     def __init__(self, rng):
         self.rng = rng
-        self.turn = 0
+        self.now = 0
         self.due = defaultdict(list)
 
     def submit(self, tenant, kind, group, work):
-        self.due[self.turn + self.rng.choice([1, 1, 2, 3, 30])].append(work)
+        self.due[self.now + self.rng.choice([1, 1, 2, 3, 30])].append(work)
 
-    def tend(self):
-        self.turn += 1
-        for work in self.due.pop(self.turn, ()):
+    def replace_overdue(self):
+        self.now += 1
+        for work in self.due.pop(self.now, ()):
             work()

@@ -51,7 +51,7 @@ async def test_a_core_that_restarts_onto_other_weights_ends_its_engine(tiny, tmp
     folder = shutil.copytree(tiny, tmp_path / "model")
     bus = MemoryBus(LifetimeSettings())
     worker = EngineWorker(
-        bus, FakeCoreFactory(), ModelCard(), EngineSettings(), identify=partial(of, folder)
+        bus, FakeCoreFactory(), ModelCard(), EngineSettings(), read_fingerprints=partial(of, folder)
     )
     with contextlib.closing(worker):
         await worker.ready()

@@ -1,4 +1,4 @@
-"""Builds a core: picks the back end, loads the model and sizes the KV pool."""
+"""Builds a core: picks the back end, loads the model, and puts a scheduler in front of it."""
 
 from functools import partial
 from typing import Any
@@ -8,17 +8,15 @@ import torch
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
-from tailrace_engine.kv_cache.sizing import plan_capacity, step_budget
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import EngineInfo, Loop
-from tailrace_engine.models.base import Model
 from tailrace_engine.models.loader import checked_config, load_config, load_model
 from tailrace_engine.runner import gpu_memory
+from tailrace_engine.runner.builder import RunnerBuilder
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.plan import Runner
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.settings import BITS, EngineSettings
-from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig
+from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.backends import load_ops, resolve
@@ -27,11 +25,10 @@ from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
 
-KV_SHARE_OF_MEMORY = 0.25
-
 
 def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, EngineInfo]:
     if checkpoint.embeds:
+        # This imports Transformers' model classes, which takes seconds.
         from tailrace_engine.pooling.embedder import Embedder
 
         torch.set_num_threads(settings.threads or system_limits.available_cores())
@@ -39,25 +36,30 @@ def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, 
         return embedder, embedder.capacity
 
     on_gpu = resolve(settings.backend) == "triton" and torch.cuda.is_available()
-    build, size = partial(build_runner, checkpoint, settings), settings.tensor_parallel_size
-    runner: Runner[Any]
-    if size == 1:
-        runner, capacity = build(Shard())
+    runner: ModelRunner | Leader
+    if settings.tensor_parallel_size == 1:
+        runner, info = build_runner(checkpoint, settings, Shard())
     else:
-        checked_config(checkpoint, settings.max_model_len, Shard(0, size))
-        if on_gpu:
-            gpu_memory.check_count(size)
-        checkpoint.weight_files()  # or every rank would download them
-        runner = leader = Leader(build, size, "nccl" if on_gpu else "gloo")
-        capacity = leader.capacity
+        runner = start_ranks(checkpoint, settings, on_gpu=on_gpu)
+        info = runner.info
 
-    config = settings.speculative_config
-    drafter = NgramProposer(SpeculativeConfig.parse(config)) if config else None
-    limits = limits_of(settings, capacity.num_blocks, capacity.max_num_batched_tokens)
-    constraints = Constraints(GrammarCompiler(checkpoint, capacity.vocab_size), capacity.vocab_size)
-    # A draft is made from tokens that the host has read.
-    overlap = int(on_gpu and not drafter)
-    return EngineCore(Scheduler(limits, drafter), runner, overlap, constraints), capacity
+    speculation = None
+    if settings.speculative_config:
+        speculation = SpeculativeConfig.parse(settings.speculative_config)
+    # Steps cannot overlap under speculation, because a draft needs the previous step's tokens.
+    overlap = 1 if on_gpu and not speculation else 0
+    constraints = Constraints(GrammarCompiler(checkpoint, info.vocab_size), info.vocab_size)
+    core = EngineCore(Scheduler(runner.config, speculation), runner, overlap, constraints)
+    return core, info
+
+
+def start_ranks(checkpoint: Checkpoint, settings: EngineSettings, *, on_gpu: bool) -> Leader:
+    size = settings.tensor_parallel_size
+    checked_config(checkpoint, settings.max_model_len, Shard(0, size))
+    if on_gpu:
+        gpu_memory.check_count(size)
+    checkpoint.weight_files()  # downloads them once, before every rank would
+    return Leader(partial(build_runner, checkpoint, settings), size, "nccl" if on_gpu else "gloo")
 
 
 def build_runner(
@@ -69,7 +71,7 @@ def build_runner(
     except ImportError as error:
         raise StartupError(f"--backend {settings.backend}: {error}") from error
     dtype, kv_dtype = choose_dtypes(checkpoint, settings, ops)
-    free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
+    gpu_free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
     torch.set_num_threads(threads)
     try:
         model = load_model(
@@ -82,65 +84,30 @@ def build_runner(
             bits=BITS.get(settings.quantization or ""),
         )
         if not isinstance(ops, ReferenceOps):
-            torch.set_num_threads(1)  # torch's pool would spin against the kernels' own
-        return with_pool(model, kv_dtype, settings, free_at_start)
+            torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
+        return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start).build()
     except torch.OutOfMemoryError as error:
         raise gpu_memory.out_of_memory() from error
-
-
-def with_pool(
-    model: Model, kv_dtype: torch.dtype, settings: EngineSettings, gpu_free: int | None
-) -> tuple[ModelRunner, EngineInfo]:
-    def make_runner(limits: SchedulerConfig, max_model_len: int) -> ModelRunner:
-        return ModelRunner(model, limits, max_model_len, kv_dtype, eager=settings.enforce_eager)
-
-    if settings.kv_cache_memory_bytes:
-        memory = settings.kv_cache_memory_bytes
-    elif gpu_free is not None:
-        limits = limits_of(
-            settings, 1, step_budget(settings, model.ops.device, model.max_positions)
-        )
-        memory = gpu_memory.measure_pool(model, make_runner, limits, settings, gpu_free)
-    else:
-        share = int(system_limits.available_memory() * KV_SHARE_OF_MEMORY / model.shard.size)
-        memory = model.shard.least(share, model.ops.device)
-    capacity = plan_capacity(model, kv_dtype, settings, memory)
-    limits = limits_of(settings, capacity.num_blocks, capacity.max_num_batched_tokens)
-    try:
-        return make_runner(limits, capacity.max_model_len), capacity
-    except (OSError, OverflowError) as error:
-        raise StartupError(
-            f"cannot reserve the engine's buffers ({error}): lower --kv-cache-memory-bytes, "
-            "--max-num-batched-tokens or --max-num-seqs"
-        ) from error
 
 
 def choose_dtypes(
     checkpoint: Checkpoint, settings: EngineSettings, ops: Ops[Any]
 ) -> tuple[torch.dtype | None, torch.dtype]:
-    dtype, kv_dtype = torch_dtype(settings.dtype), torch_dtype(settings.kv_cache_dtype)
+    """Return the type of the weights, or None to keep the checkpoint's, and of the KV cache."""
+    dtype = torch_dtype(settings.dtype)
+    kv_dtype = torch_dtype(settings.kv_cache_dtype)
     if ops.device.type == "cuda":
         stored = dtype_name(load_config(checkpoint).dtype)  # a torch type, or its name
         dtype = dtype or (torch.bfloat16 if stored == "bfloat16" else torch.float16)
         kv_dtype = kv_dtype or dtype
         gpu_memory.check_dtype("--dtype", dtype)
         gpu_memory.check_dtype("--kv-cache-dtype", kv_dtype)
-    if (kv_dtype := kv_dtype or torch.float16) not in ops.kv_dtypes:
+    kv_dtype = kv_dtype or torch.float16
+    if kv_dtype not in ops.kv_dtypes:
         raise StartupError(
             f"--kv-cache-dtype {settings.kv_cache_dtype} needs a GPU: use float16 on a CPU"
         )
     return dtype, kv_dtype
-
-
-def limits_of(settings: EngineSettings, num_blocks: int, budget: int) -> SchedulerConfig:
-    return SchedulerConfig(
-        num_blocks,
-        settings.block_size,
-        settings.max_num_seqs,
-        budget,
-        settings.enable_prefix_caching,
-        settings.enable_chunked_prefill,
-    )
 
 
 def torch_dtype(name: str) -> torch.dtype | None:

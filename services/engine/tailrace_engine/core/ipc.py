@@ -1,10 +1,11 @@
-"""Length-prefixed pickles over the private socket between a worker and its own core."""
+"""Length-prefixed pickles, for the private socket between a process and its own child."""
 
 import pickle
 import struct
 from typing import Any
 
 HEADER = struct.Struct("<Q")
+READ_BYTES = 1 << 16
 
 
 def encode(message: object) -> bytes:
@@ -12,18 +13,18 @@ def encode(message: object) -> bytes:
     return HEADER.pack(len(body)) + body
 
 
-class Decoder:
+class MessageReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
         """Return the messages that `data` completes."""
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= HEADER.size:
-            end = HEADER.size + HEADER.unpack_from(buffer)[0]
-            if len(buffer) < end:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= HEADER.size:
+            end = HEADER.size + HEADER.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
                 break
-            messages.append(pickle.loads(buffer[HEADER.size : end]))
-            del buffer[:end]
+            messages.append(pickle.loads(self._buffer[HEADER.size : end]))
+            del self._buffer[:end]
         return messages

@@ -3,21 +3,20 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from tailrace_engine.messages import AddRequest, Command, CoreOutput, StepOutput
-from tailrace_engine.scheduler.plan import Runner, SamplerOutput
+from tailrace_engine.messages import AbortRequest, Command, CoreOutput, StepOutput
+from tailrace_engine.scheduler.plan import Masks, Runner, SamplerOutput
 from tailrace_engine.scheduler.scheduler import Scheduler, Step
 from tailrace_engine.structured.constraints import Constraints
 
 
-def refuse_grammar(_: str) -> NoReturn:
-    raise ValueError("this engine cannot use grammars")
+class StepInFlight(NamedTuple):
+    step: Step
+    wait_for_results: Callable[[], list[SamplerOutput]]
 
 
 class EngineCore:
-    """With `overlap` 1, a step is launched before the previous one's tokens are read."""
-
     def __init__(
         self,
         scheduler: Scheduler,
@@ -25,9 +24,12 @@ class EngineCore:
         overlap: int = 0,
         constraints: Constraints | None = None,
     ) -> None:
-        self.scheduler, self.runner, self._overlap = scheduler, runner, overlap
-        self._constraints = constraints or Constraints(refuse_grammar, 0)
-        self._in_flight: deque[tuple[Step, Callable[[], list[SamplerOutput]]]] = deque()
+        """With `overlap` 1, each step is launched before the previous one's tokens are read."""
+        self.scheduler = scheduler
+        self.runner = runner
+        self._overlap = overlap
+        self._constraints = constraints or Constraints(refuse_grammar, vocab_size=0)
+        self._in_flight: deque[StepInFlight] = deque()
         self._outputs: list[CoreOutput] = []
 
     @property
@@ -35,43 +37,33 @@ class EngineCore:
         return bool(self.scheduler.requests or self._in_flight or self._constraints.num_new)
 
     def step(self, commands: Iterable[Command] = ()) -> StepOutput:
-        """Always returns within a step, so a core that only waits for masks is seen to be alive."""
-        scheduler, began = self.scheduler, time.perf_counter()
-        preemptions = scheduler.num_preemptions
-        self._take(commands)
-        self._take_ready()
-        step = scheduler.schedule()
-        if step.owners:
-            logits = self.runner.forward(step.plan)
-            masks = self._collect_masks(step)
-            self._in_flight.append((step, self.runner.sample(step.plan, logits, masks)))
-        elif not (self._in_flight or self._outputs):
+        """It returns even if no request can run, which shows the worker that the core is alive."""
+        began = time.perf_counter()
+        preemptions_before = self.scheduler.num_preemptions
+        self._handle(commands)
+        self._take_ready_masks()
+
+        step = self.scheduler.schedule()
+        if step.requests:
+            self._run(step)
+            self._record(keep_in_flight=self._overlap)
+        elif self._in_flight or self._outputs:
+            self._record(keep_in_flight=0)
+        else:
             self._constraints.wait_for_any()
-        self._record(leave=self._overlap if step.owners else 0)
 
-        outputs, self._outputs = self._outputs, []
-        if not scheduler.requests and scheduler.pool.num_used:
-            raise AssertionError(f"{scheduler.pool.num_used} KV blocks leaked")
-        return StepOutput(
-            outputs,
-            running=len(scheduler.running),
-            waiting=len(scheduler.requests) - len(scheduler.running) + self._constraints.num_new,
-            kv_cache_usage=scheduler.pool.num_used / scheduler.pool.num_blocks,
-            started=step.started,
-            preemptions=scheduler.num_preemptions - preemptions,
-            seconds=time.perf_counter() - began,
-        )
+        return self._make_output(step, began, preemptions_before)
 
-    def _take(self, commands: Iterable[Command]) -> None:
+    def _handle(self, commands: Iterable[Command]) -> None:
         for command in commands:
-            if not isinstance(command, AddRequest):
+            if isinstance(command, AbortRequest):
                 self._remove(command.id)
             elif command.sampling.is_constrained:
-                self._constraints.add(command)
+                self._constraints.add(command)  # the scheduler gets it once it has a mask
             else:
                 self._emit(self.scheduler.add(command))
 
-    def _take_ready(self) -> None:
+    def _take_ready_masks(self) -> None:
         for add, is_new, error in self._constraints.ready():
             if error:
                 self._remove(add.id)
@@ -85,38 +77,68 @@ class EngineCore:
         self.scheduler.remove(request_id)
         self._constraints.remove(request_id)
 
-    def _collect_masks(self, step: Step) -> dict[int, bytes]:
-        """They are made while the forward pass runs. A request whose mask is late sits out."""
-        drawing = [
-            (request, seat)
-            for chunk, (request, seat) in zip(step.plan.chunks, step.owners, strict=True)
+    def _run(self, step: Step) -> None:
+        logits = self.runner.forward(step.plan)
+        masks: Masks = {}
+        constrained = [
+            request.id
+            for chunk, (request, _) in zip(step.plan.chunks, step.requests, strict=True)
             if chunk.num_logits and request.id in self._constraints
         ]
-        if not drawing:
-            return {}
-        self._record(leave=0)  # a mask follows the previous step's token, which may end the request
-        requests = {seat.row: request for request, seat in drawing if request.seat is seat}
-        self._constraints.wait_for_masks(request.id for request in requests.values())
+        if constrained:
+            self._record(keep_in_flight=0)  # a mask depends on the previous step's token
+            masks = self._collect_masks(step, constrained)
+        self._in_flight.append(StepInFlight(step, self.runner.sample(step.plan, logits, masks)))
+
+    def _collect_masks(self, step: Step, request_ids: list[int]) -> Masks:
+        """Masks are made during the forward pass. A request whose mask is late is paused."""
+        # The previous step's token may have ended some of them.
+        request_ids = [each for each in request_ids if each in self._constraints]
+        self._constraints.wait_for_masks(request_ids)
         masks = {}
-        for row, request in requests.items():
-            if mask := self._constraints.mask(request.id):
-                masks[row] = mask
+        for request_id in request_ids:
+            request = self.scheduler.requests[request_id]
+            assert request.allocation
+            mask = self._constraints.mask(request_id)
+            if mask:
+                masks[request.allocation.row] = mask
             else:
-                self.scheduler.discard_draw(step, request)
-                self.scheduler.pause(request.id)
+                self.scheduler.discard_sample(step, request)
+                self.scheduler.pause(request_id)
         return masks
 
-    def _record(self, leave: int) -> None:
-        while len(self._in_flight) > leave:
-            step, read = self._in_flight.popleft()
-            self._emit(self.scheduler.record(step, read()))
+    def _record(self, *, keep_in_flight: int) -> None:
+        while len(self._in_flight) > keep_in_flight:
+            step, wait_for_results = self._in_flight.popleft()
+            self._emit(self.scheduler.record(step, wait_for_results()))
 
     def _emit(self, outputs: list[CoreOutput]) -> None:
         self._outputs += outputs
         for output in outputs:
-            if output.finish:
+            if output.finish_reason:
                 self._constraints.remove(output.id)
             elif output.tokens and output.id in self._constraints:
                 if self._constraints.is_slow(output.id):
-                    self.scheduler.pause(output.id)  # its next draw would only be discarded
+                    self.scheduler.pause(output.id)  # its next sample would only be discarded
                 self._constraints.extend(output.id, output.tokens)
+
+    def _make_output(self, step: Step, began: float, preemptions_before: int) -> StepOutput:
+        scheduler = self.scheduler
+        pool = scheduler.kv_cache.pool
+        if not scheduler.requests and pool.num_used:
+            raise AssertionError(f"{pool.num_used} KV blocks leaked")
+        outputs = self._outputs
+        self._outputs = []
+        return StepOutput(
+            outputs,
+            running=len(scheduler.running),
+            waiting=len(scheduler.requests) - len(scheduler.running) + self._constraints.num_new,
+            kv_cache_usage=pool.num_used / pool.num_blocks,
+            started=step.started,
+            preemptions=scheduler.num_preemptions - preemptions_before,
+            seconds=time.perf_counter() - began,
+        )
+
+
+def refuse_grammar(_: str) -> NoReturn:
+    raise ValueError("this engine cannot use grammars")

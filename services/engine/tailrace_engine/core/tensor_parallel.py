@@ -8,25 +8,24 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, distributed
 
 from tailrace_engine.core import ipc
-from tailrace_engine.core.main import WorkerLink
+from tailrace_engine.core.process import ParentLink, spawn
 from tailrace_engine.layers.shard import Shard
+from tailrace_engine.messages import EngineInfo
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
-from tailrace_engine.worker.core_process import spawn
 from tailrace_shared.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 10
 
-RunnerFactory = Callable[[Shard], tuple[ModelRunner, Any]]  # must pickle
+RunnerFactory = Callable[[Shard], tuple[ModelRunner, EngineInfo]]  # must pickle
 
 
-def join(shard: Shard, backend: str, port: int, listener: int | None = None) -> None:
+def join_process_group(shard: Shard, backend: str, port: int, listener: int | None = None) -> None:
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     store = distributed.TCPStore(  # type: ignore[attr-defined]
@@ -37,55 +36,62 @@ def join(shard: Shard, backend: str, port: int, listener: int | None = None) -> 
 
 @dataclass(frozen=True)
 class Follower:
+    """What the process of each rank above 0 runs. It gets a plan and then masks for each step."""
+
     build: RunnerFactory
     shard: Shard
     backend: str
     port: int
 
-    def __call__(self, link: WorkerLink) -> None:
-        join(self.shard, self.backend, self.port)
+    def __call__(self, leader: ParentLink) -> None:
+        join_process_group(self.shard, self.backend, self.port)
         try:
             runner, _ = self.build(self.shard)
         except StartupError as error:
             time.sleep(GRACE_SECONDS)  # rank 0 most likely has the same error, and will report it
             sys.exit(f"tailrace: rank {self.shard.rank}: {error}")
-        plan, logits = StepPlan(), None
+        plan = StepPlan()
+        logits = None
         while True:
-            for message in link.receive(wait=True):
+            for message in leader.receive(wait=True):
                 if isinstance(message, StepPlan):
-                    plan, logits = message, runner.forward(message)
+                    plan = message
+                    logits = runner.forward(plan)
                 else:
-                    runner.sample(plan, logits, message)
+                    runner.sample(plan, logits, masks=message)
 
 
 class Leader:
-    """Every rank has all the logits and draws the same tokens, so nothing comes back."""
+    """Rank 0's runner. All ranks sample the same tokens from the same logits, so none reports."""
 
     def __init__(self, build: RunnerFactory, size: int, backend: str) -> None:
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
-        followers = (Follower(build, Shard(rank, size), backend, port) for rank in range(1, size))
-        self._links = [spawn(follower)[1] for follower in followers]
-        threading.Thread(target=self._die_with_any_rank, daemon=True).start()
-        join(Shard(0, size), backend, port, listener.detach())
-        self._runner, self.capacity = build(Shard(0, size))
+        self._sockets = [
+            spawn(Follower(build, Shard(rank, size), backend, port)).socket
+            for rank in range(1, size)
+        ]
+        threading.Thread(target=self._exit_with_any_rank, daemon=True).start()
+        join_process_group(Shard(0, size), backend, port, listener.detach())
+        self._runner, self.info = build(Shard(0, size))
+        self.config = self._runner.config
 
     def forward(self, plan: StepPlan) -> Tensor | None:
-        self._send(plan)
+        self._broadcast(plan)
         return self._runner.forward(plan)
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
     ) -> Callable[[], list[SamplerOutput]]:
-        self._send(masks)
+        self._broadcast(masks)
         return self._runner.sample(plan, logits, masks)
 
-    def _send(self, message: object) -> None:
+    def _broadcast(self, message: object) -> None:
         data = ipc.encode(message)
-        for link in self._links:
-            link.sendall(data)
+        for each in self._sockets:
+            each.sendall(data)
 
-    def _die_with_any_rank(self) -> None:
-        """A collective would wait for it for ever. The worker starts all ranks again."""
-        select.select(self._links, [], [])
+    def _exit_with_any_rank(self) -> None:
+        """A collective would wait for a dead rank for ever. The worker restarts all of them."""
+        select.select(self._sockets, [], [])
         os._exit(1)

@@ -1,68 +1,74 @@
-"""The KV block pool and its prefix cache."""
+"""The pool of KV blocks, and the prefix cache that finds them by their content."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 
 class BlockPool:
-    """Reference-counted blocks. A free block keeps its content until its turn for reuse comes."""
+    """Blocks are counted by reference, and one that nobody holds is free.
+
+    A free block stays in the prefix cache until `allocate` reuses it. So a block that `find`
+    returned must be passed to `share` before the next call of `allocate`.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._references: list[int] = []  # grows as blocks are first used
-        self._empty: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._ref_counts: list[int] = []  # grows as blocks are first used
+        self._empty: list[int] = []  # free, and not cached
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, oldest first
+        self._block_by_key: dict[Hashable, int] = {}
+        self._key_by_block: dict[int, Hashable] = {}
 
     @property
     def num_used(self) -> int:
-        return len(self._references) - len(self._empty) - len(self._evictable)
+        return len(self._ref_counts) - len(self._empty) - len(self._evictable)
 
     @property
     def num_free(self) -> int:
         return self.num_blocks - self.num_used
 
     def allocate(self) -> int:
-        """Prefer a block that holds nothing, then untouched memory, then the oldest cached one."""
+        """Take a free block, of which there must be one.
+
+        An empty block comes first, then untouched memory, and only then the oldest cached block.
+        """
         if self._empty:
             block = self._empty.pop()
-        elif len(self._references) < self.num_blocks:
-            block = len(self._references)
-            self._references.append(0)
+        elif len(self._ref_counts) < self.num_blocks:
+            block = len(self._ref_counts)
+            self._ref_counts.append(0)
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
-        self._references[block] = 1
+            del self._block_by_key[self._key_by_block.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
-    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        blocks = []
-        for block_hash in hashes:
-            if (block := self._block_of.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, key: Hashable) -> int | None:
+        return self._block_by_key.get(key)
 
-    def count_used(self, blocks: list[int]) -> int:
-        return sum(self._references[block] > 0 for block in blocks)
+    def count_free(self, blocks: Iterable[int]) -> int:
+        """Return by how much sharing these blocks would lower `num_free`."""
+        return sum(self._ref_counts[block] == 0 for block in blocks)
 
-    def share(self, blocks: list[int]) -> None:
+    def share(self, blocks: Iterable[int]) -> None:
+        """Take a reference to each of these cached blocks, which keeps it from being reused."""
         for block in blocks:
-            self._references[block] += 1
+            self._ref_counts[block] += 1
             self._evictable.pop(block, None)
 
-    def cache(self, block: int, block_hash: bytes) -> None:
-        if block_hash not in self._block_of:
-            self._block_of[block_hash], self._hash_of[block] = block, block_hash
+    def cache(self, block: int, key: Hashable) -> None:
+        """Let `find` return a full block that the caller holds. The first block with a key wins."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
 
-    def release(self, blocks: list[int]) -> None:
-        # Backwards, so that a prefix outlives the blocks that are useless without it.
+    def release(self, blocks: Sequence[int]) -> None:
+        """Give up a reference to each block. The last of them will be evicted first."""
         for block in reversed(blocks):
-            self._references[block] -= 1
-            if self._references[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if block in self._hash_of:
+            if block in self._key_by_block:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)

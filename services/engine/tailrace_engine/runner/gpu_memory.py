@@ -17,14 +17,21 @@ from tailrace_shared.settings import MAX_LOGPROBS
 
 GIB = 2**30
 MARGIN_BYTES = 256 << 20  # for fragmentation
-LEAST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
-COSTLIEST = Sampling(
-    1, temperature=1, top_p=0.9, frequency_penalty=1, allowed_token_ids=(0,), logprobs=MAX_LOGPROBS
+MIN_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
+COSTLIEST_SAMPLING = Sampling(
+    max_tokens=1,
+    temperature=1,
+    top_p=0.9,
+    frequency_penalty=1,
+    repetition_penalty=1.1,
+    allowed_token_ids=(0,),
+    logprobs=MAX_LOGPROBS,
 )
 
 
 def check_count(wanted: int) -> None:
-    if wanted > (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if wanted > count:
         raise StartupError(
             f"--tensor-parallel-size {wanted} needs as many GPUs, and {count} can be seen: "
             "lower it, or check CUDA_VISIBLE_DEVICES"
@@ -32,54 +39,59 @@ def check_count(wanted: int) -> None:
 
 
 def check_dtype(flag: str, dtype: torch.dtype) -> None:
-    has, needs = torch.cuda.get_device_capability(), LEAST_CAPABILITY.get(dtype, (0, 0))
-    if has < needs:
+    actual = torch.cuda.get_device_capability()
+    needed = MIN_CAPABILITY.get(dtype, (0, 0))
+    if actual < needed:
         raise StartupError(
-            f"{dtype} needs compute capability {needs[0]}.{needs[1]}, and "
-            f"{torch.cuda.get_device_name()} has {has[0]}.{has[1]}: use {flag} float16"
+            f"{dtype} needs compute capability {needed[0]}.{needed[1]}, and "
+            f"{torch.cuda.get_device_name()} has {actual[0]}.{actual[1]}: use {flag} float16"
         )
 
 
 def out_of_memory() -> StartupError:
     free, total = torch.cuda.mem_get_info()
-    own = torch.cuda.memory_reserved()
+    used_by_others = total - free - torch.cuda.memory_reserved()
     return StartupError(
-        f"the GPU's {total / GIB:.1f} GiB ran out, with {(total - free - own) / GIB:.1f} in other "
-        "hands: use --quantization int8, raise --tensor-parallel-size, or lower "
-        "--max-num-batched-tokens or --kv-cache-memory-bytes"
+        f"the GPU's {total / GIB:.1f} GiB ran out, and other programs use "
+        f"{used_by_others / GIB:.1f} of them: use --quantization int8, raise "
+        "--tensor-parallel-size, or lower --max-num-batched-tokens or --kv-cache-memory-bytes"
     )
 
 
-def worst_step(limits: SchedulerConfig, max_model_len: int) -> StepPlan:
-    """As many tokens and as many logits as a step can have, at the context's end."""
-    count = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-    size = min(max_model_len - 1, limits.max_num_batched_tokens // count)
-    extra = min(max_model_len - 1 - size, limits.max_num_batched_tokens - size * count)
-    sizes = [size + extra] + [size] * (count - 1)
-    return StepPlan(
-        [NewRequest(row, [0], 1, COSTLIEST) for row in range(count)],
-        chunks=[Chunk(row, max_model_len - 1 - n, n, 1) for row, n in enumerate(sizes)],
-    )
+def worst_step(config: SchedulerConfig, max_model_len: int) -> StepPlan:
+    """Return a step with as many tokens and logits as it can have, at the end of the context."""
+    budget = config.max_num_batched_tokens
+    end = max_model_len - 1
+    num_requests = min(config.max_num_seqs, budget)
+    sizes = [min(end, budget // num_requests)] * num_requests
+    sizes[0] = min(end, sizes[0] + budget - sum(sizes))
+    plan = StepPlan()
+    for row, size in enumerate(sizes):
+        plan.new_requests.append(NewRequest(row, [0], 1, COSTLIEST_SAMPLING))
+        plan.chunks.append(Chunk(row, start=end - size, size=size, num_logits=1))
+    return plan
 
 
 def measure_pool(
     model: Model,
     make_runner: Callable[[SchedulerConfig, int], ModelRunner],
-    limits: SchedulerConfig,
+    config: SchedulerConfig,
     settings: EngineSettings,
     free_at_start: int,
 ) -> int:
-    """The bytes that are left after a worst step, with graphs, on the tightest rank."""
-    runner = make_runner(replace(limits, num_blocks=1), model.max_positions)
-    plan = worst_step(limits, model.max_positions)
+    """Capture the graphs, run the worst step, and return the bytes left on the fullest rank."""
+    runner = make_runner(replace(config, num_blocks=1), model.max_positions)
+    plan = worst_step(config, model.max_positions)
     runner.sample(plan, runner.forward(plan), {})()
     free, total = torch.cuda.mem_get_info()  # torch still holds all that the step took
     del runner
     gc.collect()
     torch.cuda.empty_cache()
 
-    used, share = free_at_start - free, settings.gpu_memory_utilization
-    left = model.shard.least(min(int(share * total) - used, free - MARGIN_BYTES), model.ops.device)
+    used = free_at_start - free
+    share = settings.gpu_memory_utilization
+    left_here = min(int(share * total) - used, free - MARGIN_BYTES)
+    left = model.shard.least(left_here, model.ops.device)
     if left <= 0:
         raise StartupError(
             f"the model and one step take {used / GIB:.1f} GiB, and --gpu-memory-utilization "

@@ -1,7 +1,8 @@
-"""A step's tokens, at the fixed addresses that a captured pass reads."""
+"""A step's tokens, at the fixed addresses that a captured forward pass reads."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,34 +11,44 @@ from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Batch
 
 
-class InputBatch:
-    """Padding is position 0 of the spare row."""
+class Views(NamedTuple):
+    """The leading columns of the table, which has a column for each token."""
 
-    def __init__(self, state: DeviceState, most: int, padded: Callable[[int], int]) -> None:
-        self._state, self._padded = state, padded
-        fillers = 0, 0, state.spare_row, 0
-        table = upload([[each] * padded(most) for each in fillers], state.tokens.device)
+    token_ids: Tensor
+    positions: Tensor
+    rows: Tensor
+    from_host: Tensor  # the positions, the rows and the `wanted` flags together
+
+
+class InputBatch:
+    """A token of padding is position 0 of the padding row, and its result is not wanted."""
+
+    def __init__(self, state: DeviceState, max_tokens: int, padded: Callable[[int], int]) -> None:
+        self._state = state
+        self._padded = padded
+        size = padded(max_tokens)
+        zeros = [0] * size
+        table = upload([zeros, zeros, [state.padding_row] * size, zeros], state.tokens.device)
         token_ids, positions, rows, wanted = table
         self.batch = Batch(token_ids, positions, rows, state.adapters, wanted)
-        # On a CPU each step empties the caches, and then even a slice takes tens of microseconds.
-        self._views = lru_cache(maxsize=512)(partial(first_columns, table))
+        # A step flushes the CPU's caches, after which even a slice takes tens of microseconds.
+        self.views = lru_cache(maxsize=512)(partial(make_views, table))
 
     def fill(self, rows: list[int], positions: list[int], wanted: Iterable[int]) -> None:
         """`wanted` are the indexes of the tokens whose results will be read."""
-        state, size = self._state, self._padded(len(rows))
-        padding, flags = size - len(rows), [0] * size
+        size = self._padded(len(rows))
+        num_padding = size - len(rows)
+        flags = [0] * size
         for index in wanted:
             flags[index] = 1
-        uploaded, token_ids, at, owners = self._views(size)
-        values = [positions + [0] * padding, rows + [state.spare_row] * padding, flags]
-        uploaded.copy_(upload(values, uploaded.device))
-        token_ids.copy_(state.tokens[owners, at])
-
-    def first(self, count: int) -> tuple[Tensor, Tensor]:
-        """The rows and the positions of so many tokens."""
-        _, _, positions, rows = self._views(count)
-        return rows, positions
+        padded_positions = positions + [0] * num_padding
+        padded_rows = rows + [self._state.padding_row] * num_padding
+        views = self.views(size)
+        views.from_host.copy_(upload([padded_positions, padded_rows, flags], views.rows.device))
+        # The ids come from the device, because the host may not have read the newest ones yet.
+        views.token_ids.copy_(self._state.tokens[views.rows, views.positions])
 
 
-def first_columns(table: Tensor, count: int) -> tuple[Tensor, ...]:
-    return table[1:, :count], *table[:3, :count]
+def make_views(table: Tensor, count: int) -> Views:
+    token_ids, positions, rows, _ = table[:, :count]
+    return Views(token_ids, positions, rows, from_host=table[1:, :count])

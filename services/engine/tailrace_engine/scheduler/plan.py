@@ -1,4 +1,4 @@
-"""What the scheduler tells a runner, and what a runner must do."""
+"""The plain data that the scheduler gives a runner, and what the runner gives back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol, TypeVar
 from tailrace_engine.messages import Sampling, TokenLogprobs
 
 Logits = TypeVar("Logits")
-Masks = Mapping[int, bytes]  # by row: a bit for each token id, lowest first, set if it may be drawn
+Masks = Mapping[int, bytes]  # by row: a bit for each token id, lowest first, set if it is allowed
 
 
 class NewRequest(NamedTuple):
-    """A request takes over a row of device state."""
+    """A request takes over a row of the runner's state, whatever that row held before."""
 
     row: int
     token_ids: list[int]
@@ -20,15 +20,16 @@ class NewRequest(NamedTuple):
 
 
 class BlockTableUpdate(NamedTuple):
-    """New entries of a row's block table, from index `first` on."""
+    """New entries of a row's block table in one group of layers, from index `first` on."""
 
     row: int
+    group: int
     first: int
     ids: list[int]
 
 
 class Chunk(NamedTuple):
-    """Compute `size` of a row's tokens, and logits for the last `num_logits` of them."""
+    """Compute `size` of a row's tokens, and sample after each of the last `num_logits` of them."""
 
     row: int
     start: int
@@ -45,27 +46,34 @@ class DraftTokens(NamedTuple):
 
 
 class SamplerOutput(NamedTuple):
-    """A chunk's result: one token for each of its logits."""
+    """A chunk's result, with `num_logits` tokens."""
 
     tokens: list[int]
-    scores: Sequence[TokenLogprobs] = ()
-    prompt_scores: Sequence[TokenLogprobs] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
 
 
 @dataclass(slots=True)
 class StepPlan:
+    """A row has at most one chunk, and no entry of a block table is written twice."""
+
     new_requests: list[NewRequest] = field(default_factory=list)
-    blocks: list[BlockTableUpdate] = field(default_factory=list)
+    block_updates: list[BlockTableUpdate] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     drafts: list[DraftTokens] = field(default_factory=list)
-    # By row: the positions of its chunk whose logits score the prompt's next token.
-    scored: dict[int, range] = field(default_factory=dict)
+    # By row: the positions whose logits give the log-probability of the next prompt token.
+    prompt_logprobs: dict[int, range] = field(default_factory=dict)
 
 
 class Runner(Protocol[Logits]):
+    """Each `forward` is followed by one `sample`. Neither waits for the device."""
+
     def forward(self, plan: StepPlan) -> Logits: ...
 
     def sample(
         self, plan: StepPlan, logits: Logits, masks: Masks
     ) -> Callable[[], list[SamplerOutput]]:
-        """Draw tokens and append them to their rows. Only the returned function waits for them."""
+        """Sample tokens and append them to their rows, where the next step finds them.
+
+        The returned function waits for the device, and gives one output for each chunk.
+        """

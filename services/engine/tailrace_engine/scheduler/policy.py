@@ -1,4 +1,4 @@
-"""The order in which one step serves requests, and who gives way when there is no room."""
+"""The order in which one step serves requests, and which of them is preempted for lack of room."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -8,72 +8,88 @@ from tailrace_engine.scheduler.request import Request
 
 
 class FairPolicy:
-    """Tenants take turns, a request each. Priorities order only a tenant's own requests."""
+    """Yields the running and waiting requests that one step should try to serve, in order.
+
+    Interactive requests come before jobs. Within each kind, tenants take turns with one request
+    each, and priorities order only a tenant's own requests. A request that has been yielded is
+    never preempted for a later one, so a step's plan only grows.
+    """
 
     def __init__(
-        self, running: Iterable[Request], idle: list[Request], waiting: WaitingQueue, turn: int
+        self,
+        running: Iterable[Request],
+        long_paused: list[Request],
+        waiting: WaitingQueue,
+        step_number: int,
     ) -> None:
-        """`idle` requests have a seat that they cannot use, and give way to anyone."""
-        self._idle = idle
+        """`running` is most urgent first. `long_paused` requests are preempted for anyone."""
+        self._long_paused = long_paused
         self._waiting = waiting
-        # Running, and not yet in this step: apart from idle ones, these alone may be preempted.
-        self._rest: dict[str, deque[Request]] = {tenant: deque() for tenant in waiting.tenants()}
+        # By tenant: the running requests that have not been yielded yet.
+        self._unserved: dict[str, deque[Request]] = {name: deque() for name in waiting.tenants()}
         for request in running:
-            self._rest.setdefault(request.source.tenant, deque()).append(request)
-        self._seats = Counter({tenant: len(rest) for tenant, rest in self._rest.items()})
-        self._closed: set[str] = set()
-        self._turns = deque(sorted(self._rest))
-        self._turns.rotate(turn)  # the first may use the whole budget
+            self._unserved.setdefault(request.tenant, deque()).append(request)
+        self._num_running = Counter({name: len(own) for name, own in self._unserved.items()})
+        self._blocked_tenants: set[str] = set()
+        # The first tenant may use up the step's budget, so each step starts with another.
+        self._tenants = deque(sorted(self._unserved))
+        self._tenants.rotate(step_number)
 
     def __iter__(self) -> Iterator[Request]:
-        for jobs in False, True:
-            turns = self._turns.copy()
-            while turns:
-                tenant = turns.popleft()
-                if request := self._take(tenant, jobs=jobs):
-                    yield request
-                    turns.append(tenant)
+        yield from self._round_robin(include_jobs=False)
+        yield from self._round_robin(include_jobs=True)
 
-    def seated(self, request: Request) -> None:
-        self._seats[request.source.tenant] += 1
+    def on_admitted(self, request: Request) -> None:
+        self._num_running[request.tenant] += 1
 
-    def close(self, request: Request) -> None:
-        """It found no room, so nothing less urgent may take what it waits for."""
-        tenant = request.source.tenant
-        if request.source.is_job:
-            self._closed.add(tenant)
-        else:
-            self._closed.update(t for t in self._rest if self._seats[t] >= self._seats[tenant])
+    def on_no_room(self, request: Request) -> None:
+        """Admit nothing with a weaker claim in this step, or small requests would starve it."""
+        if request.is_job:
+            self._blocked_tenants.add(request.tenant)
+            return
+        for tenant in self._unserved:
+            if self._num_running[tenant] >= self._num_running[request.tenant]:
+                self._blocked_tenants.add(tenant)
 
-    def victim(self, request: Request) -> Request | None:
-        """Whom to preempt for `request`. A newcomer must have the better claim."""
-        if self._idle:
-            return self._idle.pop()
-        last = [rest[-1] for rest in self._rest.values() if rest]
-        own = request.source
-        if not request.seat:
-            last = [each for each in last if self._yields(each, request)]
-        elif own.is_job:
-            last = [each for each in last if each.source.is_job]
-        if not last:
+    def pick_preemption_victim(self, request: Request) -> Request | None:
+        """Return a request to preempt for this one, which the caller must then do."""
+        if self._long_paused:
+            return self._long_paused.pop()
+        least_urgent = [own[-1] for own in self._unserved.values() if own]
+        candidates = [each for each in least_urgent if self._may_preempt(request, each)]
+        if not candidates:
             return None
-        chosen = max(last, key=lambda each: (each.source.is_job, self._seats[each.source.tenant]))
-        self._seats[chosen.source.tenant] -= 1
-        return self._rest[chosen.source.tenant].pop()
+        victim = max(candidates, key=lambda each: (each.is_job, self._num_running[each.tenant]))
+        self._num_running[victim.tenant] -= 1
+        return self._unserved[victim.tenant].pop()
 
-    def _yields(self, seated: Request, newcomer: Request) -> bool:
-        theirs, ours = seated.source, newcomer.source
-        if theirs.is_job != ours.is_job:
-            return theirs.is_job
-        if theirs.tenant == ours.tenant:
-            return theirs.priority > ours.priority
-        return self._seats[theirs.tenant] > self._seats[ours.tenant] + 1
+    def _may_preempt(self, request: Request, victim: Request) -> bool:
+        if request.is_job != victim.is_job:
+            return victim.is_job
+        if request.allocation:
+            return True  # it cannot go on otherwise
+        if request.tenant == victim.tenant:
+            return request.urgency.priority < victim.urgency.priority
+        # With a lead of only one, the two tenants would preempt each other in turn.
+        return self._num_running[victim.tenant] > self._num_running[request.tenant] + 1
 
-    def _take(self, tenant: str, *, jobs: bool) -> Request | None:
-        rest = self._rest[tenant]
-        newcomer = None if tenant in self._closed else self._waiting.peek(tenant)
-        is_first = newcomer and (not rest or newcomer.urgency < rest[0].urgency)
-        request = newcomer if is_first else rest[0] if rest else None
-        if not request or (request.source.is_job and not jobs):
-            return None
-        return request if is_first else rest.popleft()
+    def _round_robin(self, *, include_jobs: bool) -> Iterator[Request]:
+        tenants = self._tenants.copy()
+        while tenants:
+            tenant = tenants.popleft()
+            request = self._most_urgent(tenant)
+            if request is None or (request.is_job and not include_jobs):
+                continue
+            if request.allocation:
+                self._unserved[tenant].popleft()
+            yield request
+            tenants.append(tenant)
+
+    def _most_urgent(self, tenant: str) -> Request | None:
+        unserved = self._unserved[tenant]
+        waiting = None if tenant in self._blocked_tenants else self._waiting.peek(tenant)
+        if not unserved:
+            return waiting
+        if waiting and waiting.urgency < unserved[0].urgency:
+            return waiting
+        return unserved[0]

@@ -1,52 +1,53 @@
-"""The requests that have no seat."""
+"""The requests that wait to be admitted."""
 
 import heapq
 
-from tailrace_engine.scheduler.request import Request
+from tailrace_engine.scheduler.request import Request, Urgency
 
 
-class Line:
-    """Most urgent first. Removal is lazy, so no operation scans the line."""
+class TenantQueue:
+    """A heap with the most urgent request on top. Removal is lazy, so nothing scans the heap."""
 
     def __init__(self) -> None:
-        self.requests: dict[tuple[int, int], Request] = {}
-        self._heap: list[tuple[int, int]] = []
+        self._requests: dict[Urgency, Request] = {}
+        self._heap: list[Urgency] = []
+
+    def __len__(self) -> int:
+        return len(self._requests)
 
     def push(self, request: Request) -> None:
-        self.requests[request.urgency] = request
+        self._requests[request.urgency] = request
         heapq.heappush(self._heap, request.urgency)
 
     def peek(self) -> Request:
-        while self._heap[0] not in self.requests:
+        while self._heap[0] not in self._requests:
             heapq.heappop(self._heap)
-        return self.requests[self._heap[0]]
+        return self._requests[self._heap[0]]
 
     def remove(self, request: Request) -> None:
-        del self.requests[request.urgency]
-        if len(self._heap) > 2 * len(self.requests):
-            self._heap = sorted(self.requests)
+        del self._requests[request.urgency]
+        if len(self._heap) > 2 * len(self._requests):
+            self._heap = sorted(self._requests)
 
 
 class WaitingQueue:
-    """A line for each tenant."""
+    """A queue for each tenant. A request's urgency must not change while it is in here."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, Line] = {}
-
-    def __len__(self) -> int:
-        return sum(len(line.requests) for line in self._lines.values())
+        self._queues: dict[str, TenantQueue] = {}
 
     def push(self, request: Request) -> None:
-        self._lines.setdefault(request.source.tenant, Line()).push(request)
+        self._queues.setdefault(request.tenant, TenantQueue()).push(request)
 
     def tenants(self) -> list[str]:
-        return list(self._lines)
+        return list(self._queues)
 
     def peek(self, tenant: str) -> Request | None:
-        return line.peek() if (line := self._lines.get(tenant)) else None
+        queue = self._queues.get(tenant)
+        return queue.peek() if queue else None
 
     def remove(self, request: Request) -> None:
-        line = self._lines[request.source.tenant]
-        line.remove(request)
-        if not line.requests:
-            del self._lines[request.source.tenant]
+        queue = self._queues[request.tenant]
+        queue.remove(request)
+        if not queue:
+            del self._queues[request.tenant]

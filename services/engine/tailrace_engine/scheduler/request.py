@@ -1,64 +1,63 @@
-"""A request as the scheduler sees it: tokens known and tokens computed."""
+"""A request as the scheduler sees it: the tokens that are known, and those that are computed."""
 
-from array import array
 from dataclasses import dataclass, field
-from hashlib import sha256
+from typing import NamedTuple
 
+from tailrace_engine.kv_cache.block_hashes import BlockHashes
+from tailrace_engine.kv_cache.manager import KVCacheBlocks
 from tailrace_engine.messages import AddRequest, FinishReason
+from tailrace_engine.speculation.ngram import NgramProposer
+
+
+class Urgency(NamedTuple):
+    """Orders one tenant's requests. The lowest is served first."""
+
+    is_job: bool
+    priority: int
+    is_new: bool  # false for a request that has already queued at another core
+    arrival: int
 
 
 @dataclass(slots=True, eq=False)
 class Allocation:
     """What a request holds from its admission until it ends or is preempted."""
 
-    row: int
-    blocks: list[int]
-    num_computed_tokens: int
-    num_published_blocks: int
-    num_in_flight: int = 0  # tokens drawn on the device that the host has not read yet
+    row: int  # of the runner's tokens and block tables
+    blocks: KVCacheBlocks
+    num_computed_tokens: int  # including those of steps that are scheduled but not recorded
+    num_unread_tokens: int = 0  # sampled on the device, and not yet recorded
     draft: list[int] = field(default_factory=list)
 
 
-@dataclass(slots=True, weakref_slot=True, eq=False)
 class Request:
-    id: int
-    urgency: tuple[int, int]  # within its tenant: priority, then arrival; lower is sooner
-    source: AddRequest
-    token_ids: list[int]
-    seat: Allocation | None = None
-    num_cached_tokens: int | None = None  # at its first admission
-    num_scored: int = 0  # of the prompt's tokens after the first
-    _hashes: list[bytes] = field(default_factory=list)
+    def __init__(
+        self, add: AddRequest, *, arrival: int, block_size: int, proposer: NgramProposer | None
+    ) -> None:
+        self.id = add.id
+        self.tenant = add.tenant
+        self.urgency = Urgency(add.is_job, add.priority, is_new=not add.resumed, arrival=arrival)
+        self.sampling = add.sampling
+        self.proposer = proposer
+        self.token_ids = add.prompt + add.generated
+        self.num_prompt_tokens = len(add.prompt)
+        self.max_len = len(add.prompt) + add.sampling.max_tokens
+        self.block_hashes = BlockHashes(self.token_ids, add.namespace, block_size)
+        self.allocation: Allocation | None = None  # None unless the request is running
+        self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
+        self.num_steps_in_flight = 0
+        # The positions whose logits are still needed for the prompt's log-probabilities. A request
+        # that arrives with output has sent those already.
+        wants_logprobs = add.sampling.prompt_logprobs is not None and not add.generated
+        self.pending_prompt_logprobs = range(len(add.prompt) - 1 if wants_logprobs else 0)
 
     @property
-    def max_len(self) -> int:
-        return len(self.source.prompt) + self.source.sampling.max_tokens
+    def is_job(self) -> bool:
+        return self.urgency.is_job
 
-    @property
-    def is_constrained(self) -> bool:
-        return self.source.sampling.is_constrained
-
-    @property
-    def unscored(self) -> range:
-        """The positions whose logits are still needed for the prompt's log-probabilities."""
-        source = self.source
-        wanted = source.sampling.prompt_logprobs is not None and not source.generated
-        return range(self.num_scored, len(source.prompt) - 1 if wanted else 0)
-
-    def finish(self) -> FinishReason | None:
-        has_output = len(self.token_ids) > len(self.source.prompt)
-        if has_output and self.token_ids[-1] in self.source.sampling.stop_token_ids:
+    def finish_reason(self) -> FinishReason | None:
+        has_output = len(self.token_ids) > self.num_prompt_tokens
+        if has_output and self.token_ids[-1] in self.sampling.stop_token_ids:
             return "stop"
-        return "length" if len(self.token_ids) >= self.max_len and not self.unscored else None
-
-    def block_hashes(self, count: int, block_size: int) -> list[bytes]:
-        """The hashes of the first `count` full blocks. Each covers everything before it."""
-        hashes = self._hashes
-        for index in range(len(hashes), count):
-            # The tags keep a chosen namespace from passing for a block.
-            parent = (
-                hashes[-1] if hashes else sha256(b"N" + self.source.namespace.encode()).digest()
-            )
-            tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size])
-            hashes.append(sha256(b"B" + parent + tokens.tobytes()).digest())
-        return hashes[:count]
+        if len(self.token_ids) >= self.max_len and not self.pending_prompt_logprobs:
+            return "length"
+        return None

@@ -1,11 +1,26 @@
-"""Decides how many tokens of which requests each step computes."""
+"""Decides how many tokens of which requests each step computes.
+
+There is no prefill or decode phase. A request has tokens that are known and tokens that are
+computed, and a step lets the second catch up with the first. When they meet, a token is sampled.
+
+The caller must see to three things:
+
+- A request of the longest length fits the pool alone. It would wait for ever otherwise.
+- Steps are run and recorded in the order in which they were scheduled.
+- With speculation, a step is recorded before the next is scheduled. Without it, steps may overlap.
+
+In return every request ends, however small the pool. A preempted request keeps each token that was
+sampled for it, and an admitted one is preempted only for a better claim or for a new token.
+"""
 
 import itertools
 from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
-from tailrace_engine.kv_cache.block_pool import BlockPool
+from tailrace_engine.kv_cache.layout import Windows
+from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from tailrace_engine.messages import AddRequest, CoreOutput
 from tailrace_engine.scheduler.plan import (
     BlockTableUpdate,
@@ -18,11 +33,9 @@ from tailrace_engine.scheduler.plan import (
 from tailrace_engine.scheduler.policy import FairPolicy
 from tailrace_engine.scheduler.queue import WaitingQueue
 from tailrace_engine.scheduler.request import Allocation, Request
-from tailrace_engine.speculation.ngram import NgramProposer
+from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig, count_accepted
 
-HEAD_START = 2**62
-BEHIND_EVERY_PRIORITY = 2**64
-PAUSED_STEPS_WITH_A_SEAT = 8  # after these, any request that needs the seat may take it
+LONG_PAUSE_STEPS = 8  # a request that has been paused this long is preempted for any other
 
 
 @dataclass(frozen=True)
@@ -33,228 +46,300 @@ class SchedulerConfig:
     max_num_batched_tokens: int
     prefix_caching: bool = True
     chunked_prefill: bool = True
+    windows: Windows = (None,)
+
+
+class ScheduledRequest(NamedTuple):
+    request: Request
+    allocation: Allocation  # the request may have lost it by the time that the step is recorded
 
 
 @dataclass(slots=True)
 class Step:
-    budget: int
+    """A plan for the runner, and what the scheduler needs to record its result."""
+
+    budget: int  # the tokens that may still be added
     plan: StepPlan = field(default_factory=StepPlan)
-    owners: list[tuple[Request, Allocation]] = field(default_factory=list)  # of the plan's chunks
-    started: list[int] = field(default_factory=list)
-    discarded: set[int] = field(default_factory=set)  # rows whose drawn token does not count
+    requests: list[ScheduledRequest] = field(default_factory=list)  # one for each chunk
+    started: list[int] = field(default_factory=list)  # requests admitted for the first time
+    discarded_rows: set[int] = field(default_factory=set)
 
 
 class Scheduler:
-    """Serves requests in order of urgency. Each must fit the pool on its own."""
-
-    def __init__(self, limits: SchedulerConfig, drafter: NgramProposer | None = None) -> None:
-        """With a drafter, each step must be recorded before the next is scheduled."""
-        self.limits, self._drafter = limits, drafter
-        self.pool = BlockPool(limits.num_blocks)
+    def __init__(
+        self, config: SchedulerConfig, speculation: SpeculativeConfig | None = None
+    ) -> None:
+        self.config = config
+        self.kv_cache = KVCacheManager(
+            num_blocks=config.num_blocks,
+            block_size=config.block_size,
+            windows=config.windows,
+            chunk_size=config.max_num_batched_tokens,
+            prefix_caching=config.prefix_caching,
+        )
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []  # most urgent first
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue()  # a paused request is never in it
         self.num_preemptions = 0
-        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._speculation = speculation
+        self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._arrivals = itertools.count()
-        self._turn = 0
-        # The turn at which each was paused. One that has no seat is not in `waiting` either.
-        self._paused: dict[int, int] = {}
+        self._step_number = 0
+        self._paused_since: dict[int, int] = {}  # step numbers, by request id
 
     def add(self, add: AddRequest) -> list[CoreOutput]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
-        priority = add.priority + BEHIND_EVERY_PRIORITY * add.is_job
-        urgency = priority, next(self._arrivals) - (HEAD_START if add.resumed else 0)
-        request = Request(add.id, urgency, add, add.prompt + add.generated)
-        if finish := request.finish():
-            return [CoreOutput(add.id, [], finish, 0)]
+        proposer = None
+        # A mask is made for only one token at a time.
+        if self._speculation and not add.sampling.is_constrained:
+            proposer = NgramProposer(self._speculation)
+        request = Request(
+            add, arrival=next(self._arrivals), block_size=self.config.block_size, proposer=proposer
+        )
+        finish_reason = request.finish_reason()
+        if finish_reason:
+            return [CoreOutput(add.id, [], finish_reason)]
         self.requests[add.id] = request
         self.waiting.push(request)
         return []
 
     def remove(self, request_id: int) -> None:
-        if request := self.requests.pop(request_id, None):
-            if request.seat:
-                self._unseat(request, request.seat)
-            elif request_id not in self._paused:
-                self.waiting.remove(request)
-            self._paused.pop(request_id, None)
+        """Forget a request, if it is still here. Steps in flight will give no output for it."""
+        request = self.requests.pop(request_id, None)
+        if request is None:
+            return
+        if request.allocation:
+            self._free(request, request.allocation)
+        elif request_id not in self._paused_since:
+            self.waiting.remove(request)
+        self._paused_since.pop(request_id, None)
 
     def pause(self, request_id: int) -> None:
-        """Leave a running request out of every step until it is resumed."""
-        self._paused[request_id] = self._turn
+        """Leave a request out of every step until it is resumed."""
+        request = self.requests[request_id]
+        if not request.allocation and request_id not in self._paused_since:
+            self.waiting.remove(request)
+        self._paused_since[request_id] = self._step_number
 
     def resume(self, request_id: int) -> None:
-        """Does nothing to a request that is not paused."""
-        if self._paused.pop(request_id, None) is None:
+        """Undo `pause`. This does nothing to a request that is not paused."""
+        if self._paused_since.pop(request_id, None) is None:
             return
         request = self.requests[request_id]
-        if not request.seat:
-            # It queues as a new arrival, or slow requests would take every seat that comes free.
-            request.urgency = request.urgency[0], next(self._arrivals)
+        if not request.allocation:
+            # It queues as a new arrival, or slow requests would take every row that comes free.
+            request.urgency = request.urgency._replace(is_new=True, arrival=next(self._arrivals))
             self.waiting.push(request)
 
-    def discard_draw(self, step: Step, request: Request) -> None:
-        """Ignore the token that `step` draws for a request. Its next step draws that one again."""
-        seat = request.seat
-        assert seat
-        assert not seat.draft
-        step.discarded.add(seat.row)
-        seat.num_computed_tokens -= 1
-        seat.num_in_flight -= 1
+    def discard_sample(self, step: Step, request: Request) -> None:
+        """Ignore the token that the newest step samples for a request. It is sampled again."""
+        allocation = request.allocation
+        assert allocation
+        assert not allocation.draft
+        step.discarded_rows.add(allocation.row)
+        allocation.num_computed_tokens -= 1
+        allocation.num_unread_tokens -= 1
 
     def schedule(self) -> Step:
-        step = Step(self.limits.max_num_batched_tokens)
-        long_ago = self._turn - PAUSED_STEPS_WITH_A_SEAT
-        active: list[Request] = []
-        idle: list[Request] = []
-        for request in self.running:
-            is_idle = self._paused.get(request.id, self._turn) <= long_ago
-            (idle if is_idle else active).append(request)
-        lineup = FairPolicy(active, idle, self.waiting, self._turn)
-        self._turn += 1
-        for request in lineup:
-            if not (self._advance if request.seat else self._admit)(request, step, lineup):
-                lineup.close(request)
+        """Plan the next step. If it has any request, it must be run and recorded."""
+        step = Step(budget=self.config.max_num_batched_tokens)
+        policy = self._make_policy()
+        self._step_number += 1
+        for request in policy:
+            if request.allocation:
+                has_room = self._advance(request, step, policy)
+            else:
+                has_room = self._admit(request, step, policy)
+            if not has_room:
+                policy.on_no_room(request)
             if not step.budget:
                 break
         return step
 
     def record(self, step: Step, results: list[SamplerOutput]) -> list[CoreOutput]:
+        """Append a step's tokens to their requests, and free the requests that they end."""
         outputs = []
-        for (request, seat), (tokens, scores, prompt_scores) in zip(
-            step.owners, results, strict=True
-        ):
-            if seat.row in step.discarded:
+        for (request, allocation), result in zip(step.requests, results, strict=True):
+            request.num_steps_in_flight -= 1
+            if request.id not in self.requests or allocation.row in step.discarded_rows:
                 continue
-            # A request that ended or was preempted after this step's launch has left its seat.
-            if not (tokens or prompt_scores) or request.seat is not seat:
-                continue
-            num_scored, request.num_scored = (
-                request.num_scored,
-                request.num_scored + len(prompt_scores),
-            )
-            seat.num_in_flight -= bool(tokens)
-            if seat.draft:
-                tokens = self._verify(request, seat, tokens)
-            request.token_ids += tokens
-            self._publish_blocks(request, seat)
-            if finish := request.finish():
-                self.remove(request.id)
-            cached, scores = request.num_cached_tokens or 0, scores[: len(tokens)]
-            outputs.append(
-                CoreOutput(request.id, tokens, finish, cached, scores, prompt_scores, num_scored)
-            )
+            if result.tokens or result.prompt_logprobs:
+                outputs.append(self._record_result(request, allocation, result))
         return outputs
 
-    def _verify(self, request: Request, seat: Allocation, tokens: list[int]) -> list[int]:
-        """A token was drawn as it would have been anyway if the guesses before it were right."""
-        assert self._drafter
-        draft, seat.draft, right = seat.draft, [], 0
-        stops = request.source.sampling.stop_token_ids
-        while right < len(draft) and tokens[right] == draft[right] and draft[right] not in stops:
-            right += 1
-        seat.num_computed_tokens -= len(draft) - right
-        self._drafter.learn(request, right)
-        return tokens[: right + 1]
+    def _make_policy(self) -> FairPolicy:
+        active = []
+        long_paused = []
+        for request in self.running:
+            paused_since = self._paused_since.get(request.id, self._step_number)
+            if self._step_number - paused_since >= LONG_PAUSE_STEPS:
+                long_paused.append(request)
+            else:
+                active.append(request)
+        return FairPolicy(active, long_paused, self.waiting, self._step_number)
 
-    def _admit(self, request: Request, step: Step, lineup: FairPolicy) -> bool:
-        """Seat a request if all its known tokens fit, at the cost of weaker claims only."""
-        block_size, length = self.limits.block_size, len(request.token_ids)
-        # Positions whose logits are needed are always computed.
-        reusable = request.unscored.start if request.unscored else length - 1
-        cacheable = reusable // block_size if self.limits.prefix_caching else 0
-        hit = self.pool.find_prefix(request.block_hashes(cacheable, block_size))
-        num_hit = len(hit) * block_size
-        if not self.limits.chunked_prefill and length - num_hit > step.budget:
+    def _admit(self, request: Request, step: Step, policy: FairPolicy) -> bool:
+        """Start a waiting request if its tokens fit, preempting only less urgent ones."""
+        if request.num_steps_in_flight:
+            return False  # it was just preempted, and a token may still be added to it
+        num_tokens = len(request.token_ids)
+        # The cache holds no logits, so a hit must end before the first position that needs them.
+        pending = request.pending_prompt_logprobs
+        max_hit = pending.start if pending else num_tokens - 1
+        hit = self.kv_cache.find_hit(request.block_hashes, max_hit)
+        if not self.config.chunked_prefill and num_tokens - hit.num_slots > step.budget:
             return False
-        needed = -(-length // block_size)
-        while not self._free_rows or needed - self.pool.count_used(hit) > self.pool.num_free:
-            if not (victim := lineup.victim(request)):
+        while not self._has_room_to_admit(hit, num_tokens):
+            victim = policy.pick_preemption_victim(request)
+            if victim is None:
                 return False
             self._preempt(victim)
 
         self.waiting.remove(request)
         insort(self.running, request, key=attrgetter("urgency"))
-        lineup.seated(request)
-        self.pool.share(hit)
-        seat = request.seat = Allocation(self._free_rows.pop(), list(hit), num_hit, len(hit))
+        policy.on_admitted(request)
+        self.kv_cache.claim(hit)
+        row = self._free_rows.pop()
+        request.allocation = Allocation(row, hit, num_computed_tokens=hit.num_slots)
         if request.num_cached_tokens is None:
             step.started.append(request.id)
-            request.num_cached_tokens = min(num_hit, len(request.source.prompt))
+            request.num_cached_tokens = min(hit.num_slots, request.num_prompt_tokens)
         step.plan.new_requests.append(
-            NewRequest(
-                seat.row,
-                list(request.token_ids),
-                len(request.source.prompt),
-                request.source.sampling,
-            )
+            NewRequest(row, list(request.token_ids), request.num_prompt_tokens, request.sampling)
         )
-        step.plan.blocks.append(BlockTableUpdate(seat.row, 0, hit))
-        return self._advance(request, step, lineup)
+        return self._advance(request, step, policy)
 
-    def _advance(self, request: Request, step: Step, lineup: FairPolicy) -> bool:
-        """Put a running request's next tokens in the step. False if it lost its seat instead."""
-        seat = request.seat
-        assert seat
-        if request.id in self._paused:
+    def _has_room_to_admit(self, hit: KVCacheBlocks, num_tokens: int) -> bool:
+        if not self._free_rows:
+            return False
+        num_left = self.kv_cache.pool.num_free - self.kv_cache.blocks_to_admit(hit, num_tokens)
+        # Without this reserve, long prompts could keep preempting each other half-way through.
+        return num_left >= 0 and num_left >= self._blocks_owed_to_running()
+
+    def _blocks_owed_to_running(self) -> int:
+        total = 0
+        for request in self.running:
+            assert request.allocation
+            blocks = request.allocation.blocks
+            num_tokens = min(len(request.token_ids), request.max_len - 1)
+            if num_tokens > blocks.num_slots:
+                total += self.kv_cache.blocks_to_grow(blocks, num_tokens)
+        return total
+
+    def _advance(self, request: Request, step: Step, policy: FairPolicy) -> bool:
+        """Put a running request's next tokens in the step. Return False if it was preempted."""
+        allocation = request.allocation
+        assert allocation
+        num_tokens = len(request.token_ids) + allocation.num_unread_tokens
+        start = allocation.num_computed_tokens
+        # A request's very last token is never computed, because nothing is sampled after it.
+        end = min(num_tokens, request.max_len - 1, start + step.budget)
+        if end <= start or request.id in self._paused_since:
             return True
-        length, start = len(request.token_ids) + seat.num_in_flight, seat.num_computed_tokens
-        # The last token of all is never computed: nothing follows it.
-        end = min(length, request.max_len - 1, start + step.budget)
-        if end <= start:
-            return True
-        while self._missing_blocks(seat, end) > self.pool.num_free:
-            self._preempt(victim := lineup.victim(request) or request)
+
+        self.kv_cache.free_behind_windows(allocation.blocks, start)
+        while end > self.kv_cache.capacity(allocation.blocks):
+            victim = policy.pick_preemption_victim(request) or request
+            self._preempt(victim)
             if victim is request:
                 return False
 
-        draws = end == length
-        if draws and self._drafter and end - start == 1:
-            capacity = (len(seat.blocks) + self.pool.num_free) * self.limits.block_size
-            spare = step.budget - len(self.running)
-            room = min(spare, capacity - end, request.max_len - 1 - end)
-            batch_size = len(self.requests) - len(self._paused)
-            if draft := self._drafter.propose(request, room, batch_size):
-                step.plan.drafts.append(DraftTokens(seat.row, end, draft))
-                seat.draft, end = draft, end + len(draft)
-        if (missing := self._missing_blocks(seat, end)) > 0:
-            blocks = [self.pool.allocate() for _ in range(missing)]
-            step.plan.blocks.append(BlockTableUpdate(seat.row, len(seat.blocks), blocks))
-            seat.blocks += blocks
-        if (unscored := request.unscored) and end > unscored.start:
-            step.plan.scored[seat.row] = range(max(start, unscored.start), min(end, unscored.stop))
-
-        step.plan.chunks.append(Chunk(seat.row, start, end - start, draws + len(seat.draft)))
-        step.owners.append((request, seat))
-        step.budget -= end - start
-        seat.num_computed_tokens = end
-        seat.num_in_flight += draws
-        self._publish_blocks(request, seat)
+        num_logits = 0
+        if end == num_tokens:
+            allocation.num_unread_tokens += 1
+            if request.proposer and end - start == 1:
+                self._add_draft(request, allocation, step)
+            num_logits = 1 + len(allocation.draft)
+            end += len(allocation.draft)
+        chunk = Chunk(allocation.row, start, size=end - start, num_logits=num_logits)
+        self._add_chunk(request, allocation, step, chunk)
         return True
 
-    def _missing_blocks(self, seat: Allocation, tokens: int) -> int:
-        return -(-tokens // self.limits.block_size) - len(seat.blocks)
+    def _add_draft(self, request: Request, allocation: Allocation, step: Step) -> None:
+        """A draft uses only what is spare: it takes no other request's token or block."""
+        assert request.proposer
+        num_tokens = len(request.token_ids)
+        max_tokens = min(
+            step.budget - len(self.running),
+            self.kv_cache.capacity(allocation.blocks) - num_tokens,
+            request.max_len - 1 - num_tokens,
+        )
+        batch_size = len(self.requests) - len(self._paused_since)
+        allocation.draft = request.proposer.propose(
+            request.token_ids, max_tokens=max_tokens, batch_size=batch_size
+        )
+        if allocation.draft:
+            step.plan.drafts.append(DraftTokens(allocation.row, num_tokens, allocation.draft))
 
-    def _publish_blocks(self, request: Request, seat: Allocation) -> None:
-        """Cache full blocks as soon as they are scheduled, so that batch-mates can hit them."""
-        block_size = self.limits.block_size
-        full = min(seat.num_computed_tokens, len(request.token_ids)) // block_size
-        if self.limits.prefix_caching and full > seat.num_published_blocks:
-            hashes = request.block_hashes(full, block_size)
-            for index in range(seat.num_published_blocks, full):
-                self.pool.cache(seat.blocks[index], hashes[index])
-            seat.num_published_blocks = full
+    def _add_chunk(
+        self, request: Request, allocation: Allocation, step: Step, chunk: Chunk
+    ) -> None:
+        end = chunk.start + chunk.size
+        self.kv_cache.allocate(allocation.blocks, end)
+        for entries in allocation.blocks.take_changes():
+            step.plan.block_updates.append(BlockTableUpdate(chunk.row, *entries))
+        pending = request.pending_prompt_logprobs
+        if pending and end > pending.start:
+            positions = range(max(chunk.start, pending.start), min(end, pending.stop))
+            step.plan.prompt_logprobs[chunk.row] = positions
+        step.plan.chunks.append(chunk)
+        step.requests.append(ScheduledRequest(request, allocation))
+        step.budget -= chunk.size
+        request.num_steps_in_flight += 1
+        allocation.num_computed_tokens = end
+        self._cache_full_blocks(request, allocation)
+
+    def _record_result(
+        self, request: Request, allocation: Allocation, result: SamplerOutput
+    ) -> CoreOutput:
+        tokens = result.tokens
+        if tokens:
+            allocation.num_unread_tokens -= 1
+        if allocation.draft:
+            tokens = self._verify_draft(request, allocation, tokens)
+        request.token_ids += tokens
+        pending = request.pending_prompt_logprobs
+        request.pending_prompt_logprobs = pending[len(result.prompt_logprobs) :]
+        if request.allocation is allocation:  # it was not preempted while the step ran
+            self._cache_full_blocks(request, allocation)
+        finish_reason = request.finish_reason()
+        if finish_reason:
+            self.remove(request.id)
+        return CoreOutput(
+            request.id,
+            tokens,
+            finish_reason,
+            num_cached_tokens=request.num_cached_tokens or 0,
+            logprobs=result.logprobs[: len(tokens)],
+            prompt_logprobs=result.prompt_logprobs,
+            prompt_logprobs_start=pending.start,
+        )
+
+    def _verify_draft(
+        self, request: Request, allocation: Allocation, sampled: list[int]
+    ) -> list[int]:
+        """Return the sampled tokens that count, and take back the positions of the others."""
+        assert request.proposer
+        num_accepted = count_accepted(allocation.draft, sampled, request.sampling.stop_token_ids)
+        request.proposer.observe(num_accepted)
+        allocation.num_computed_tokens -= len(allocation.draft) - num_accepted
+        allocation.draft = []
+        return sampled[: num_accepted + 1]
+
+    def _cache_full_blocks(self, request: Request, allocation: Allocation) -> None:
+        # Drafts and unread tokens are computed before they are known.
+        num_final = min(allocation.num_computed_tokens, len(request.token_ids))
+        self.kv_cache.cache_full_blocks(allocation.blocks, request.block_hashes, num_final)
 
     def _preempt(self, request: Request) -> None:
-        assert request.seat
-        self._unseat(request, request.seat)
-        if request.id not in self._paused:
+        assert request.allocation
+        self._free(request, request.allocation)
+        if request.id not in self._paused_since:
             self.waiting.push(request)
         self.num_preemptions += 1
 
-    def _unseat(self, request: Request, seat: Allocation) -> None:
-        self.pool.release(seat.blocks)
-        self._free_rows.append(seat.row)
+    def _free(self, request: Request, allocation: Allocation) -> None:
+        self.kv_cache.free(allocation.blocks)
+        self._free_rows.append(allocation.row)
         self.running.remove(request)
-        request.seat = None
+        request.allocation = None

@@ -1,13 +1,11 @@
-"""Speculation: guesses that text which has come before will go on as it did then."""
+"""N-gram speculation: if the last few tokens came before, guess that the same ones follow."""
 
 import json
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, fields
 
-from tailrace_engine.scheduler.request import Request
 from tailrace_shared.errors import StartupError
 
-LONGEST_PAUSE = 16
+MAX_SKIPPED_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -23,46 +21,59 @@ class SpeculativeConfig:
             options = dict(json.loads(text))
         except (TypeError, ValueError):
             raise StartupError('--speculative-config takes JSON, as {"method": "ngram"}') from None
-        if (method := options.pop("method", None) or options.pop("model", None)) != "ngram":
+        method = options.pop("method", None) or options.pop("model", None)
+        if method != "ngram":
             raise StartupError(f"--speculative-config: the method must be 'ngram', not {method!r}")
+        known = {each.name for each in fields(cls)}
         for name, value in options.items():
-            if name not in cls.__dataclass_fields__:
+            if name not in known:
                 raise StartupError(f"--speculative-config: {name} is not supported")
             if type(value) is not int or value < 1:
                 raise StartupError(f"--speculative-config: {name} must be a whole number from 1")
         return cls(**options)
 
 
-@dataclass(slots=True)
-class Trail:
-    text: str = ""  # a character for each token, so that searching runs at the speed of C
-    misses: int = 0  # in a row
-    pause: int = 0
-
-
 class NgramProposer:
-    def __init__(self, options: SpeculativeConfig) -> None:
-        self._options = options
-        self._trails: WeakKeyDictionary[Request, Trail] = WeakKeyDictionary()
+    """Proposes one request's draft tokens, and does so less often while they are rejected."""
 
-    def propose(self, request: Request, room: int, batch_size: int) -> list[int]:
-        options = self._options
-        if room < 1 or batch_size > options.disable_by_batch_size or request.is_constrained:
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self._config = config
+        self._text = ""  # a character for each token, so that searching runs at the speed of C
+        self._misses_in_a_row = 0
+        self._steps_to_skip = 0
+
+    def propose(self, token_ids: list[int], *, max_tokens: int, batch_size: int) -> list[int]:
+        """Guess what follows `token_ids`, which must extend those of the previous call."""
+        config = self._config
+        if max_tokens < 1 or batch_size > config.disable_by_batch_size:
             return []
-        trail = self._trails.setdefault(request, Trail())
-        if trail.pause:
-            trail.pause -= 1
+        if self._steps_to_skip:
+            self._steps_to_skip -= 1
             return []
-        text = trail.text = trail.text + "".join(map(chr, request.token_ids[len(trail.text) :]))
-        shortest = min(options.prompt_lookup_min, options.prompt_lookup_max)
-        for size in range(options.prompt_lookup_max, shortest - 1, -1):
-            if (found := text.rfind(text[-size:], 0, -1)) >= 0:
-                count = min(room, options.num_speculative_tokens)
-                following = request.token_ids[found + size : found + size + count]
-                return (following * count)[:count]  # a match near the end is a loop
+        self._text += "".join(map(chr, token_ids[len(self._text) :]))
+        count = min(max_tokens, config.num_speculative_tokens)
+        shortest = min(config.prompt_lookup_min, config.prompt_lookup_max)
+        for size in range(config.prompt_lookup_max, shortest - 1, -1):
+            found = self._text.rfind(self._text[-size:], 0, -1)
+            if found >= 0:
+                following = token_ids[found + size : found + size + count]
+                # A match close to the end means that the text loops, so repeat what follows it.
+                return (following * count)[:count]
         return []
 
-    def learn(self, request: Request, accepted: int) -> None:
-        trail = self._trails[request]
-        trail.misses = 0 if accepted else trail.misses + 1
-        trail.pause = min(LONGEST_PAUSE, (1 << trail.misses) >> 2)
+    def observe(self, num_accepted: int) -> None:
+        """From the second miss in a row, skip 1 step, then 2, then 4, and so on."""
+        self._misses_in_a_row = 0 if num_accepted else self._misses_in_a_row + 1
+        self._steps_to_skip = min(MAX_SKIPPED_STEPS, 2**self._misses_in_a_row // 4)
+
+
+def count_accepted(draft: list[int], sampled: list[int], stop_token_ids: frozenset[int]) -> int:
+    """Return how many leading draft tokens the model sampled itself.
+
+    The token that was sampled after those is right as well, because all its inputs were. Sampling
+    noise depends only on the position, so speculation changes no token.
+    """
+    for index, token in enumerate(draft):
+        if token != sampled[index] or token in stop_token_ids:
+            return index
+    return len(draft)

@@ -1,1 +1,1 @@
-"""Structured output: masks that keep a request within its grammar and off its bad words."""
+"""Structured output: masks that make a request follow its grammar and avoid its bad words."""

@@ -16,10 +16,10 @@ from tailrace_shared.errors import first_line
 
 SLOW_SECONDS = 0.002  # of CPU time for a mask, on average; a JSON schema takes far less
 MASKS_AVERAGED = 8
-# How long a step waits for masks that are usually quick: this much, and more for each of them.
+# A step waits this long for masks that are usually quick, and a little longer for each of them.
 WAIT_SECONDS = 0.001
 WAIT_SECONDS_PER_MASK = 0.0002
-IDLE_SECONDS = 0.005  # new commands are not read while the core waits
+IDLE_SECONDS = 0.005  # it is short because the core reads no commands while it waits
 REPLAY_SLICE_SECONDS = 0.001
 REPLAY_PAUSE_SECONDS = 0.0001  # lets the core's thread have the GIL
 
@@ -32,15 +32,16 @@ def lane_for(seconds: float) -> LaneKind:
     if seconds < SLOW_SECONDS:
         return QUICK
     scale = 10 ** (1 + int(math.log10(seconds / SLOW_SECONDS)))
-    return LaneKind("slow masks", 1, QUICK.overdue_seconds * scale, in_background=True)
+    overdue_seconds = QUICK.overdue_seconds * scale
+    return LaneKind("slow masks", width=1, overdue_seconds=overdue_seconds, in_background=True)
 
 
 @dataclass(slots=True, eq=False)
 class Progress:
-    """One request's way through its constraint. At most one thread works on it at a time."""
+    """How far a request is in its constraint. At most one thread works on it at a time."""
 
     add: AddRequest
-    unread: deque[int]  # tokens that the constraint has yet to take
+    unread: deque[int]  # tokens that the constraint has yet to consume
     constraint: Constraint = field(init=False)
     mask: bytes | None = None  # for the next token
     error: str = ""
@@ -53,11 +54,11 @@ class Progress:
     def is_ready(self) -> bool:
         return bool(self.mask or self.error)
 
-    def take_token(self) -> None:
-        # A mask tries every token, so taking one is quick if the masks so far were.
+    def consume_token(self) -> None:
+        # A mask tries every token, so consuming one is quick if the masks so far were.
         self.constraint.append(self.unread.popleft(), may_be_slow=self.was_slow)
 
-    def count(self, seconds: float) -> None:
+    def observe(self, seconds: float) -> None:
         self.seconds += (seconds - self.seconds) / MASKS_AVERAGED
         self.was_slow |= self.seconds >= SLOW_SECONDS
 
@@ -71,7 +72,7 @@ class Ready(NamedTuple):
 
 
 class Constraints:
-    """Public methods are for the core's thread, and only those named `wait` block it."""
+    """Only the core's thread may call the public methods, and only the `wait` ones block it."""
 
     def __init__(self, compile_grammar: Callable[[str], Matcher], vocab_size: int) -> None:
         self._compile_grammar = compile_grammar
@@ -81,7 +82,7 @@ class Constraints:
         self._all_made = threading.Condition()  # guards the next two
         self._awaited: set[Progress] = set()
         self._finished: dict[Progress, None] = {}  # an ordered set
-        self.num_new = 0
+        self.num_new = 0  # requests that still wait for their first mask
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._requests
@@ -94,27 +95,28 @@ class Constraints:
         self._submit(progress, COMPILING, self._compile)
 
     def extend(self, request_id: int, tokens: list[int]) -> None:
-        """Start on the mask that follows `tokens`, which were drawn under the last one."""
+        """Start on the mask that follows `tokens`, which were sampled under the last one."""
         progress = self._requests[request_id]
         progress.mask = None
         progress.unread += tokens
         self._submit(progress, lane_for(progress.seconds), self._make_mask)
 
     def remove(self, request_id: int) -> None:
-        if progress := self._requests.pop(request_id, None):
+        progress = self._requests.pop(request_id, None)
+        if progress:
             progress.is_removed = True
-            self.num_new -= progress.is_new
+            self._mark_not_new(progress)
 
     def is_slow(self, request_id: int) -> bool:
         return self._requests[request_id].seconds >= SLOW_SECONDS
 
     def mask(self, request_id: int) -> bytes | None:
-        """None if it is not ready. `ready` will then report the request."""
+        """Return None if the mask is not made yet. `ready` will report the request once it is."""
         return self._requests[request_id].mask
 
     def ready(self) -> list[Ready]:
-        """The requests that have become ready since the last call."""
-        self._lanes.tend()
+        """Return the requests that have become ready since the last call."""
+        self._lanes.replace_overdue()
         with self._all_made:
             finished = self._finished
             self._finished = {}
@@ -123,13 +125,12 @@ class Constraints:
             # A mask that came in time has been used, and the next may be under way.
             if progress.is_ready and not progress.is_removed:
                 ready.append(Ready(progress.add, progress.is_new, progress.error))
-                self.num_new -= progress.is_new
-                progress.is_new = False
+                self._mark_not_new(progress)
         return ready
 
     def wait_for_masks(self, request_ids: Iterable[int]) -> None:
-        """Wait briefly for those that are usually quick."""
-        self._lanes.tend()
+        """Wait briefly for these requests' masks, unless they are known to be slow."""
+        self._lanes.replace_overdue()
         quick = [self._requests[each] for each in request_ids if not self.is_slow(each)]
         with self._all_made:
             self._awaited = {progress for progress in quick if not progress.is_ready}
@@ -138,26 +139,31 @@ class Constraints:
                 self._awaited.clear()
 
     def wait_for_any(self) -> None:
-        """Wait briefly, when the core has nothing else to do."""
+        """Wait briefly for any mask. It is for when the core has nothing else to do."""
         with self._all_made:
             if self._requests and not self._finished:
                 self._all_made.wait(IDLE_SECONDS)
+
+    def _mark_not_new(self, progress: Progress) -> None:
+        if progress.is_new:
+            progress.is_new = False
+            self.num_new -= 1
 
     def _submit(self, progress: Progress, lane: LaneKind, task: Callable[[Progress], None]) -> None:
         add = progress.add
         work = partial(self._run, progress, task)
         if add.sampling.grammar:
-            # The choices of one call share a grammar, and so take one turn between them.
+            # The choices of one call share a grammar, so they count as one group in a lane.
             self._lanes.submit(add.tenant, lane, hash(add.sampling.grammar), work)
         else:
-            work()  # bad words alone cost less than a change of thread
+            work()  # a mask for bad words alone costs less than switching threads
 
     def _run(self, progress: Progress, task: Callable[[Progress], None]) -> None:
         if progress.is_removed:
             return
         try:
             task(progress)
-        except BaseException as error:  # a panic in Rust is no Exception
+        except BaseException as error:  # a panic in Rust is not an Exception
             self._finish(progress, None, first_line(error))
 
     def _compile(self, progress: Progress) -> None:
@@ -170,13 +176,13 @@ class Constraints:
             self._make_mask(progress)
 
     def _replay(self, progress: Progress) -> None:
-        """Take the output that a request arrived with, in slices, so that others get turns."""
+        """Consume the output that a request arrived with, in slices, so that others can run."""
         deadline = time.monotonic() + REPLAY_SLICE_SECONDS
         while progress.unread:
             began = time.thread_time()
-            progress.take_token()
+            progress.consume_token()
             if not progress.was_slow:  # from then on, the time is spent on llguidance's thread
-                progress.count(time.thread_time() - began)
+                progress.observe(time.thread_time() - began)
             if time.monotonic() > deadline:
                 time.sleep(REPLAY_PAUSE_SECONDS)
                 lane = lane_for(progress.seconds) if progress.was_slow else COMPILING
@@ -187,9 +193,9 @@ class Constraints:
     def _make_mask(self, progress: Progress) -> None:
         began = time.thread_time()
         while progress.unread:
-            progress.take_token()
+            progress.consume_token()
         mask = progress.constraint.mask()
-        progress.count(time.thread_time() - began)
+        progress.observe(time.thread_time() - began)
         self._finish(progress, mask)
 
     def _finish(self, progress: Progress, mask: bytes | None, error: str = "") -> None:

@@ -8,8 +8,8 @@ from tailrace_engine.structured.masks import ConstraintError
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import first_line
 
-# llguidance's defaults fail a rule of 2,000 alternatives, and an enum that fills a request. The
-# limit on the items of one mask stays, and ends a grammar whose masks grow ever slower.
+# llguidance's default limits refuse a rule of 2,000 alternatives, or an enum as large as a request
+# may be. Its limit on the items of one mask stays, to end a grammar whose masks keep slowing.
 MAX_ITEMS_IN_ROW = 50_000
 STEP_LEXER_FUEL = 4_000_000
 
@@ -40,7 +40,7 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Loads its tokenizer at start-up: that holds the interpreter, and would stall streams."""
+    """It loads its tokenizer at start-up, because that holds the GIL and would stall streams."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self._problem = ""
@@ -56,7 +56,7 @@ class GrammarCompiler:
             self._tokenizer = llguidance.hf.from_tokenizer(
                 tokenizer, max(vocab_size, len(tokenizer))
             )
-        except Exception as error:  # all else works without it
+        except Exception as error:  # everything but grammars still works
             self._problem = f"this engine cannot use grammars: {first_line(error)}"
 
     def __call__(self, grammar: str) -> GrammarMatcher:
@@ -72,7 +72,7 @@ class GrammarCompiler:
     def _consume_without_gil(self, matcher: Any, token: int) -> None:
         """One token can take seconds, and llguidance releases the GIL only for a batch of two.
 
-        The second is a matcher of no grammar, which refuses every token. The executor's thread
+        So the batch gets a filler: the matcher of an empty grammar. The executor's thread
         inherits this one's priority.
         """
         own = self._per_thread

@@ -1,4 +1,8 @@
-"""Threads for work whose cost is unknown until it runs, and that cannot be interrupted."""
+"""Threads for work whose cost is unknown until it runs, and that cannot be interrupted.
+
+A lane is a queue of such work with a few threads of its own. Work that runs past its lane's time
+limit is overdue: it keeps its thread, at a low priority, and the queue gets another thread.
+"""
 
 import contextlib
 import os
@@ -26,7 +30,7 @@ class LaneKind(NamedTuple):
 
 
 class LaneThread(threading.Thread):
-    """Its priority may be lowered at any time."""
+    """A thread whose priority may be lowered at any time."""
 
 
 @dataclass(slots=True)
@@ -37,10 +41,7 @@ class Run:
 
 
 class Lane:
-    """A queue in which groups take turns. Its caller holds the lock.
-
-    Work that runs for too long keeps its thread, at a low priority, and the queue gets another.
-    """
+    """Groups of work take turns in it. The caller of a public method must hold the lock."""
 
     def __init__(self, kind: LaneKind, lock: threading.Lock) -> None:
         self._kind = kind
@@ -56,7 +57,7 @@ class Lane:
     def push(self, group: int, work: Work) -> None:
         self._queues.setdefault(group, deque()).append(work)
 
-    def tend(self) -> None:
+    def replace_overdue(self) -> None:
         now = time.monotonic()
         for thread_id, run in self._runs.items():
             if not run.is_overdue and now - run.began > self._kind.overdue_seconds:
@@ -90,7 +91,7 @@ class Lane:
             pass
 
     def _run_next(self, thread_id: int) -> bool:
-        """Returns whether the thread should go on."""
+        """Return whether the thread should go on."""
         with self._has_work:
             self._has_work.wait_for(lambda: self._next_group() is not None, IDLE_THREAD_SECONDS)
             group = self._next_group()
@@ -124,15 +125,15 @@ class Lanes:
                 self._lanes[tenant, kind] = Lane(kind, self._lock)
             lane = self._lanes[tenant, kind]
             lane.push(group, work)
-            # A new thread inherits its maker's priority, so a lane's thread leaves that to `tend`.
+            # A new thread inherits its maker's priority, so a lane's own thread never makes one.
             if not isinstance(threading.current_thread(), LaneThread):
                 lane.wake_or_start_thread()
 
-    def tend(self) -> None:
-        """Find overdue work and replace its threads. Call it often while any work is unfinished."""
+    def replace_overdue(self) -> None:
+        """Start the threads that queued work needs. Call it often while any work is unfinished."""
         with self._lock:
             for key, lane in list(self._lanes.items()):
-                lane.tend()
+                lane.replace_overdue()
                 if lane.is_empty:
                     del self._lanes[key]
 

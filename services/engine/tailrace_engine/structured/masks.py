@@ -1,5 +1,6 @@
-"""Grammars and bad words: which tokens a request may draw next, given those that it has."""
+"""Grammars and bad words: which tokens a request may sample next, given those that it has."""
 
+import math
 from array import array
 from collections.abc import Iterable
 from typing import Protocol
@@ -12,16 +13,19 @@ class ConstraintError(Exception):
 
 
 class Matcher(Protocol):
-    """A place in a grammar. Both methods raise ConstraintError if the grammar fails."""
+    """A position in a grammar. Both methods raise ConstraintError if the grammar fails."""
 
     def consume(self, token: int, *, may_be_slow: bool) -> None: ...
 
     def allowed(self) -> tuple[int, bool]:
-        """A bit for each token that may follow, and whether the text may end here."""
+        """Return a bit for each token that may follow, and whether the text may end here."""
 
 
 class Constraint:
-    """A set of tokens is an integer with a bit for each. All state follows from the tokens."""
+    """One request's grammar and bad words. Its state follows from the request's tokens alone.
+
+    A set of tokens is held as an integer with a bit for each token id.
+    """
 
     def __init__(self, add: AddRequest, matcher: Matcher | None, vocab_size: int) -> None:
         sampling = add.sampling
@@ -32,13 +36,14 @@ class Constraint:
         # Tokens are packed so that a long bad word is compared in one call.
         self._output = bytearray()
         self._bad_words = [(packed(word[:-1]), word[-1]) for word in sampling.bad_words]
+        # The grammar does not constrain reasoning, which may open only with the first token.
         self._is_thinking = False
         self._may_think = False
         if sampling.thinking:
             opens, closes = sampling.thinking
             marks = (token for token in reversed(add.prompt) if token in sampling.thinking)
             self._is_thinking = next(marks, None) == opens
-            # A template turns thinking off with an empty thought at the prompt's end.
+            # A template turns thinking off by ending the prompt with empty reasoning.
             self._may_think = closes not in add.prompt[-4:]
 
     def append(self, token: int, *, may_be_slow: bool) -> None:
@@ -53,20 +58,24 @@ class Constraint:
 
     def mask(self) -> bytes:
         allowed = (1 << self._vocab_size) - 1
-        if self._matcher:
-            allowed &= ~self._stops if self._is_thinking else self._grammatical(self._matcher)
+        if self._matcher and self._is_thinking:
+            allowed &= ~self._stops
+        elif self._matcher:
+            allowed &= self._grammatical(self._matcher)
         banned = [last for before, last in self._bad_words if self._output.endswith(before)]
         if banned:
             allowed &= ~bits_of(banned, self._vocab_size)
         if not allowed:
             raise ConstraintError("no token can follow: the constraints exclude one another")
-        return allowed.to_bytes(-(-self._vocab_size // 8), "little")
+        return allowed.to_bytes(math.ceil(self._vocab_size / 8), "little")
 
     def _grammatical(self, matcher: Matcher) -> int:
         allowed, may_end = matcher.allowed()
         if allowed and self._may_think:
             allowed |= 1 << self._sampling.thinking[0]
-        return allowed | self._stops if may_end else allowed
+        if may_end:
+            allowed |= self._stops
+        return allowed
 
 
 def packed(tokens: Iterable[int]) -> bytes:
@@ -74,8 +83,8 @@ def packed(tokens: Iterable[int]) -> bytes:
 
 
 def bits_of(tokens: Iterable[int], vocab_size: int) -> int:
-    bits = bytearray(-(-vocab_size // 8))
+    bits = bytearray(math.ceil(vocab_size / 8))
     for token in tokens:
         if token < vocab_size:
-            bits[token // 8] |= 1 << token % 8
+            bits[token // 8] |= 1 << (token % 8)
     return int.from_bytes(bits, "little")

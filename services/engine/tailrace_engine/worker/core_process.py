@@ -2,43 +2,23 @@
 
 import asyncio
 import contextlib
-import os
-import socket
-import subprocess
-import sys
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from tailrace_engine.core import ipc
-from tailrace_engine.core.main import CoreFactory, WorkerLink, serve
+from tailrace_engine.core.main import CoreFactory, run_core
+from tailrace_engine.core.process import spawn
 from tailrace_engine.messages import Command, EngineInfo, StepOutput
 from tailrace_shared.errors import StartupError
 
 
-def spawn(task: Callable[[WorkerLink], None]) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Run `task` in a process that ends with this one. multiprocessing would rerun the script."""
-    ours, theirs = socket.socketpair()
-    entry = "from tailrace_engine.core.main import main; main()"
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", entry, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            process_group=0,  # Ctrl-C must not reach it before it can ignore signals
-        )
-    ours.sendall(ipc.encode(task))
-    return process, ours
-
-
 class CoreProcess:
-    """Starts loading at once."""
+    """Creating one starts the process, which begins to load the model."""
 
     def __init__(self, build: CoreFactory, previous: EngineInfo | None = None) -> None:
-        self._process, self._socket = spawn(partial(serve, build, previous))
-        self._decoder = ipc.Decoder()
+        self._process, self._socket = spawn(partial(run_core, build, previous))
+        self._messages = ipc.MessageReader()
         self._inbox: deque[Any] = deque()
         self._outbox: list[Command] = []
         self._writer: asyncio.StreamWriter | None = None
@@ -52,7 +32,9 @@ class CoreProcess:
         first = await self._next()
         if isinstance(first, EngineInfo):
             return first
-        raise first or StartupError(
+        if isinstance(first, StartupError):
+            raise first
+        raise StartupError(
             f"the engine's core ended with status {self.kill()} while loading the model; "
             "if nothing above says why, check that the model fits in memory"
         )
@@ -64,11 +46,12 @@ class CoreProcess:
         self._outbox.append(command)
 
     async def receive(self) -> StepOutput | None:
-        """The next report, or None once the core is dead."""
-        report: StepOutput | None = await self._next()
-        return report
+        """Return the next step's output, or None once the core is dead."""
+        output: StepOutput | None = await self._next()
+        return output
 
     def kill(self) -> int:
+        """End the process if it still runs, and return its exit status."""
         self._process.kill()
         (self._writer or self._socket).close()
         return self._process.wait()
@@ -80,6 +63,9 @@ class CoreProcess:
 
     async def _next(self) -> Any:
         with contextlib.suppress(ConnectionError):
-            while not self._inbox and (data := await self._reader.read(1 << 16)):
-                self._inbox += self._decoder.feed(data)
+            while not self._inbox:
+                data = await self._reader.read(ipc.READ_BYTES)
+                if not data:
+                    break
+                self._inbox += self._messages.feed(data)
         return self._inbox.popleft() if self._inbox else None

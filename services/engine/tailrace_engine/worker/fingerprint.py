@@ -1,4 +1,9 @@
-"""Tells apart engines whose model has the same name, config and tokenizer, but other answers."""
+"""A hash of what decides an engine's answers: its weights, their type and their quantization.
+
+Two engines can serve one name, config and tokenizer with other weights. A request that has begun
+goes on only at an engine with the same fingerprint. Fingerprints are stored, so the way of
+computing them must not change.
+"""
 
 import hashlib
 import json
@@ -9,7 +14,7 @@ from typing import NamedTuple
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.checkpoint import Checkpoint, fetch_adapter, read_json
 
-# Hashing all the weights would be slow, so each tensor gives so many pieces, evenly spaced.
+# Hashing all the weights would be slow, so only evenly spaced pieces of each tensor are read.
 PIECES = 16
 PIECE_BYTES = 1024
 DTYPES = {"float32": "F32", "float": "F32", "float16": "F16", "half": "F16", "bfloat16": "BF16"}
@@ -21,7 +26,7 @@ class Fingerprints(NamedTuple):
     adapters: dict[str, str]  # of the base with each adapter, by its name
 
 
-class Tensor(NamedTuple):
+class TensorSummary(NamedTuple):
     name: str
     dtype: str
     shape: list[int]
@@ -30,7 +35,7 @@ class Tensor(NamedTuple):
 
 
 def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprints:
-    """The same from the hub and from a folder, however the weights are split into files."""
+    """They are the same for the hub and a folder, however the weights are split into files."""
     tensors = sorted(each for path in checkpoint.weight_files() for each in read_tensors(path))
     sizes = Counter[str]()
     for tensor in tensors:
@@ -55,7 +60,7 @@ def describe_adapter(folder: Path) -> object:
     return config, sorted(read_tensors(folder / "adapter_model.safetensors"))
 
 
-def read_tensors(path: Path) -> list[Tensor]:
+def read_tensors(path: Path) -> list[TensorSummary]:
     """A safetensors file is a header's length, the header, and the data."""
     tensors = []
     with path.open("rb", buffering=0) as file:
@@ -70,7 +75,8 @@ def read_tensors(path: Path) -> list[Tensor]:
             for index in range(PIECES):
                 file.seek(data_start + start + (size - length) * index // (PIECES - 1))
                 sample.update(file.read(length))
-            tensors.append(Tensor(name, entry["dtype"], entry["shape"], size, sample.hexdigest()))
+            summary = TensorSummary(name, entry["dtype"], entry["shape"], size, sample.hexdigest())
+            tensors.append(summary)
     return tensors
 
 

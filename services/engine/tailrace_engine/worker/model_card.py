@@ -1,4 +1,4 @@
-"""The model card that an engine publishes."""
+"""The model card: what an engine publishes so that a gateway can check requests for it."""
 
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,8 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
-    """All of the card that is known before the model loads."""
-    for name in settings.adapters.keys() & checkpoint.names:
-        raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
-    for name in "lora_modules", "quantization", "speculative_config":
-        if checkpoint.embeds and getattr(settings, name):
-            raise StartupError(f"{flag(name)} does not apply to an embedding model")
-    if checkpoint.embeds and settings.tensor_parallel_size > 1:
-        raise StartupError("--tensor-parallel-size does not apply to an embedding model")
+    """Return all of the card that is known before the model loads."""
+    check_settings(checkpoint, settings)
     model_config = read_json(checkpoint.folder / "config.json")
     own = {} if checkpoint.embeds else checkpoint.optional_config(GENERATION_CONFIG)
     if own is None:
@@ -39,6 +33,7 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
         chosen = read_json(Path(settings.generation_config) / GENERATION_CONFIG)
     context = model_config.get("max_position_embeddings") or model_config.get("n_positions")
     warn_of_unapplied(chosen, context)
+    # An EOS token ends a request even if the sampling defaults come from elsewhere.
     configs = model_config, own, chosen
     try:
         return ModelCard(
@@ -52,12 +47,25 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     except (TypeError, ValueError) as error:
         raise StartupError(
             f"{GENERATION_CONFIG} has a bad value ({error}): "
-            "mend it or pass --generation-config vllm"
+            "correct it, or pass --generation-config vllm"
         ) from error
 
 
-def complete_card(draft: ModelCard, capacity: EngineInfo) -> ModelCard:
-    card = ModelCard(max_model_len=capacity.max_model_len, vocab_size=capacity.vocab_size)
+def check_settings(checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    for name in settings.adapters:
+        if name in checkpoint.names:
+            raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
+    if not checkpoint.embeds:
+        return
+    for name in "lora_modules", "quantization", "speculative_config":
+        if getattr(settings, name):
+            raise StartupError(f"{flag(name)} does not apply to an embedding model")
+    if settings.tensor_parallel_size > 1:
+        raise StartupError("--tensor-parallel-size does not apply to an embedding model")
+
+
+def complete_card(draft: ModelCard, info: EngineInfo) -> ModelCard:
+    card = ModelCard(max_model_len=info.max_model_len, vocab_size=info.vocab_size)
     card.MergeFrom(draft)
     card.eos_token_ids[:] = [token for token in draft.eos_token_ids if 0 <= token < card.vocab_size]
     return card

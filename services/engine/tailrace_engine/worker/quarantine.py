@@ -1,4 +1,4 @@
-"""Tells a request that kills cores from the batch-mates that die with it."""
+"""Tells a request that crashes the core from the others that were in its batch."""
 
 from http import HTTPStatus
 
@@ -10,31 +10,36 @@ DEATHS_ALONE_TO_FAIL = 2
 
 
 class Quarantine:
-    """Suspects run alone, one after another, each until its next token."""
+    """A request that was in a core each time that it died is a suspect.
 
-    def __init__(self, capacity: int) -> None:
-        self.on_trial: TrackedRequest | None = None
-        self._capacity = capacity
-        self._suspects: dict[TrackedRequest, None] = {}
+    Suspects run alone, one after another. One that gets a token is cleared, and one under which
+    the core dies again is failed.
+    """
 
-    def screen(self, job: TrackedRequest) -> None:
-        """Take in a job if it is a suspect. Raises RequestError if it is proven guilty."""
-        history = job.history
+    def __init__(self, max_suspects: int) -> None:
+        self.running_alone: TrackedRequest | None = None
+        self._max_suspects = max_suspects
+        self._suspects: dict[TrackedRequest, None] = {}  # an ordered set
+
+    def screen(self, tracked: TrackedRequest) -> None:
+        """Keep a request if it is a suspect. Raise RequestError if it is known to kill cores."""
+        history = tracked.history
         if history.deaths_alone >= DEATHS_ALONE_TO_FAIL:
             raise RequestError(
                 "the request was failed because it killed its engine twice while running alone",
                 status=HTTPStatus.INTERNAL_SERVER_ERROR,
             )
-        # No more than one batch can have been running. The rest of a long queue is innocent.
-        room = len(self._suspects) < self._capacity
-        if history.deaths_alone or (history.deaths >= DEATHS_TO_SUSPECT and room):
-            self._suspects[job] = None
+        # No more than one batch can have been running, so the rest of a long queue is innocent.
+        has_room = len(self._suspects) < self._max_suspects
+        if history.deaths_alone or (history.deaths >= DEATHS_TO_SUSPECT and has_room):
+            self._suspects[tracked] = None
 
-    def next_trial(self) -> TrackedRequest | None:
-        self.on_trial = next(iter(self._suspects), None)
-        return self.on_trial
+    def pick_next(self) -> TrackedRequest | None:
+        """Choose the suspect that runs alone next, if there is one."""
+        self.running_alone = next(iter(self._suspects), None)
+        return self.running_alone
 
-    def discharge(self, job: TrackedRequest) -> None:
-        self._suspects.pop(job, None)
-        if job is self.on_trial:
-            self.on_trial = None
+    def clear(self, tracked: TrackedRequest) -> None:
+        self._suspects.pop(tracked, None)
+        if tracked is self.running_alone:
+            self.running_alone = None

@@ -1,8 +1,9 @@
-"""A request as the worker holds it: enough to hand it to a new core at any moment."""
+"""A request as the worker holds it, with all that a new core would need to go on with it."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tailrace_engine.messages import AddRequest, CoreOutput, Sampling
 from tailrace_engine.worker.metrics import Timeline
@@ -13,10 +14,34 @@ from tailrace_shared.v1.events_pb2 import (
     FINISH_REASON_STOP,
     Event,
     Request,
+    SamplingParams,
 )
 
 FINISH_REASONS = {"stop": FINISH_REASON_STOP, "length": FINISH_REASON_LENGTH}
-SCORES_IN_AN_EVENT = 1024
+MAX_PROMPT_LOGPROBS_PER_EVENT = 1024
+
+# The fields that are neither a plain value nor a tuple of them in `Sampling`.
+CONVERTERS: dict[str, Callable[[Any], object]] = {
+    "logit_bias": dict,
+    "stop_token_ids": frozenset,
+    "bad_words": lambda words: tuple(tuple(word.ids) for word in words),
+}
+
+
+def sampling_from_proto(proto: SamplingParams, adapter: int = 0) -> Sampling:
+    """Copy every field by its name. One that `Sampling` lacks is an error."""
+    values: dict[str, Any] = {}
+    for field in proto.DESCRIPTOR.fields:
+        name: Any = field.name
+        value = getattr(proto, name)
+        if field.has_presence and not proto.HasField(name):
+            value = None
+        elif name in CONVERTERS:
+            value = CONVERTERS[name](value)
+        elif field.is_repeated:
+            value = tuple(value)
+        values[name] = value
+    return Sampling(**values, adapter=adapter)
 
 
 @dataclass(slots=True, eq=False)
@@ -24,38 +49,20 @@ class TrackedRequest:
     request: Request
     expiry: asyncio.TimerHandle
     history: History
-    times: Timeline
-    ticket: int | None = None  # its id in the core; a new one each time, so late output is known
+    timeline: Timeline
+    # It gets a new one each time that it enters the core, so that stale output is recognised.
+    core_id: int | None = None
 
-    def command(self, ticket: int, adapters: Sequence[str], *, by_priority: bool) -> AddRequest:
-        request, s = self.request, self.request.sampling
-        sampling = Sampling(
-            max_tokens=s.max_tokens,
-            min_tokens=s.min_tokens,
-            temperature=s.temperature,
-            top_p=s.top_p,
-            min_p=s.min_p,
-            top_k=s.top_k,
-            seed=s.seed,
-            presence_penalty=s.presence_penalty,
-            frequency_penalty=s.frequency_penalty,
-            repetition_penalty=s.repetition_penalty,
-            logit_bias=dict(s.logit_bias),
-            stop_token_ids=frozenset(s.stop_token_ids),
-            allowed_token_ids=tuple(s.allowed_token_ids),
-            bad_words=tuple(tuple(word.ids) for word in s.bad_words),
-            grammar=s.grammar,
-            thinking=tuple(s.thinking),
-            logprobs=s.logprobs if s.HasField("logprobs") else None,
-            prompt_logprobs=s.prompt_logprobs if s.HasField("prompt_logprobs") else None,
-            adapter=list(adapters).index(request.adapter) + 1 if request.adapter else 0,
-        )
+    def to_command(self, adapters: Sequence[str], *, use_priority: bool) -> AddRequest:
+        assert self.core_id is not None
+        request = self.request
+        adapter = list(adapters).index(request.adapter) + 1 if request.adapter else 0
         return AddRequest(
-            ticket,
+            self.core_id,
             list(request.prompt),
-            sampling,
+            sampling_from_proto(request.sampling, adapter),
             generated=list(self.history.tokens),
-            priority=request.priority * by_priority,
+            priority=request.priority if use_priority else 0,
             namespace=repr((request.tenant, request.adapter, request.cache_salt)),
             resumed=bool(self.history.tokens or self.history.deaths),
             tenant=request.tenant,
@@ -63,24 +70,31 @@ class TrackedRequest:
         )
 
     def record(self, output: CoreOutput) -> Iterator[Event]:
+        """Add an output's tokens to the history, and yield the events that announce it."""
         if output.error:
             yield error_event(self.request.id, RequestError(output.error))
-        for at in range(0, len(output.prompt_scores), SCORES_IN_AN_EVENT):
-            scores = [each._asdict() for each in output.prompt_scores[at : at + SCORES_IN_AN_EVENT]]
-            piece = {"start": output.num_scored + at, "scores": scores}
-            yield Event(request_id=self.request.id, prompt_scores=piece)
-        if not (output.tokens or output.finish):
+        if output.prompt_logprobs:
+            yield from self._prompt_logprob_events(output)
+        if not (output.tokens or output.finish_reason):
             return
         start = len(self.history.tokens)
         event = Event(request_id=self.request.id, start=start)
         event.tokens.ids.extend(output.tokens)
-        for each in output.scores:
-            event.tokens.scores.add(**each._asdict())
-        if not start:
+        for logprobs in output.logprobs:
+            event.tokens.scores.add(**logprobs._asdict())
+        if start == 0:
             event.tokens.num_cached_tokens = output.num_cached_tokens
         if output.embedding:
             event.embedding.values.extend(output.embedding)
-        if output.finish:
-            event.finish = FINISH_REASONS[output.finish]
+        if output.finish_reason:
+            event.finish = FINISH_REASONS[output.finish_reason]
         self.history.extend(output.tokens)
         yield event
+
+    def _prompt_logprob_events(self, output: CoreOutput) -> Iterator[Event]:
+        for first in range(0, len(output.prompt_logprobs), MAX_PROMPT_LOGPROBS_PER_EVENT):
+            event = Event(request_id=self.request.id)
+            event.prompt_scores.start = output.prompt_logprobs_start + first
+            for logprobs in output.prompt_logprobs[first : first + MAX_PROMPT_LOGPROBS_PER_EVENT]:
+                event.prompt_scores.scores.add(**logprobs._asdict())
+            yield event

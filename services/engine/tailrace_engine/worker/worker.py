@@ -1,19 +1,24 @@
-"""Stands between the bus and the core, and outlives the core."""
+"""The worker stands between the bus and the core.
+
+It keeps every request's tokens. So when the core dies or hangs, it starts another and hands it the
+same requests, and their callers see only a delay.
+"""
 
 import asyncio
 import itertools
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 
 import structlog
 from prometheus_client import CollectorRegistry
 
 from tailrace_engine.core.main import CoreFactory
-from tailrace_engine.messages import AbortRequest, EngineInfo, StepOutput
+from tailrace_engine.messages import AbortRequest, CoreOutput, EngineInfo, StepOutput
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.core_process import CoreProcess
 from tailrace_engine.worker.fingerprint import Fingerprints
-from tailrace_engine.worker.metrics import EngineObserver, Timeline
+from tailrace_engine.worker.metrics import EngineMetrics, Timeline
 from tailrace_engine.worker.model_card import complete_card
 from tailrace_engine.worker.quarantine import Quarantine
 from tailrace_engine.worker.tracked_request import TrackedRequest
@@ -21,13 +26,13 @@ from tailrace_shared.bus.interface import EngineBus
 from tailrace_shared.errors import RequestError, StartupError
 from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
 from tailrace_shared.fleet import FEATURES
-from tailrace_shared.telemetry.metrics import watch
 from tailrace_shared.v1.events_pb2 import Event, Load, ModelCard, Request
 from tailrace_shared.validation import check_request, check_token_ids
 
 log = structlog.get_logger()
 
-STALLED_SHARE = 0.25  # of --step-timeout
+STALLED_SHARE = 0.25  # of --step-timeout; a core that is silent for longer counts as stalled
+NO_STEP = StepOutput([], running=0, waiting=0, kv_cache_usage=0)
 
 
 class EngineWorker:
@@ -38,78 +43,78 @@ class EngineWorker:
         draft: ModelCard,
         settings: EngineSettings,
         registry: CollectorRegistry | None = None,
-        identify: Callable[[], Fingerprints] = lambda: Fingerprints("", {}),
+        read_fingerprints: Callable[[], Fingerprints] = lambda: Fingerprints("", {}),
     ) -> None:
-        self._identify = identify
-        self.card, self._report = draft, StepOutput([], 0, 0, 0)
+        """The core starts to load at once. Await `ready`, then `run`, and always call `close`."""
+        self.card = draft
         self.core = CoreProcess(build)
-        self._bus, self._build, self._settings = bus, build, settings
-        self._jobs: dict[bytes, TrackedRequest] = {}
-        self._in_core: dict[int, TrackedRequest] = {}
-        self._outside: dict[TrackedRequest, None] = {}
+        self._bus = bus
+        self._build = build
+        self._settings = settings
+        self._read_fingerprints = read_fingerprints
+        # Each request is also in exactly one of the next two.
+        self._requests: dict[bytes, TrackedRequest] = {}
+        self._in_core: dict[int, TrackedRequest] = {}  # by core id
+        self._held_back: dict[TrackedRequest, None] = {}  # an ordered set
         self._quarantine = Quarantine(settings.max_num_seqs)
-        self._tickets = itertools.count()
+        self._core_ids = itertools.count()
         self._core_is_up = False
+        self._last_step = NO_STEP
         self._last_progress = 0.0
-        registry, name = registry or CollectorRegistry(), draft.names[0] if draft.names else ""
-        self._observer = EngineObserver(registry, name)
-        for metric, about, read in (
-            ("num_requests_running", "In the batch.", lambda: self.load.running),
-            (
-                "num_requests_waiting",
-                "Here and in Kafka.",
-                lambda: self.load.waiting + bus.backlog(),
-            ),
-            ("kv_cache_usage_perc", "From 0 to 1.", lambda: self.load.kv_cache_usage),
-        ):
-            watch(registry, f"vllm:{metric}", about, read, model_name=name)
+        model_name = draft.names[0] if draft.names else ""
+        self._metrics = EngineMetrics(registry or CollectorRegistry(), model_name)
+        self._metrics.watch_load(lambda: self.load, bus.backlog)
 
     @property
-    def silence(self) -> float:
-        """Seconds for which the core has had work and finished no step."""
+    def silent_seconds(self) -> float:
+        """The time for which the core has had work and has finished no step."""
         return time.monotonic() - self._last_progress if self._in_core else 0
 
     def is_alive(self) -> bool:
-        """False only if restarting a hung core has failed too."""
-        return self.silence < 2 * self._settings.step_timeout
+        """This is False only if the core has hung and restarting it has failed too."""
+        return self.silent_seconds < 2 * self._settings.step_timeout
 
     @property
     def load(self) -> Load:
-        running = min(self._report.running, len(self._in_core))
+        running = min(self._last_step.running, len(self._in_core))
+        is_slow = self.silent_seconds > self._settings.step_timeout * STALLED_SHARE
         return Load(
             running=running,
-            waiting=len(self._jobs) - running,
-            kv_cache_usage=self._report.kv_cache_usage,
-            stalled=not self._core_is_up
-            or self.silence > self._settings.step_timeout * STALLED_SHARE,
+            waiting=len(self._requests) - running,
+            kv_cache_usage=self._last_step.kv_cache_usage,
+            stalled=is_slow or not self._core_is_up,
         )
 
     async def ready(self) -> EngineInfo:
-        capacity = self._capacity = await self.core.ready()
-        self.fingerprints = await asyncio.to_thread(self._identify)
-        self.card = complete_card(self.card, capacity)
+        """Wait for the model to load, and complete the model card."""
+        self._info = await self.core.ready()
+        self.fingerprints = await asyncio.to_thread(self._read_fingerprints)
+        self.card = complete_card(self.card, self._info)
         self.card.fingerprint = self.fingerprints.base
         self.card.adapter_fingerprints.update(self.fingerprints.adapters)
         self.card.features.extend(FEATURES)
         self._core_is_up = True
-        return capacity
+        return self._info
 
     async def run(self) -> None:
-        """Serve until cancelled. Raises StartupError if a dead core cannot be replaced."""
+        """Serve until cancelled. Raise StartupError if a dead core cannot be replaced."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._bus.serve(self))
-            tasks.create_task(self._watch_progress())
+            tasks.create_task(self._kill_core_if_hung())
             while True:
-                while report := await self.core.receive():
-                    self._record(report)
-                await self._replace_core()
+                step = await self.core.receive()
+                if step is None:
+                    await self._replace_core()
+                else:
+                    self._record(step)
 
     def close(self) -> None:
         self.core.kill()
-        for job in self._jobs.values():
-            job.expiry.cancel()
+        for tracked in self._requests.values():
+            tracked.expiry.cancel()
 
     def start(self, request: Request, history: History) -> None:
+        """Take a request from the bus. It is checked again, so that a bad one fails alone."""
         seconds_left = (request.deadline_ms - now_ms()) / 1000
         try:
             check_request(request, self.card)
@@ -122,125 +127,143 @@ class EngineWorker:
         expiry = asyncio.get_running_loop().call_later(
             seconds_left, lambda: self._end(error_event(request.id, expired()))
         )
-        job = self._jobs[request.id] = TrackedRequest(
-            request, expiry, history, Timeline(inherited=len(history.tokens))
-        )
+        timeline = Timeline(num_inherited_tokens=len(history.tokens))
+        tracked = TrackedRequest(request, expiry, history, timeline)
+        self._requests[request.id] = tracked
+        self._held_back[tracked] = None
         if history.deaths or len(history.tokens) > len(request.generated):
-            self._observer.failovers.inc()
-        self._outside[job] = None
-        self._screen(job)
-        self._admit()
+            self._metrics.failovers.inc()
+        self._screen(tracked)
+        self._feed_core()
 
     def cancel(self, request_id: bytes) -> None:
         self._end(cancelled_event(request_id))
 
-    def drop(self, request_id: bytes, status: int = 200) -> History | None:
-        if not (job := self._jobs.get(request_id)):
+    def drop(self, request_id: bytes, status: int = HTTPStatus.OK.value) -> History | None:
+        """Stop a request without an event. Return its history, or None if it is not here."""
+        tracked = self._requests.get(request_id)
+        if tracked is None:
             return None
-        self._withdraw(job)
-        self._forget(job, status)
-        self._admit()
-        return job.history
+        self._withdraw(tracked)
+        self._forget(tracked, status)
+        self._feed_core()
+        return tracked.history
 
     def _end(self, final: Event) -> None:
         if self.drop(final.request_id, final.error.status):
             self._bus.emit([final])
 
-    def _forget(self, job: TrackedRequest, status: int) -> None:
-        self._observer.end(job.request, job.times, len(job.history.tokens), status)
-        job.expiry.cancel()
-        del self._jobs[job.request.id]
-        self._outside.pop(job, None)
-        self._quarantine.discharge(job)
+    def _forget(self, tracked: TrackedRequest, status: int) -> None:
+        self._metrics.on_end(tracked.request, tracked.timeline, len(tracked.history.tokens), status)
+        tracked.expiry.cancel()
+        del self._requests[tracked.request.id]
+        self._held_back.pop(tracked, None)
+        self._quarantine.clear(tracked)
 
-    def _screen(self, job: TrackedRequest) -> None:
+    def _screen(self, tracked: TrackedRequest) -> None:
         try:
-            self._quarantine.screen(job)
+            self._quarantine.screen(tracked)
         except RequestError as error:
             log.error(
                 "failed a request that kills cores",
-                request_id=job.request.id[:8].hex(),
-                trace_id=job.request.traceparent[3:35],
+                request_id=tracked.request.id[:8].hex(),
+                trace_id=tracked.request.traceparent[3:35],
             )
-            self._end(error_event(job.request.id, error))
+            self._end(error_event(tracked.request.id, error))
 
-    def _admit(self) -> None:
-        """Give the core every job, or else one suspect alone."""
-        if not self._core_is_up or self._quarantine.on_trial:
+    def _feed_core(self) -> None:
+        """Give the core every request, or one suspect alone while there are suspects."""
+        if not self._core_is_up or self._quarantine.running_alone:
             return
-        if not (suspect := self._quarantine.next_trial()):
-            for job in list(self._outside):
-                self._enter_core(job)
+        suspect = self._quarantine.pick_next()
+        if suspect is None:
+            for tracked in list(self._held_back):
+                self._send_to_core(tracked)
             return
-        for job in list(self._in_core.values()):
-            self._withdraw(job)
+        for tracked in list(self._in_core.values()):
+            self._withdraw(tracked)
 
         def run_alone() -> None:
-            if self._quarantine.on_trial is suspect and suspect in self._outside:
-                self._enter_core(suspect)
+            if self._quarantine.running_alone is suspect and suspect in self._held_back:
+                self._send_to_core(suspect)
 
-        # On record first, in case it takes this whole process with it.
+        # The bus stores that it runs alone first, in case it kills this whole process.
         self._bus.when_stored(suspect.history.fence(suspect.request.id, release=False), run_alone)
 
-    def _enter_core(self, job: TrackedRequest) -> None:
+    def _send_to_core(self, tracked: TrackedRequest) -> None:
         if not self._in_core:
             self._last_progress = time.monotonic()
-        del self._outside[job]
-        job.ticket = next(self._tickets)
-        self._in_core[job.ticket] = job
-        by_priority = self._settings.scheduling_policy == "priority"
-        self.core.send(job.command(job.ticket, self.card.adapters, by_priority=by_priority))
+        del self._held_back[tracked]
+        tracked.core_id = next(self._core_ids)
+        self._in_core[tracked.core_id] = tracked
+        use_priority = self._settings.scheduling_policy == "priority"
+        self.core.send(tracked.to_command(self.card.adapters, use_priority=use_priority))
 
-    def _withdraw(self, job: TrackedRequest) -> None:
-        if job.ticket is not None:
-            self.core.send(AbortRequest(job.ticket))
-            del self._in_core[job.ticket]
-            job.ticket, self._outside[job] = None, None
+    def _withdraw(self, tracked: TrackedRequest) -> None:
+        if tracked.core_id is not None:
+            self.core.send(AbortRequest(tracked.core_id))
+            del self._in_core[tracked.core_id]
+            tracked.core_id = None
+            self._held_back[tracked] = None
 
-    def _record(self, report: StepOutput) -> None:
-        self._last_progress, self._report, now = time.monotonic(), report, time.time()
-        for job in filter(None, map(self._in_core.get, report.started)):
-            job.times.started = job.times.started or now - report.seconds
-        self._observer.preemptions.inc(report.preemptions)
-        self._observer.generated.inc(sum(len(output.tokens) for output in report.outputs))
+    def _record(self, step: StepOutput) -> None:
+        self._last_progress = time.monotonic()
+        self._last_step = step
+        now = time.time()
+        for core_id in step.started:
+            tracked = self._in_core.get(core_id)
+            if tracked and not tracked.timeline.started:
+                tracked.timeline.started = now - step.seconds
+        self._metrics.preemptions.inc(step.preemptions)
+        self._metrics.generated.inc(sum(len(output.tokens) for output in step.outputs))
         events: list[Event] = []
-        for output in report.outputs:
-            if not (owner := self._in_core.get(output.id)):
-                continue
-            events += owner.record(output)
-            if output.tokens or output.finish:
-                self._observer.output(owner.request, owner.times, output, now)
-                self._quarantine.discharge(owner)
-            if output.finish or output.error:
-                del self._in_core[output.id]
-                self._forget(owner, 400 if output.error else 200)
+        for output in step.outputs:
+            if output.id in self._in_core:  # or else it was withdrawn while the step ran
+                events += self._record_output(output, now)
         self._bus.emit(events)
-        self._admit()
+        self._feed_core()
+
+    def _record_output(self, output: CoreOutput, now: float) -> list[Event]:
+        tracked = self._in_core[output.id]
+        events = list(tracked.record(output))
+        if output.tokens or output.finish_reason:
+            self._metrics.on_output(tracked.request, tracked.timeline, output, now)
+            self._quarantine.clear(tracked)
+        if output.finish_reason or output.error:
+            del self._in_core[output.id]
+            status = HTTPStatus.BAD_REQUEST if output.error else HTTPStatus.OK
+            self._forget(tracked, status.value)
+        return events
 
     async def _replace_core(self) -> None:
-        log.error("the core died; restarting it", status=self.core.kill(), requests=len(self._jobs))
-        self._core_is_up, self._report = False, StepOutput([], 0, 0, 0)
-        self._observer.restarts.inc()
-        alone, self._quarantine.on_trial = self._quarantine.on_trial, None
-        for job in list(self._in_core.values()):
-            self._withdraw(job)
-            job.history.deaths += 1
-            job.history.deaths_alone += job is alone
-            self._screen(job)
-        self.core = CoreProcess(self._build, self._capacity)
+        status = self.core.kill()
+        log.error("the core died; restarting it", status=status, requests=len(self._requests))
+        self._core_is_up = False
+        self._last_step = NO_STEP
+        self._metrics.restarts.inc()
+        ran_alone = self._quarantine.running_alone
+        self._quarantine.running_alone = None
+        for tracked in list(self._in_core.values()):
+            self._withdraw(tracked)
+            tracked.history.deaths += 1
+            if tracked is ran_alone:
+                tracked.history.deaths_alone += 1
+            self._screen(tracked)
+
+        self.core = CoreProcess(self._build, self._info)
         await self.core.ready()
-        if await asyncio.to_thread(self._identify) != self.fingerprints:
+        if await asyncio.to_thread(self._read_fingerprints) != self.fingerprints:
             raise StartupError(
                 "the weights changed on disk while the engine ran, so its requests cannot go on "
                 "here: start it again"
             )
         self._core_is_up = True
-        self._admit()
+        self._feed_core()
 
-    async def _watch_progress(self) -> None:
+    async def _kill_core_if_hung(self) -> None:
         timeout = self._settings.step_timeout
         while True:
             await asyncio.sleep(timeout / 4)
-            if self.silence > timeout:
+            if self.silent_seconds > timeout:
                 log.error("the core finished no step in time; killing it", step_timeout=timeout)
                 self.core.kill()
