@@ -76,6 +76,14 @@ def test_plan_sizes(kind, shape, per_token, billions):
     assert (got.kv_per_token, round(got.weights / 2e9, 3)) == (per_token, billions)
 
 
+def test_plan_counts_only_the_blocks_that_a_window_keeps():
+    config = transformers.AutoConfig.for_model("mistral", num_hidden_layers=1, sliding_window=1024)
+    short = sizes(config, PlanSettings(length=2048))
+    long = sizes(config, PlanSettings(length=32768))
+    assert short.kv_per_request == 2048 * short.kv_per_token
+    assert long.kv_per_request == (1024 + 4096 + 16) * long.kv_per_token
+
+
 def test_plan():
     output = run("plan", SMOL, "--memory", "1GiB", "--length", "1000")
     assert all(part in output for part in ("0.25 GiB", "23,040 bytes", "34 of 1,000 tokens"))
