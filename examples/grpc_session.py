@@ -13,14 +13,15 @@ from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
 
 
 def requests():
-    for topic in "rivers", "mills", "taxes":
-        chat = {"messages": [{"role": "user", "content": f"Say one thing about {topic}."}]}
-        yield SessionRequest(tag=topic, generate={"chat": chat, "options": {"max_tokens": 40}})
+    for subject in ("rivers", "mills", "taxes"):
+        chat = {"messages": [{"role": "user", "content": f"Say one thing about {subject}."}]}
+        yield SessionRequest(tag=subject, generate={"chat": chat, "options": {"max_tokens": 40}})
     yield SessionRequest(tag="taxes", cancel=True)
 
 
+address = sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:8001"
 texts = defaultdict(str)
-with grpc.insecure_channel(sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:8001") as channel:
+with grpc.insecure_channel(address) as channel:
     for message in InferenceStub(channel).Session(requests()):
         for choice in message.response.choices:
             texts[message.tag] += choice.text

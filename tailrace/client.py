@@ -1,4 +1,4 @@
-"""The little of an OpenAI client that `chat` and `bench` need."""
+"""A minimal client of the OpenAI API, for `tailrace chat` and `tailrace bench`."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -10,7 +10,7 @@ from tailrace_shared.errors import first_line
 
 
 class ServerError(Exception):
-    pass
+    """The server could not be reached, or did not give a valid answer."""
 
 
 class Client:
@@ -29,8 +29,9 @@ class Client:
     async def first_model(self) -> str:
         try:
             async with self._http.get(f"{self.url}/v1/models") as response:
-                await check(response)
-                return str(orjson.loads(await response.read())["data"][0]["id"])
+                await check_status(response)
+                listing = orjson.loads(await response.read())
+                return str(listing["data"][0]["id"])
         except (
             ServerError,
             aiohttp.ClientError,
@@ -44,18 +45,25 @@ class Client:
             ) from error
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        """Send the request with streaming on, and yield each chunk of the answer."""
         try:
             async with self._http.post(self.url + path, json=body | {"stream": True}) as response:
-                await check(response)
+                await check_status(response)
                 async for line in response.content:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        if problem := (chunk := orjson.loads(line[5:])).get("error"):
-                            raise ServerError(str(problem))
-                        yield chunk
+                    if not line.startswith(b"data:"):
+                        continue
+                    data = line.removeprefix(b"data:").strip()
+                    if data == b"[DONE]":
+                        continue
+                    chunk = orjson.loads(data)
+                    if chunk.get("error"):
+                        raise ServerError(str(chunk["error"]))
+                    yield chunk
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise ServerError(first_line(error)) from error
 
 
-async def check(response: aiohttp.ClientResponse) -> None:
+async def check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise ServerError(f"{response.status}: {(await response.text(errors='replace'))[:300]}")
+        body = await response.text(errors="replace")
+        raise ServerError(f"{response.status}: {body[:300]}")

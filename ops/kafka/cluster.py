@@ -43,13 +43,15 @@ def free_ports(count: int) -> list[int]:
 
 
 class Node:
-    """Its data and its log stay in `folder`, so it can be stopped and started again."""
+    """One Kafka process. Its data stays in `folder`, so it can be stopped and started again."""
 
     def __init__(self, folder: Path, port: int, properties: Mapping[str, object]) -> None:
-        self.port, self.log = port, folder / "kafka.log"
+        self.port = port
+        self.log = folder / "kafka.log"
         self.format_options: list[str] = []
         self.process: subprocess.Popen[bytes] | None = None
-        self._config, self._data = folder / "server.properties", folder / "data"
+        self._config = folder / "server.properties"
+        self._data = folder / "data"
         folder.mkdir(parents=True, exist_ok=True)
         lines = {**properties, "log.dirs": self._data}.items()
         self._config.write_text("".join(f"{name}={value}\n" for name, value in lines))
@@ -75,9 +77,13 @@ class Node:
         raise KafkaSetupError(f"Kafka did not start: see {self.log}")
 
     def stop(self, *, kill: bool = True) -> None:
-        if self.process:
-            (self.process.kill if kill else self.process.terminate)()
-            self.process.wait()
+        if not self.process:
+            return
+        if kill:
+            self.process.kill()
+        else:
+            self.process.terminate()
+        self.process.wait()
 
     def _java(self, *arguments: str | Path) -> subprocess.Popen[bytes]:
         logging = f"-Dlog4j2.configurationFile={toolchain.HERE / 'log4j2.properties'}"
@@ -89,7 +95,10 @@ class Node:
 
 
 class Cluster:
-    """`listeners` adds ports to a single node, by protocol, as in {"SASL_SSL": 9094}."""
+    """Runs one node on each of `ports`, for the length of a `with` block.
+
+    `listeners` gives a single node more ports, by protocol, as in {"SASL_SSL": 9094}.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 TOOLS = HERE.parent.parent / ".tools"
-LEAST_JAVA = 17
+MIN_JAVA_VERSION = 17
 
 
 class KafkaSetupError(Exception):
@@ -20,7 +20,7 @@ class KafkaSetupError(Exception):
 
 def java() -> Path:
     found = shutil.which("java")
-    if found and java_version(found) >= LEAST_JAVA:
+    if found and java_version(found) >= MIN_JAVA_VERSION:
         return Path(found).resolve()
     return from_conda_forge("java").resolve()
 
@@ -38,7 +38,8 @@ def jars() -> Path:
     if folder.is_dir():
         return folder
     print("Fetching Kafka with Maven", file=sys.stderr)
-    maven, partial = shutil.which("mvn") or from_conda_forge("mvn"), folder.with_suffix(".partial")
+    maven = shutil.which("mvn") or from_conda_forge("mvn")
+    partial = folder.with_suffix(".partial")
     goal = "dependency:copy-dependencies", f"-DoutputDirectory={partial}"
     answer = subprocess.run(
         [maven, "--quiet", "--batch-mode", "--file", pom, *goal],
@@ -58,11 +59,11 @@ def from_conda_forge(program: str) -> Path:
     if not (prefix / "installed").exists():
         print("Installing Java and Maven from conda-forge", file=sys.stderr)
         try:
-            asyncio.run(install(prefix, f"openjdk {LEAST_JAVA}.*", "maven"))
+            asyncio.run(install(prefix, f"openjdk {MIN_JAVA_VERSION}.*", "maven"))
         except Exception as error:  # the installer's errors share no base class
             raise KafkaSetupError(
-                f"Kafka needs Java {LEAST_JAVA} and Maven; {program} is missing, and conda-forge "
-                f"could not supply it ({' '.join(str(error).split())})"
+                f"Kafka needs Java {MIN_JAVA_VERSION} and Maven; {program} is missing, and "
+                f"conda-forge could not supply it ({' '.join(str(error).split())})"
             ) from error
         (prefix / "installed").touch()
     return prefix / "bin" / program

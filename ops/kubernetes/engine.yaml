@@ -31,7 +31,8 @@ spec:
             httpGet: {path: /health/ready, port: http}
             periodSeconds: 3
           resources:
-            # The threads and the KV pool follow these. For a GPU, add nvidia.com/gpu: 1.
+            # The number of threads and the size of the KV cache follow these limits.
+            # For a GPU, add nvidia.com/gpu: 1.
             limits: {cpu: "4", memory: 8Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:

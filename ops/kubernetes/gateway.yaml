@@ -22,7 +22,7 @@ spec:
           image: tailrace-gateway
           args: [gateway, --grpc-port=8001]
           lifecycle:
-            preStop:  # until the Service has stopped sending
+            preStop:  # wait until the Service has stopped sending requests here
               exec: {command: [sleep, "5"]}
           envFrom:
             - configMapRef: {name: tailrace}

@@ -8,8 +8,8 @@ metadata:
   namespace: default
 spec:
   scaleTargetRef: {name: tailrace-engine}
-  minReplicaCount: 1  # with none, gateways refuse requests, and nothing would wait
-  maxReplicaCount: 16  # --request-partitions
+  minReplicaCount: 1  # with no engine, gateways refuse requests, so no queue would ever grow
+  maxReplicaCount: 16  # each engine needs a partition, and --request-partitions is 16
   triggers:
     - type: prometheus
       metadata:
@@ -18,8 +18,8 @@ spec:
         # The job is the PodMonitor's namespace and name. Other servers export these names too.
         query: sum(vllm:num_requests_waiting{job="default/tailrace"})
         threshold: "8"
-        ignoreNullValues: "false"  # no series is an error, and not an idle fleet
-    - type: prometheus  # or engines that just keep up would be taken away
+        ignoreNullValues: "false"  # missing metrics are an error, not a sign of an idle fleet
+    - type: prometheus  # without this, engines that are busy but have no queue would be removed
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: sum(vllm:num_requests_running{job="default/tailrace"})

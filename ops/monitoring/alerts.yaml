@@ -37,18 +37,18 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: First tokens are late. Add engines, unless the wait is that of jobs.
+          summary: First tokens are slow. Add engines, unless only Kafka jobs are waiting.
       - alert: TailracePreemptions
         expr: rate(vllm:num_preemptions_total{job=~"(.+/)?tailrace"}[5m]) > 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The KV pool is too small for the load, so work is done twice.
+          summary: The KV cache is too small for the load, so requests are preempted and recomputed.
       - alert: TailraceCoreRestarts
         expr: increase(tailrace:core_restarts_total[15m]) > 1
         labels: {severity: warning}
         annotations:
-          summary: An engine's core keeps dying. See its log.
+          summary: An engine's core process keeps dying. See the engine's log.
       - alert: TailraceDeadLetters
         expr: increase(tailrace:dead_letters_total[15m]) > 0
         labels: {severity: warning}
@@ -59,4 +59,4 @@ groups:
         for: 15m
         labels: {severity: info}
         annotations:
-          summary: Calls overflow to the shared reply topic. See --max-reply-topics.
+          summary: Every pooled reply topic is in use, so further calls use the shared one. See --max-reply-topics.

@@ -1,4 +1,4 @@
-"""The table, the JSON and the plot."""
+"""Writes the results as a table, and if asked as JSON and as a plot."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from rich.table import Table
 
 from tailrace.bench.settings import BenchSettings
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # one workload on one server, as it appears in the JSON file
 COLUMNS = {
     "tokens/s": "tokens_per_second",
     "TTFT p50": "ttft_p50_ms",
@@ -36,7 +36,7 @@ def write(rows: list[Row], settings: BenchSettings) -> None:
 
 
 def plot(rows: list[Row], path: str) -> None:
-    from matplotlib import rc_context
+    from matplotlib import rc_context  # slow to import
     from matplotlib.figure import Figure
 
     lines: dict[str, list[Row]] = {}
@@ -45,10 +45,12 @@ def plot(rows: list[Row], path: str) -> None:
             lines.setdefault(f"{row['server']} ({row['name']})", []).append(row)
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for label, own in lines.items():
-        points = [(row["itl_p50_ms"], row["tokens_per_second"]) for row in own]
-        axes.plot(*zip(*points, strict=True), marker="o", label=label)
-        for row, point in zip(own, points, strict=True):
+    for label, line in lines.items():
+        latencies = [row["itl_p50_ms"] for row in line]
+        throughputs = [row["tokens_per_second"] for row in line]
+        axes.plot(latencies, throughputs, marker="o", label=label)
+        for row in line:
+            point = (row["itl_p50_ms"], row["tokens_per_second"])
             axes.annotate(str(row["concurrency"]), point, (4, -11), textcoords="offset points")
     axes.set(xlabel="median time between tokens, ms", ylabel="output tokens a second")
     axes.set(title="Each point is marked with its concurrency", xlim=0, ylim=0)

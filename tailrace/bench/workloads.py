@@ -1,4 +1,4 @@
-"""What is sent. Lengths are the same in every run; the seed changes only the tokens."""
+"""The requests that `tailrace bench` sends."""
 
 import random
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ PASSAGE = (
 
 @dataclass(frozen=True)
 class Workload:
+    """The fields mean what the flags of the same names do."""
+
     name: str
     requests: int
     concurrency: int
@@ -28,52 +30,70 @@ class Workload:
     shared_tokens: int = 0
 
     def bodies(self, seed: str, vocab: int) -> list[dict[str, Any]]:
-        sizes, content = random.Random(0), random.Random(seed)
+        """The seed changes only the prompts' tokens. The lengths are the same in every run."""
+        lengths = random.Random(0)
+        content = random.Random(seed)
+        ordinary_ids = range(vocab // 30, vocab)  # special tokens usually have the lowest ids
 
-        def length(median: int) -> int:
-            return max(2, round(median * sizes.lognormvariate(0, self.spread)))
+        def draw_length(median: int) -> int:
+            return max(2, round(median * lengths.lognormvariate(0, self.spread)))
 
-        def ids(count: int) -> list[int]:
-            return content.choices(range(vocab // 30, vocab), k=count)  # past the special ones
-
-        def prompt() -> list[int] | str:
-            if self.name != "copy":
-                return shared + ids(length(self.prompt_tokens))
-            task = f"Task {content.randrange(10**6)}: copy this passage exactly."
-            return f"{task}\n\nPassage: {PASSAGE}\n\nCopy: The mill"
-
-        shared = ids(self.shared_tokens)
-        return [
-            {"prompt": prompt(), "max_tokens": length(self.output_tokens)}
-            for _ in range(self.requests)
-        ]
-
-
-WORKLOADS = {
-    each.name: each
-    for each in (
-        Workload("single", 4, 1, 64, 128),
-        Workload("chat", 80, 50, 64, 64, spread=0.7),
-        Workload("prefix", 48, 16, 24, 32, spread=0.5, shared_tokens=768),
-        Workload("long", 4, 4, 2048, 64),
-        Workload("copy", 4, 1, 0, 100),
-    )
-}
+        shared_prefix = content.choices(ordinary_ids, k=self.shared_tokens)
+        bodies = []
+        for _ in range(self.requests):
+            prompt: str | list[int]
+            if self.name == "copy":
+                task = f"Task {content.randrange(10**6)}: copy this passage exactly."
+                prompt = f"{task}\n\nPassage: {PASSAGE}\n\nCopy: The mill"
+            else:
+                length = draw_length(self.prompt_tokens)
+                prompt = shared_prefix + content.choices(ordinary_ids, k=length)
+            bodies.append({"prompt": prompt, "max_tokens": draw_length(self.output_tokens)})
+        return bodies
 
 
-def chosen(settings: BenchSettings) -> list[Workload]:
+STANDARD_WORKLOADS = (
+    Workload("single", requests=4, concurrency=1, prompt_tokens=64, output_tokens=128),
+    Workload("chat", requests=80, concurrency=50, prompt_tokens=64, output_tokens=64, spread=0.7),
+    Workload(
+        "prefix",
+        requests=48,
+        concurrency=16,
+        prompt_tokens=24,
+        output_tokens=32,
+        spread=0.5,
+        shared_tokens=768,
+    ),
+    Workload("long", requests=4, concurrency=4, prompt_tokens=2048, output_tokens=64),
+    Workload("copy", requests=4, concurrency=1, prompt_tokens=0, output_tokens=100),
+)
+WORKLOADS = {workload.name: workload for workload in STANDARD_WORKLOADS}
+
+
+def chosen_workloads(settings: BenchSettings) -> list[Workload]:
+    """Each workload that --workload names, changed by the other flags, at each concurrency."""
     names = settings.workload.split(",")
-    if unknown := set(names) - WORKLOADS.keys():
+    unknown = set(names) - WORKLOADS.keys()
+    if unknown:
         raise StartupError(f"--workload {min(unknown)!r} is not one of {', '.join(WORKLOADS)}")
-    sweep = settings.concurrency.split(",") if settings.concurrency else []
-    if not all(each.isdecimal() and int(each) for each in sweep):
-        raise StartupError("--concurrency takes whole numbers from 1, with commas between them")
-    if sweep and settings.rate:
+    concurrencies = parse_concurrencies(settings.concurrency)
+    if concurrencies and settings.rate:
         raise StartupError("give --rate or --concurrency, not both")
-    fields = "requests", "prompt_tokens", "output_tokens", "spread", "shared_tokens"
-    changes = {name: value for name in fields if (value := getattr(settings, name)) is not None}
-    return [
-        replace(WORKLOADS[name], **changes, concurrency=int(count))
-        for name in names
-        for count in sweep or [str(WORKLOADS[name].concurrency)]
-    ]
+    overrides = {}
+    for field in ("requests", "prompt_tokens", "output_tokens", "spread", "shared_tokens"):
+        value = getattr(settings, field)
+        if value is not None:
+            overrides[field] = value
+    workloads = []
+    for name in names:
+        workload = replace(WORKLOADS[name], **overrides)
+        for concurrency in concurrencies or [workload.concurrency]:
+            workloads.append(replace(workload, concurrency=concurrency))
+    return workloads
+
+
+def parse_concurrencies(text: str | None) -> list[int]:
+    numbers = text.split(",") if text else []
+    if not all(number.isdecimal() and int(number) > 0 for number in numbers):
+        raise StartupError("--concurrency takes whole numbers from 1, with commas between them")
+    return [int(number) for number in numbers]

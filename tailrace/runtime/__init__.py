@@ -1,1 +1,1 @@
-"""Wires gateways, engines and buses into running services."""
+"""Joins gateways, engines and buses into running services."""

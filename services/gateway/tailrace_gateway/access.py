@@ -1,4 +1,4 @@
-"""API keys, which are also tenants, and TLS."""
+"""Checks API keys and TLS files. Each key is a tenant: a caller kept apart from the others."""
 
 import hashlib
 import ipaddress
@@ -17,28 +17,26 @@ log = structlog.get_logger()
 
 class Access:
     def __init__(self, settings: AccessSettings) -> None:
-        # vLLM's variable counts too: a server that was moved over must not fall open.
+        self.settings = settings
+        # vLLM's variable counts too, so that a deployment which moves from vLLM keeps its key.
         keys = settings.api_key or os.environ.get("VLLM_API_KEY", "").split()
-        self.settings, self._tenants = settings, {digest(key): tenant_name(key) for key in keys}
+        self._tenants = {digest(key): tenant_name(key) for key in keys}
         if settings.ssl_certfile:
-            try:
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, "")
-            except OSError as error:
-                raise StartupError(
-                    f"cannot load --ssl-certfile and --ssl-keyfile: {error}"
-                ) from error
+            check_tls_files(settings.ssl_certfile, settings.ssl_keyfile)
 
     @property
     def is_shared(self) -> bool:
+        """Whether there is more than one tenant."""
         return len(self._tenants) > 1
 
     def tenant(self, authorization: str | None) -> str:
+        """The tenant that an Authorization header proves, or a 401. Without keys, it is empty."""
         if not self._tenants:
             return ""
         scheme, _, key = (authorization or "").partition(" ")
-        # Digests are compared, so the time that it takes says nothing of a key.
-        if scheme.lower() == "bearer" and (tenant := self._tenants.get(digest(key.strip()))):
+        # The lookup compares digests, so its timing reveals nothing about a key.
+        tenant = self._tenants.get(digest(key.strip()))
+        if scheme.lower() == "bearer" and tenant:
             return tenant
         raise RequestError(
             "a valid API key is needed, as `Authorization: Bearer KEY`",
@@ -46,11 +44,21 @@ class Access:
         )
 
     def warn_if_open(self, listener: socket.socket) -> None:
-        if not self._tenants and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        address = ipaddress.ip_address(listener.getsockname()[0])
+        if not self._tenants and not address.is_loopback:
             log.warning(
                 "NO API KEY: ANYONE WHO CAN REACH THIS ADDRESS CAN USE THE SERVER; set --api-key",
                 host=self.settings.host,
             )
+
+
+def check_tls_files(certfile: str, keyfile: str | None) -> None:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # With no password, OpenSSL would prompt for that of an encrypted key.
+        context.load_cert_chain(certfile, keyfile, password="")
+    except OSError as error:
+        raise StartupError(f"cannot load --ssl-certfile and --ssl-keyfile: {error}") from error
 
 
 def digest(key: str) -> bytes:
@@ -58,5 +66,9 @@ def digest(key: str) -> bytes:
 
 
 def tenant_name(key: str) -> str:
-    """The same on every gateway. It reaches logs and Kafka, so it is costly to guess from."""
-    return f"key-{hashlib.pbkdf2_hmac('sha256', key.encode(), b'tailrace', 20_000)[:8].hex()}"
+    """A name that every gateway derives alike from the key.
+
+    It appears in logs and in Kafka, so a slow hash makes it costly to guess the key from it.
+    """
+    slow_hash = hashlib.pbkdf2_hmac("sha256", key.encode(), salt=b"tailrace", iterations=20_000)
+    return f"key-{slow_hash[:8].hex()}"

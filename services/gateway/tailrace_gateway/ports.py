@@ -1,4 +1,4 @@
-"""Claims the ports that the doors listen on."""
+"""Binds the ports that the HTTP and gRPC servers listen on."""
 
 import contextlib
 import errno
@@ -10,6 +10,7 @@ from tailrace_shared.errors import StartupError
 
 @contextlib.contextmanager
 def port_errors(host: str, port: int, flag: str) -> Iterator[None]:
+    """Turn a failure to bind or to listen into a StartupError that names the port's flag."""
     try:
         yield
     except (OSError, UnicodeError) as error:
@@ -23,7 +24,7 @@ def port_errors(host: str, port: int, flag: str) -> Iterator[None]:
 
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
-    """Claim the port before the model loads. Connections are refused until it is served."""
+    """Bind the port without listening, so that connections are refused until a server starts."""
     with port_errors(host, port, flag):
         family, kind, protocol, _, address = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE

@@ -10,55 +10,72 @@ from tailrace_shared.settings import Settings, setting
 
 @dataclass(frozen=True)
 class LimitSettings(Settings):
-    max_body_bytes: int = setting(16 << 20, "Size of a request or a job.", least=1024, size=True)
-    max_json_depth: int = setting(64, "Nesting of a request or a schema.", least=4, most=120)
+    max_body_bytes: int = setting(
+        16 << 20, "Largest body of a request, a job or a batch line.", least=1024, size=True
+    )
+    max_json_depth: int = setting(
+        64, "Deepest nesting of the JSON in a request or a schema.", least=4, most=120
+    )
     max_json_objects: int = setting(
-        131072, "Most objects and arrays in a request or a schema.", least=16
+        131072, "Most JSON objects and arrays in a request or a schema.", least=16
     )
     max_tokenize_bytes: int = setting(
         4 << 20,
-        "Longest text that is tokenized or detokenized. Long texts take turns, so that no more "
-        "than this is in progress for a model.",
+        "Longest text that is tokenized or detokenized. Long texts also wait for each other, so "
+        "that a model has at most this many bytes in progress.",
         least=1024,
         size=True,
     )
     max_response_bytes: int = setting(
         256 << 20,
-        "Largest answer that one call may ask for, estimated from its tokens and logprobs.",
+        "Largest answer that a request may ask for, estimated from its tokens and logprobs.",
         least=1024,
         size=True,
     )
-    max_n: int = setting(128, "Samples of one prompt.", least=1)
-    max_prompts: int = setting(2048, "Prompts in one request, times their samples.", least=1)
-    max_stop_strings: int = setting(64, "Stop strings of a request; and bad words.", least=1)
-    max_session_streams: int = setting(
-        1024, "Open requests in one gRPC session or connection.", least=1
+    max_n: int = setting(128, "Largest `n`, the number of samples of each prompt.", least=1)
+    max_prompts: int = setting(
+        2048, "Most sequences in one request: its prompts times `n`.", least=1
     )
-    max_num_queued_reqs: int = setting(16384, "Open sequences in this gateway.", least=1)
+    max_stop_strings: int = setting(
+        64, "Most stop strings in a request, and also most bad words.", least=1
+    )
+    max_session_streams: int = setting(
+        1024, "Most open requests in one gRPC session or connection.", least=1
+    )
+    max_num_queued_reqs: int = setting(
+        16384, "Most sequences that are running or waiting through this gateway.", least=1
+    )
     max_tenant_requests: int = setting(
         256,
-        "With several keys: sequences that one key may have open in this gateway before its next "
-        "call is refused, for each engine.",
+        "Most sequences that one API key may have open in this gateway, for each engine of the "
+        "model. It applies only if there are several keys.",
         least=1,
     )
 
 
 @dataclass(frozen=True)
 class FrontendSettings(Settings):
-    chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
-    seed: int | None = setting(None, "Seeds the seeds of requests that bring none.")
-    enable_auto_tool_choice: bool = setting(False, "Accepted as in vLLM; it is always on.")
+    chat_template: str | None = setting(
+        None, "A Jinja chat template, or a file that holds one. Default: the model's own."
+    )
+    seed: int | None = setting(None, "Random seed for requests that do not set their own.")
+    enable_auto_tool_choice: bool = setting(
+        False, "Accepted for vLLM's sake. Automatic tool choice is always on."
+    )
     tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = setting(
-        None, "How the model writes tool calls. Default: what its chat template shows."
+        None, "Format in which the model writes tool calls. Default: found from its chat template."
     )
     reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = setting(
-        None, "Put <think> text in `reasoning`. The two are the same."
+        None,
+        "Move the text between <think> tags to the `reasoning` field. Both parsers do the same.",
     )
-    log_requests: bool = setting(True, "Log a line, without its text, as each request ends.")
+    log_requests: bool = setting(
+        True, "Log one line when each request ends. It never holds a prompt or an answer."
+    )
     limits: LimitSettings = LimitSettings()
 
     def offline(self) -> Self:
-        """For work that paces itself, and shows a progress bar in place of a log."""
+        """For `LLM` and `run-batch`, which limit their open requests and show a progress bar."""
         limits = replace(self.limits, max_num_queued_reqs=sys.maxsize)
         return replace(self, log_requests=False, limits=limits)
 
@@ -66,17 +83,25 @@ class FrontendSettings(Settings):
 @dataclass(frozen=True)
 class AccessSettings(Settings):
     host: str = setting("127.0.0.1", "Address to listen on.")
-    api_key: tuple[str, ...] = setting((), "Keys that clients must send. Each is a tenant.")
-    ssl_certfile: str | None = setting(None, "Serve TLS with this PEM certificate chain.")
-    ssl_keyfile: str | None = setting(None, "Its private key, if not in the same file.")
+    api_key: tuple[str, ...] = setting(
+        (),
+        "API keys, of which a client must send one. Each key has its own prefix cache and an equal "
+        "share of the engines.",
+    )
+    ssl_certfile: str | None = setting(
+        None, "Serve HTTP and gRPC over TLS, with the certificate chain in this PEM file."
+    )
+    ssl_keyfile: str | None = setting(
+        None, "PEM file with the private key, if it is not in --ssl-certfile."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(
-            key and key.isascii() and key.isprintable() and key == key.strip()
-            for key in self.api_key
-        ):
-            raise StartupError("--api-key must be printable ASCII, and not empty")
+        for key in self.api_key:
+            if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+                raise StartupError(
+                    "--api-key must be printable ASCII, not empty, and with no space at either end"
+                )
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile needs --ssl-certfile")
 
@@ -93,21 +118,26 @@ class ClientSettings(Settings):
         64 << 10, "Largest size of an HTTP request's URL and headers.", least=1024, size=True
     )
     max_connections: int = setting(
-        32768, "Most open connections on a port, and most open RPCs.", least=1, most=2**31 - 1
+        32768,
+        "Most open connections on each port, and also most open gRPC calls.",
+        least=1,
+        most=2**31 - 1,
     )
 
 
 @dataclass(frozen=True)
 class ServerSettings(Settings):
-    port: int = setting(8000, "HTTP port; 0 picks a free one.", least=0, most=65535)
-    grpc_port: int | None = setting(None, "Also serve gRPC, on this port.", least=0, most=65535)
+    port: int = setting(8000, "HTTP port. 0 picks a free one.", least=0, most=65535)
+    grpc_port: int | None = setting(
+        None, "Also serve gRPC, on this port. 0 picks a free one.", least=0, most=65535
+    )
     shutdown_timeout: float = setting(
         30.0, "Seconds that open streams get to finish after SIGTERM.", least=0
     )
     max_buffered_bytes: int = setting(
         1 << 30,
-        "Memory for the bodies, prompts and unsent answers of all HTTP and gRPC calls. One call "
-        "may take half.",
+        "Memory for the bodies, prompts and unsent answers of all HTTP and gRPC requests. One "
+        "request may use at most half of it.",
         least=1 << 20,
         size=True,
     )
@@ -115,10 +145,16 @@ class ServerSettings(Settings):
 
 @dataclass(frozen=True)
 class PipelineSettings(Settings):
-    pipelines: bool = setting(True, "Run the jobs that producers write to Kafka.")
-    jobs_topic: str | None = setting(None, "Where jobs are read. Default: PREFIX.jobs.")
+    pipelines: bool = setting(
+        True, "Answer jobs: the requests that other programs write to the jobs topic in Kafka."
+    )
+    jobs_topic: str | None = setting(
+        None, "Topic that jobs are read from. Default: PREFIX.jobs, where PREFIX is --topic-prefix."
+    )
     reply_topic_prefix: str | None = setting(
-        None, "How a job's reply-topic header must begin. Default: PREFIX.results."
+        None,
+        "A job may name the topic for its result in a reply-topic header. That name must begin "
+        "with this. Default: PREFIX.results.",
     )
     max_open_jobs: int = setting(
         256,

@@ -1,3 +1,5 @@
+"""`tailrace serve`, under the module path that vLLM uses."""
+
 from tailrace.cli import main
 
 if __name__ == "__main__":

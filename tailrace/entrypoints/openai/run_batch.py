@@ -1,3 +1,5 @@
+"""`tailrace run-batch`, under the module path that vLLM uses."""
+
 from tailrace.cli import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One HTTP connection, with the limits on its client that uvicorn does not set."""
+"""One HTTP connection, with the limits on slow or greedy clients that uvicorn lacks."""
 
 import asyncio
 import contextlib
@@ -16,17 +16,19 @@ from tailrace_shared.errors import RequestError, UnavailableError
 CHECKS_PER_TIMEOUT = 4
 # A body must grow by this much within each timeout, so that a trickle cannot hold it open.
 PROGRESS_BYTES = 16 << 10
-MAX_PIPELINED = 256
-# The kernel would queue megabytes, and hide for that long whether the client reads.
+MAX_PIPELINED_REQUESTS = 256
+# By default the kernel queues megabytes of output, which hides that a client has stopped reading.
 KERNEL_QUEUE_BYTES = 128 << 10
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, limits: ClientSettings, *arguments: Any, **keywords: Any) -> None:
+    """A timer ends the connection once it has waited --client-timeout for the client."""
+
+    def __init__(self, settings: ClientSettings, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._limits = limits
+        self._settings = settings
         self._last_progress = self.loop.time()
-        self._in_request = False  # between its first byte and its last
+        self._in_request = False  # true from a request's first byte to its last
         self._header_bytes = 0
         self._body_bytes = 0  # since the last progress
 
@@ -37,29 +39,30 @@ class Connection(HttpToolsProtocol):
                 socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_QUEUE_BYTES
             )
         self._check_later()
-        most = self._limits.max_connections
-        if len(self.connections) > most:
-            self._refuse(UnavailableError(f"{most} connections are open (--max-connections)"))
+        limit = self._settings.max_connections
+        if len(self.connections) > limit:
+            self._refuse(UnavailableError(f"{limit} connections are open (--max-connections)"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """Feeds the parser in pieces, since it keeps all of a header until the header ends."""
-        most = self._limits.max_header_bytes
+        """Feed the parser in pieces, because it would buffer a header of any length."""
+        limit = self._settings.max_header_bytes
         start = 0
         while start < len(data) and not self.transport.is_closing():
-            piece = data[start : start + most - self._header_bytes]
+            piece = data[start : start + limit - self._header_bytes]
             start += len(piece)
-            self._header_bytes += len(piece)  # the parser's callbacks reset it past the headers
+            # The parser's callbacks reset this count once the headers have ended.
+            self._header_bytes += len(piece)
             super().data_received(piece)
-            if self._header_bytes >= most:
-                message = f"the headers must be at most {most} bytes (--max-header-bytes)"
+            if self._header_bytes >= limit:
+                message = f"the headers must be at most {limit} bytes (--max-header-bytes)"
                 self._refuse(
                     RequestError(message, status=HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
                 )
-            elif len(self.pipeline) > MAX_PIPELINED:
+            elif len(self.pipeline) > MAX_PIPELINED_REQUESTS:
                 self.transport.abort()
 
     def on_message_begin(self) -> None:
@@ -94,38 +97,44 @@ class Connection(HttpToolsProtocol):
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
+    def _response_is_under_way(self) -> bool:
+        """Whether a response has begun, and either it or its request has not ended."""
+        cycle = self.cycle
+        if cycle is None or not cycle.response_started:
+            return False
+        return cycle.more_body or not cycle.response_complete
+
     def _waits_for_client(self) -> bool:
         if self.flow.write_paused or self.transport.is_closing():
             return True
         if self._in_request:
             return not self.flow.read_paused and not self.pipeline
-        # Between requests, uvicorn's keep-alive timer closes it, but any byte stops that timer.
+        # uvicorn's keep-alive timer closes an idle connection, but any byte stops that timer.
         return not self._is_answering() and self.timeout_keep_alive_task is None
 
     def _check_later(self) -> None:
-        seconds = self._limits.client_timeout / CHECKS_PER_TIMEOUT
+        seconds = self._settings.client_timeout / CHECKS_PER_TIMEOUT
         self._timer = self.loop.call_later(seconds, self._check)
 
     def _check(self) -> None:
         self._check_later()
-        timeout = self._limits.client_timeout
+        timeout = self._settings.client_timeout
         if not self._waits_for_client():
             self._note_progress()
-        elif self.loop.time() - self._last_progress < timeout:
             return
-        elif self._in_request and not self.transport.is_closing():
+        if self.loop.time() - self._last_progress < timeout:
+            return
+        if self._in_request and not self.transport.is_closing():
             message = f"the request stalled for {timeout:g} seconds (--client-timeout)"
             self._refuse(RequestError(message, status=HTTPStatus.REQUEST_TIMEOUT))
         else:
             self.transport.abort()  # closing would wait for the client to read
 
     def _refuse(self, error: RequestError) -> None:
-        """Says why, unless that would cut into another response, and hangs up."""
+        """Send the error and hang up. If it would corrupt another response, only hang up."""
         if self.transport.is_closing():
             return
-        cycle = self.cycle
-        is_answered = cycle is not None and cycle.response_started
-        if self.pipeline or (is_answered and (cycle.more_body or not cycle.response_complete)):
+        if self.pipeline or self._response_is_under_way():
             self.transport.close()
             return
         body = orjson.dumps(error_body(error))

@@ -1,4 +1,4 @@
-"""Runs the HTTP app on a socket, under someone else's signal handling."""
+"""Runs an HTTP app with uvicorn, on a socket that is already bound."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,16 @@ from tailrace_gateway.ports import address_of, port_errors
 from tailrace_gateway.settings import AccessSettings, ClientSettings
 
 BACKLOG = 4096
-ACCEPTORS = 16  # each takes one connection in a pass of the event loop, and a busy pass is long
-FLUSH_SECONDS = 2
+# A listening socket accepts one connection in each pass of the event loop, and under load a pass
+# is long. So the socket is duplicated.
+NUM_LISTENERS = 16
+KEEP_ALIVE_SECONDS = 75  # longer than the 60 s of common proxies, so that they hang up first
+FLUSH_SECONDS = 2  # how long a stopping server waits for responses that are still being sent
 
 
 class Server(uvicorn.Server):
+    """Leaves signals to the service, which has more than this server to stop."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -29,7 +34,7 @@ class Server(uvicorn.Server):
 async def serve_http(
     app: FastAPI, listener: socket.socket, access: AccessSettings, clients: ClientSettings
 ) -> AsyncIterator[str]:
-    """Yields the URL."""
+    """Serve until the body ends. Yields the server's base URL."""
     host, port = listener.getsockname()[:2]
     with port_errors(host, port, "--port"):
         listener.listen(BACKLOG)
@@ -45,14 +50,15 @@ async def serve_http(
         access_log=False,
         server_header=False,
         backlog=BACKLOG,
-        timeout_keep_alive=75,  # past the 60 s of common proxies, so that they hang up first
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=FLUSH_SECONDS,
     )
     server = Server(config)
-    listeners = [listener, *(listener.dup() for _ in range(ACCEPTORS - 1))]
+    listeners = [listener] + [listener.dup() for _ in range(NUM_LISTENERS - 1)]
     task = asyncio.create_task(server.serve(listeners))
+    scheme = "https" if access.ssl_certfile else "http"
     try:
-        yield f"http{'s' * bool(access.ssl_certfile)}://{address_of(listener)}"
+        yield f"{scheme}://{address_of(listener)}"
     finally:
         server.should_exit = True
         await task
