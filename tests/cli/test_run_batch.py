@@ -6,9 +6,19 @@ import signal
 
 import pytest
 
+from tailrace.cli.batch import made_with
+from tailrace_engine.settings import EngineSettings
+from tailrace_engine.worker.fingerprint import fingerprints
+from tailrace_engine.worker.model_card import draft_card
 from tailrace_gateway.batch_files import input_file
 from tailrace_gateway.batch_files.results import Results
+from tailrace_gateway.frontend.catalog import load_model
+from tailrace_gateway.settings import FrontendSettings
+from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
+from tailrace_shared.settings import ModelSettings
+from tests.release.builds import RECORDED
+from tests.support.checkpoints import edit_json
 from tests.support.deployment import launcher
 from tests.support.jobs import job, text
 from tests.support.processes import Service, wait_for
@@ -17,13 +27,14 @@ from tests.support.tuning import fine_tune
 CLEAN = "".join(job(f"é{i}", prompt="a\u2028b \U0001f30a").decode() + "\n" for i in range(3))
 
 
-def run(tiny, lines, results, *more, core="fake"):
-    flags = "-i", lines, "-o", results, "--model", tiny, *more
-    return Service("run-batch", *flags, launcher=launcher(core, 0.002))
+def start(model, lines, results, *more, core="fake", step_seconds=0):
+    flags = "-i", lines, "-o", results, "--model", model, *more
+    return Service("run-batch", *flags, launcher=launcher(core, step_seconds))
 
 
 def finish(*arguments, status=0, **options):
-    with run(*arguments, **options) as batch:
+    """Run the command to its end, and return what it printed."""
+    with start(*arguments, **options) as batch:
         assert batch.process.wait(120) == status, batch.output
         assert "Traceback" not in batch.output
         return batch.output
@@ -34,14 +45,15 @@ def load(path):
 
 
 def read(tmp_path, content):
-    (path := tmp_path / "in.jsonl").write_bytes(content)
+    path = tmp_path / "in.jsonl"
+    path.write_bytes(content)
     return list(input_file.InputFile(path, 200))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\t\n\n", "\n\ufeff"])
 @pytest.mark.parametrize("trim", [False, True])
-def test_files_as_people_save_them(tmp_path, encoding, newline, trim):
+def test_any_encoding_and_line_ending_gives_the_same_lines(tmp_path, encoding, newline, trim):
     saved = (CLEAN.rstrip() if trim else CLEAN).replace("\n", newline).encode(encoding)
     assert [line.raw for line in read(tmp_path, saved)] == CLEAN.encode().splitlines()
 
@@ -52,7 +64,8 @@ def test_a_giant_line_fails_alone(tmp_path):
 
 
 def test_bad_lines_get_errors_with_their_numbers_and_the_rest_runs(tiny, tmp_path):
-    lines, results = tmp_path / "in", tmp_path / "out"
+    lines = tmp_path / "in"
+    results = tmp_path / "out"
     latin = job("café").decode().encode("latin-1")
     content = (
         job("a", seed=1),
@@ -80,30 +93,35 @@ def test_a_repeated_custom_id_is_named_before_work_starts(tiny, tmp_path):
 
 
 def test_an_interrupted_run_continues_and_gives_the_same_results(tiny, tmp_path):
-    lines, whole, pieces = tmp_path / "in", tmp_path / "whole", tmp_path / "pieces"
-    lines.write_bytes(b"\n".join(job(str(i), max_tokens=20) for i in range(3000)))
+    lines = tmp_path / "in"
+    whole = tmp_path / "whole"
+    pieces = tmp_path / "pieces"
+    count = 1200  # more than the 1,024 lines that run at once
+    lines.write_bytes(b"\n".join(job(str(i), max_tokens=20) for i in range(count)))
     finish(tiny, lines, whole)
     pieces.touch()
     for number in signal.SIGINT, signal.SIGKILL:
         enough = pieces.stat().st_size + 10_000
-        with run(tiny, lines, pieces) as batch:
+        with start(tiny, lines, pieces, step_seconds=0.02) as batch:
             wait_for(lambda enough=enough: pieces.stat().st_size > enough)
             batch.process.send_signal(number)
             assert batch.process.wait(20)
             assert "Traceback" not in batch.output
     pieces.write_bytes(pieces.read_bytes()[:-25])
     assert "of an earlier run" in finish(tiny, lines, pieces)
-    assert [(r["custom_id"], text(r)) for r in load(pieces)] == [
-        (str(i), text(result)) for i, result in enumerate(load(whole))
-    ]
-    assert "0 results" in finish(tiny, lines, pieces)
+    assert [result["custom_id"] for result in load(pieces)] == [str(i) for i in range(count)]
+    assert [text(result) for result in load(pieces)] == [text(result) for result in load(whole)]
 
 
 def test_a_run_is_not_continued_by_another_model(tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")
-    lines, results = tmp_path / "in", tmp_path / "out"
+    # A loaded engine drops an id outside its vocabulary, which must not look like a change.
+    edit_json(model / "generation_config.json", eos_token_id=[0, 10**6])
+    lines = tmp_path / "in"
+    results = tmp_path / "out"
     lines.write_bytes(job("a"))
     finish(model, lines, results)
+    assert "0 results" in finish(model, lines, results)
     begun = results.read_bytes()
     lines.write_bytes(job("a") + b"\n" + job("b"))
     causes = {"--quantization=int8": "quantization", "--chat-template={{ 1 }}": "chat template"}
@@ -114,9 +132,22 @@ def test_a_run_is_not_continued_by_another_model(tiny, tmp_path):
     assert results.read_bytes() == begun
 
 
+def test_the_hashes_that_results_store_do_not_change():
+    """If they did, no output file of an earlier version could be continued."""
+    checkpoint = Checkpoint.find(str(RECORDED / "920afdb" / "model"), ModelSettings())
+    weights = fingerprints(checkpoint, EngineSettings())
+    card = draft_card(checkpoint, EngineSettings())
+    assert made_with(weights, card, load_model(checkpoint, FrontendSettings())) == {
+        "weights": "8e894bdfb5d23d2b",
+        "template": "b2804eff5ffbadf0",
+        "generation_config": "cac5b2ef8f67f7aa",
+    }
+
+
 @pytest.mark.parametrize("content", [b"my notes", b"my notes\n", job("a") + b"\n"])
 def test_someone_elses_file_is_not_overwritten(tmp_path, content):
-    (path := tmp_path / "out").write_bytes(content)
+    path = tmp_path / "out"
+    path.write_bytes(content)
     results = Results(path)
     with pytest.raises(StartupError, match="another run is writing"):
         Results(path)

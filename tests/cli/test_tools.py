@@ -7,10 +7,14 @@ import sys
 import pytest
 import transformers
 import typer
+from typer.testing import CliRunner
 
 from tailrace.cli import app
+from tailrace.cli.chat import printable
+from tailrace.cli.flags import normalise
 from tailrace.cli.plan import sizes
 from tailrace.cli.settings import PlanSettings
+from tailrace_shared.errors import StartupError
 from tests.support.checkpoints import SMOL
 from tests.support.deployment import launcher
 from tests.support.processes import Service
@@ -18,10 +22,19 @@ from tests.support.processes import Service
 SMALL = "--vocab=300", "--requests=6", "--output-tokens=5", "--repeats=2"
 
 
-def run(*arguments, status=0, **options):
+def run(*arguments, status=0):
+    """What a command prints, with any error that ends it. It runs in this process, to save time."""
+    result = CliRunner().invoke(app, normalise([str(argument) for argument in arguments]))
+    assert isinstance(result.exception, StartupError | SystemExit | None), result.exception
+    assert result.exit_code == status, result.output
+    return result.output + str(result.exception or "")
+
+
+def run_as_process(*arguments, status=0, **options):
     command = sys.executable, "-m", "tailrace", *map(str, arguments)
     done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
     return done.stdout + done.stderr
 
 
@@ -35,10 +48,12 @@ def test_bench_sweeps_two_servers(url, tmp_path):
     files = "--json", tmp_path / "a.json", "--plot", tmp_path / "a.svg"
     assert "ITL p99" in run("bench", f"one={url}", f"{url}/v1", "--concurrency=1,3", *SMALL, *files)
     rows = json.loads((tmp_path / "a.json").read_text())["rows"]
-    assert [(r["concurrency"], r["failed"], len(r["runs"])) for r in rows] == [(1, 0, 2)] * 2 + [
-        (3, 0, 2)
-    ] * 2
-    assert all(0 < row["ttft_p50_ms"] <= row["e2e_p99_ms"] for row in rows)
+    assert [row["concurrency"] for row in rows] == [1, 1, 3, 3]
+    assert [row["server"] for row in rows] == ["one", f"{url}/v1"] * 2
+    for row in rows:
+        assert row["failed"] == 0
+        assert len(row["runs"]) == 2
+        assert 0 < row["ttft_p50_ms"] <= row["e2e_p99_ms"]
     assert "one (chat)" in (tmp_path / "a.svg").read_text()
 
 
@@ -46,13 +61,19 @@ def test_bench_counts_failures_and_does_not_time_them(url, tmp_path):
     flags = "--prompt-tokens=9000", "--spread=0", "--rate=500", "--json", tmp_path / "a.json"
     assert "12 requests failed" in run("bench", url, *SMALL, *flags, status=1)
     [row] = json.loads((tmp_path / "a.json").read_text())["rows"]
-    assert (row["tokens_per_second"], "ttft_p50_ms" in row) == (0, False)
+    assert row["tokens_per_second"] == 0
+    assert "ttft_p50_ms" not in row
     assert "no OpenAI API answers" in run("bench", f"{url}/nothing", status=1)
 
 
 def test_chat_answers_each_line(url):
-    assert run("chat", "--url", url, input="hello\n\nagain\n").count("\n") >= 2
-    assert "does not exist" in run("chat", "--url", url, "--model=x", "-q", "hi", status=1)
+    assert run_as_process("chat", "--url", url, input="hello\n\nagain\n").count("\n") >= 2
+    output = run_as_process("chat", "--url", url, "--model=x", "-q", "hi", status=1)
+    assert "does not exist" in output
+
+
+def test_chat_prints_no_control_characters():
+    assert printable("a\x1b[2J\r\x7f\x9b\té\n") == "a[2J\té\n"
 
 
 def test_a_vllm_flag_that_we_lack_is_refused_by_name():
@@ -89,14 +110,17 @@ def test_plan():
     assert all(part in output for part in ("0.25 GiB", "23,040 bytes", "34 of 1,000 tokens"))
 
 
-def test_every_flag_has_a_variable():
-    def flags(command):
-        for child in getattr(command, "commands", {}).values():
-            yield from (each for each in child.params if each.opts[0].startswith("-"))
-            yield from flags(child)
+def flags_of_subcommands(command):
+    for subcommand in getattr(command, "commands", {}).values():
+        yield from (each for each in subcommand.params if each.opts[0].startswith("-"))
+        yield from flags_of_subcommands(subcommand)
 
-    found = [each for each in flags(typer.main.get_command(app)) if "--model" not in each.opts]
-    assert len(found) > 200
-    for each in found:
-        name = next(name for name in each.opts if name.startswith("--"))
-        assert each.envvar == f"TAILRACE_{name[2:].upper().replace('-', '_')}"
+
+def test_every_flag_has_a_help_text_and_a_variable():
+    flags = list(flags_of_subcommands(typer.main.get_command(app)))
+    assert len(flags) > 200
+    for flag in flags:
+        name = next(name for name in flag.opts if name.startswith("--"))
+        assert flag.help, name
+        if name != "--model":  # its variable is read only if the argument MODEL is absent too
+            assert flag.envvar == f"TAILRACE_{name[2:].upper().replace('-', '_')}"

@@ -75,7 +75,7 @@ class Fleet(contextlib.ExitStack):
         model = f"--model={MODEL_NAME}={self.models / 'model'}"
         own = "--port=0", "--max-reply-topics=2", "--no-log-requests"
         arguments = "gateway", model, *own, *self.flags, *flags
-        # By vLLM's variable, which is part of the surface too.
+        # The key is given in vLLM's variable, because that is part of the surface too.
         return self.enter_context(build.start(*arguments, VLLM_API_KEY=API_KEY))
 
     def engine(self, build, *flags):

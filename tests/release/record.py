@@ -14,7 +14,7 @@ from tests.release.scenario import COMMON, MESSAGES, Scenario
 from tests.support import kafka
 from tests.support.jobs import job
 
-# An engine's id holds its host's name.
+# Runs the command under a made-up host name, because each engine's id holds that name.
 NAMELESS = (
     "import runpy, socket; socket.gethostname = lambda: 'host'; "
     "runpy.run_module('tailrace', run_name='__main__')"
@@ -45,7 +45,7 @@ def format_json(value, indent=""):
 
 
 def without_repeats(records):
-    """Most of the control topic is the same sign of life, and nothing refers to its offsets."""
+    """Drop the control topic's repeated heartbeats. Nothing refers to that topic's offsets."""
     kept = []
     for record in records:
         if samples.kind_of(record["topic"]) != "control" or record not in kept:

@@ -167,7 +167,10 @@ def postponed(record, milliseconds):
 
 
 async def restore_group(broker, dumped, group, generation):
-    """Readers drop events of a lower generation, and only joining a group raises its own."""
+    """Join the group `generation` times, which is the only way to raise its generation.
+
+    Otherwise readers would drop new events, whose epoch would be lower than the restored ones'.
+    """
     commits = {
         TopicPartition(commit["topic"], commit["partition"]): (commit["offset"], commit["metadata"])
         for commit in dumped["commits"]

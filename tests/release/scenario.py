@@ -125,7 +125,7 @@ class Scenario:
         await asyncio.sleep(7)
 
     async def hand_over(self, engine, successor):
-        """Leaves a fence of each kind, and no new token."""
+        """Make both engines write their fence events, while neither can generate a token."""
         [core] = successor.children()
         core.suspend()
         engine.process.send_signal(signal.SIGTERM)

@@ -77,7 +77,7 @@ def describe_service(url, calls):
 
 
 def describe_serve(url):
-    """Only names: the details are those of the gateway and the engine."""
+    """Only the names of its routes and metrics. Their details are the gateway's and engine's."""
     described = describe_service(url, CALLS)
     return {"routes": sorted(described["routes"]), "metrics": sorted(described["metrics"])}
 

@@ -18,7 +18,7 @@ from tests.support.streams import Reader, outcome_of_whole
 KINDS = "streams", "resumed streams", "jobs"
 CLIENTS_OF_A_KIND = 5
 CHUNKS_ON_A_CONNECTION = 40
-PATIENCE_SECONDS = 180
+LOST_AFTER_SECONDS = 180
 VARIANTS = [
     {},
     {"n": 2},
@@ -95,7 +95,7 @@ class Traffic:
         while not self._stopping:
             number = next(self._numbers)
             try:
-                await asyncio.wait_for(request(number), PATIENCE_SECONDS)
+                await asyncio.wait_for(request(number), LOST_AFTER_SECONDS)
             except TimeoutError:
                 raise AssertionError(f"request {number}, one of the {kind}, was lost") from None
             self.ended[kind] += 1

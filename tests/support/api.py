@@ -1,4 +1,4 @@
-"""A small client for the HTTP door."""
+"""A small client for the HTTP API."""
 
 import json
 
@@ -16,7 +16,7 @@ def path_for(body):
 
 
 def text_of(choice):
-    """With the arguments of its tool calls."""
+    """A choice's text, followed by the arguments of its tool calls."""
     message = choice.get("message") or choice.get("delta") or {}
     arguments = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
     return choice.get("text", message.get("content") or "") + "".join(arguments)
@@ -41,7 +41,7 @@ class Api:
         return sse_data(response.text)
 
     def texts(self, **body):
-        """Each choice's text, having checked that streaming gives the same and ends each once."""
+        """Each choice's text. Checks that a stream gives the same, and ends each choice once."""
         whole = self.ask(**body)["choices"]
         streamed = [choice for chunk in self.chunks(**body) for choice in chunk["choices"]]
         for choice in whole:
@@ -56,6 +56,7 @@ class Api:
         return [engine for model in models for engine in model["engines"]]
 
     def load(self):
+        """Running requests, waiting requests and KV cache usage, each summed over the engines."""
         names = "running", "waiting", "kv_cache_usage"
         engines = self.engines()
         return tuple(sum(engine[name] for engine in engines) for name in names)

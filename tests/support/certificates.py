@@ -6,7 +6,9 @@ from cryptography.hazmat.primitives import serialization
 
 def save(folder):
     """The paths of a CA's certificate, and of a key with the certificate that it signed."""
-    authority, ca, identity = trustme.CA(), folder / "ca.pem", folder / "identity.pem"
+    authority = trustme.CA()
+    ca = folder / "ca.pem"
+    identity = folder / "identity.pem"
     authority.cert_pem.write_to_path(ca)
     issued = authority.issue_cert("127.0.0.1", key_type=trustme.KeyType.RSA)
     key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)

@@ -1,4 +1,4 @@
-"""Runs the real command."""
+"""Runs the `tailrace` command as a real process."""
 
 import contextlib
 import re
@@ -13,6 +13,7 @@ import psutil
 
 
 def wait_for(condition, seconds=60, what="a condition"):
+    """Poll until the condition's result is true, and return that result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
@@ -46,6 +47,8 @@ class Service:
         return Path(self._log.name).read_text(errors="replace")
 
     def says(self, pattern, seconds=180):
+        """Wait until the output matches the pattern, and return the match."""
+
         def found():
             ended = self.process.poll() is not None
             match = re.search(pattern, self.output)

@@ -15,6 +15,7 @@ LEAVES = [
 
 
 def closed(**properties):
+    """The schema of an object that has all of these properties, and no others."""
     return {
         "type": "object",
         "properties": properties,
@@ -24,16 +25,16 @@ def closed(**properties):
 
 
 def random_schema(seed):
-    pick = random.Random(seed)
+    generator = random.Random(seed)
 
     def node(depth):
-        match pick.randrange(5) if depth else None:
+        match generator.randrange(5) if depth else None:
             case 0:
                 return closed(a=node(depth - 1), b=node(depth - 1)) | {"required": ["b"]}
             case 1:
                 return {"type": "array", "items": node(depth - 1), "minItems": 1, "maxItems": 3}
             case 2:
                 return {"anyOf": [node(depth - 1), node(depth - 1)]}
-        return pick.choice(LEAVES)
+        return generator.choice(LEAVES)
 
     return closed(first=node(2), second=node(2)) | {"$defs": {"size": {"enum": ["S", "M"]}}}

@@ -1,4 +1,4 @@
-"""A receiver of real OTLP, by gRPC and by HTTP, and a reader of metrics."""
+"""A collector that receives OTLP traces over gRPC and HTTP, and a reader of Prometheus metrics."""
 
 import contextlib
 import threading
@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 class Collector(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
-        self.exports = exports = []
+        exports = []
+        self.exports = exports
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
@@ -41,21 +42,14 @@ class Collector(contextlib.ExitStack):
 
     def spans(self, trace_id):
         """Each span of a trace, with its service's name."""
-        return [
-            (
-                next(
-                    a.value.string_value
-                    for a in group.resource.attributes
-                    if a.key == "service.name"
-                ),
-                span,
-            )
-            for export in list(self.exports)
-            for group in export.resource_spans
-            for scope in group.scope_spans
-            for span in scope.spans
-            if span.trace_id == trace_id
-        ]
+        found = []
+        for export in list(self.exports):
+            for group in export.resource_spans:
+                attributes = {each.key: each.value for each in group.resource.attributes}
+                service = attributes["service.name"].string_value
+                for scope in group.scope_spans:
+                    found += [(service, span) for span in scope.spans if span.trace_id == trace_id]
+        return found
 
 
 def scrape(url, http=httpx):

@@ -45,7 +45,9 @@ def server(tiny, tmp_path_factory):
         def client(key):
             return httpx.Client(base_url=made.url, verify=trust, headers=bearer(key), timeout=30)
 
-        made.client, made.first, made.second = client, *map(client, KEYS)
+        made.client = client
+        made.first = client(KEYS[0])
+        made.second = client(KEYS[1])
         made.channel = grpc.secure_channel(
             made.says(r"gRPC +(\S+)")[1], grpc.ssl_channel_credentials(ca.read_bytes())
         )
@@ -55,7 +57,7 @@ def server(tiny, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def idle(server):
+def wait_until_idle(server):
     wait_for(lambda: "tailrace:open_streams 0.0" in server.first.get("/metrics").text, 5)
 
 
@@ -63,8 +65,12 @@ def bearer(key):
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
+def metadata(key):
+    return list(bearer(key).items())
+
+
 @pytest.mark.parametrize("key", [None, "wrong", KEYS[0][:-1]])
-def test_every_route_and_rpc_but_health_refuses(server, key):
+def test_every_route_and_rpc_but_health_refuses_a_bad_key(server, key):
     paths = server.first.get("/openapi.json").json()["paths"] | {
         "/openapi.json": ["get"],
         "/x": ["get"],
@@ -83,11 +89,7 @@ def test_every_route_and_rpc_but_health_refuses(server, key):
     ]
     for method in *methods, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo":
         with pytest.raises(grpc.RpcError) as caught:
-            list(
-                server.channel.stream_stream(method)(
-                    iter([b""]), metadata=list(bearer(key).items())
-                )
-            )
+            list(server.channel.stream_stream(method)(iter([b""]), metadata=metadata(key)))
         assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
     check = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
     assert check.status == check.SERVING
@@ -103,10 +105,11 @@ def test_tenants_share_no_cache_and_no_streams(server):
         stream_id = r.headers["x-stream-id"]
     for method in "GET", "DELETE":
         assert server.second.request(method, f"/v1/streams/{stream_id}").status_code == 404
-    cancel, request = InferenceStub(server.channel).Cancel, pb.CancelRequest(stream_id=stream_id)
+    cancel = InferenceStub(server.channel).Cancel
+    request = pb.CancelRequest(stream_id=stream_id)
     with pytest.raises(grpc.RpcError, match="no stream has this id"):
-        cancel(request, metadata=list(bearer(KEYS[1]).items()))
-    cancel(request, metadata=list(bearer(KEYS[0]).items()))
+        cancel(request, metadata=metadata(KEYS[1]))
+    cancel(request, metadata=metadata(KEYS[0]))
 
 
 def test_a_tenant_fills_its_own_queue_before_the_gateways(server):
@@ -139,17 +142,16 @@ def test_a_tenant_fills_its_own_queue_before_the_gateways(server):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_limits(server, body, status, cause):
+def test_a_request_past_a_limit_is_refused_with_the_cause(server, body, status, cause):
     response = server.first.post("/v1/completions", json={"prompt": "a"} | body)
-    assert (response.status_code, cause in response.text) == (status, True)
+    assert response.status_code == status
+    assert cause in response.text
 
 
-def test_a_session_holds_only_so_many_streams(server):
+def test_a_session_refuses_requests_past_max_session_streams(server):
     generate = {"text": "a", "options": {"max_tokens": 100, "ignore_eos": True}}
     requests = (pb.SessionRequest(tag=tag, generate=generate) for tag in "abc")
-    answers = InferenceStub(server.channel).Session(
-        requests, metadata=list(bearer(KEYS[0]).items())
-    )
+    answers = InferenceStub(server.channel).Session(requests, metadata=metadata(KEYS[0]))
     ends = {each.tag: each.end.code for each in answers if each.HasField("end")}
     assert ends == {"a": 0, "b": 0, "c": grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]}
 

@@ -14,21 +14,22 @@ import pytest
 from tailrace_shared.v1 import events_pb2 as pb
 from tests.support import checkpoints, kafka
 from tests.support.api import Api
-from tests.support.deployment import Deployment, connect
+from tests.support.deployment import Deployment, connect, launcher
 from tests.support.processes import Service
 from tests.support.streams import Reader, client, undisturbed, until
 
-HEAVY = ("torch", "functorch", "triton", "nvidia", "cuda")
+TORCH_PACKAGES = ("torch", "functorch", "triton", "nvidia", "cuda")
+FAKE_CORE = launcher("fake", 0)  # starts seconds sooner, where the model does not matter
 
 
 @pytest.fixture(scope="module")
 def python_without_torch(tmp_path_factory):
-    """An environment with everything of this one but torch."""
+    """An interpreter that has every package of this one but torch."""
     folder = tmp_path_factory.mktemp("light")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     [packages] = folder.glob("lib/python*/site-packages")
     for entry in Path(site.getsitepackages()[0]).iterdir():
-        if not entry.name.startswith(HEAVY):
+        if not entry.name.startswith(TORCH_PACKAGES):
             (packages / entry.name).symlink_to(entry)
     python = folder / "bin" / "python"
     assert importlib.metadata.version("torch")
@@ -38,15 +39,15 @@ def python_without_torch(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(broker, tiny, python_without_torch):
+    """Two engines and two gateways: the deployment, and a client of each gateway."""
     with Deployment(broker, tiny) as deployment:
-        services = [
+        gateways = [
             deployment.gateway("--gateway-id=one", python=python_without_torch),
-            deployment.engine(),
             deployment.gateway("--gateway-id=two", "--reply-topics=shared"),
-            deployment.engine(),
         ]
-        yield deployment, [connect(gateway, 2) for gateway in services[::2]]
-        assert not any("Traceback" in service.output for service in services)
+        engines = [deployment.engine(), deployment.engine()]
+        yield deployment, [connect(gateway, 2) for gateway in gateways]
+        assert not any("Traceback" in service.output for service in gateways + engines)
 
 
 def command(*arguments, status=0):
@@ -56,9 +57,9 @@ def command(*arguments, status=0):
 
 
 async def test_200_streams_through_two_gateways_and_two_engines_equal_embedded_ones(fleet, tiny):
-    _, apis = fleet
+    deployment, apis = fleet
     bodies = [
-        {"prompt": f"{i} the water" * 3, "seed": i, "max_tokens": 150, "ignore_eos": True}
+        {"prompt": f"{i} the water" * 3, "seed": i, "max_tokens": 64, "ignore_eos": True}
         for i in range(200)
     ]
     with Service("serve", tiny, "--port=0") as server:
@@ -67,8 +68,8 @@ async def test_200_streams_through_two_gateways_and_two_engines_equal_embedded_o
     async with client() as http:
         await asyncio.gather(*(r.start(http, apis[i % 2].url) for i, r in enumerate(readers)))
     assert [reader.outcome for reader in readers] == want
-    topic = await requests_topic(fleet[0])
-    used = {record.partition for record in await kafka.read(fleet[0].broker, topic, 200)}
+    topic = await requests_topic(deployment)
+    used = {record.partition for record in await kafka.read(deployment.broker, topic, 200)}
     busy = [engine for engine in apis[0].engines() if used & set(engine["partitions"])]
     assert len(busy) == 2
 
@@ -113,15 +114,15 @@ async def test_malformed_requests_become_dead_letters_and_block_nothing(fleet):
 
 
 async def test_a_client_that_leaves_frees_its_engine(fleet):
-    api = fleet[1][0]
+    deployment, [api, _] = fleet
     async with client() as http:
         endless = Reader({"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "n": 16})
         await endless.start(http, api.url, limit=5)
     await asyncio.sleep(0.6)  # engines report their load twice a second
     await until(lambda: api.load() == (0, 0, 0))
     control = await kafka.read(
-        fleet[0].broker,
-        f"{fleet[0].prefix}.control",
+        deployment.broker,
+        f"{deployment.prefix}.control",
         lambda records: any(record.partition == 1 for record in records),
     )
     cancels = [c for record in control for c in pb.Control.FromString(record.value).cancels]
@@ -129,18 +130,19 @@ async def test_a_client_that_leaves_frees_its_engine(fleet):
 
 
 def test_one_gateway_fronts_two_models_of_which_one_has_no_engine(fleet, tiny, tmp_path):
+    deployment, _ = fleet
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     checkpoints.edit_json(tmp_path / "config.json", rms_norm_eps=1e-3)
-    with fleet[0].gateway("--model", f"other={tmp_path}") as gateway:
+    with deployment.gateway("--model", f"other={tmp_path}") as gateway:
         api = connect(gateway, 2)
         assert api.ask(prompt="a", model=str(tiny))["model"] == str(tiny)
         assert api.post(prompt="a").json()["error"]["param"] == "model"
         error = api.post(prompt="a", model="other").json()["error"]
-        assert (error["code"], "no engine is serving other-" in error["message"]) == (503, True)
+        assert error["code"] == 503
+        assert "no engine is serving other-" in error["message"]
         assert api.http.get("/health").json()["status"] == "degraded"
-        with Service(
-            "engine", tmp_path, "--served-model-name=other", "--max-model-len=99", *fleet[0].flags
-        ):
+        flags = "--served-model-name=other", "--max-model-len=99", *deployment.flags
+        with Service("engine", tmp_path, *flags, launcher=FAKE_CORE):
             connect(gateway, 3)
             limits = [each["max_model_len"] for each in api.http.get("/v1/models").json()["data"]]
             assert limits == [8192, 99]
@@ -148,11 +150,14 @@ def test_one_gateway_fronts_two_models_of_which_one_has_no_engine(fleet, tiny, t
 
 
 def test_topics_are_created_listed_and_pruned(fleet, tiny):
-    flags, prefix = fleet[0].flags, fleet[0].prefix
+    deployment, _ = fleet
+    flags = deployment.flags
+    prefix = deployment.prefix
     gone = [f"{prefix}.replies.gone.{lease}" for lease in ("shared", 0, 1)]
     create = "topics", "create", "--model", tiny, "--gateway-id=gone", "--max-reply-topics=2"
     waiting, *created = command(*create, *flags)
-    assert (waiting.startswith(f"{prefix}.waiting."), created) == (True, gone)
+    assert waiting.startswith(f"{prefix}.waiting.")
+    assert created == gone
     assert f"{gone[0]}\tpartitions=4\treplicas=1" in command("topics", "list", *flags)
     assert command("topics", "prune", "--dry-run", *flags) == sorted(gone)
     assert command("topics", "prune", *flags) == sorted(gone)
@@ -163,7 +168,8 @@ def test_topics_are_created_listed_and_pruned(fleet, tiny):
 
 def test_serve_runs_one_of_each_with_flags_from_the_environment(broker, tiny, prefix):
     env = os.environ | {"TAILRACE_KAFKA": broker, "TAILRACE_TOPIC_PREFIX": prefix}
-    with Service("serve", tiny, "--port=0", "--max-reply-topics=2", env=env) as server:
+    flags = "--port=0", "--max-reply-topics=2"
+    with Service("serve", tiny, *flags, env=env, launcher=FAKE_CORE) as server:
         api = Api(server.url)
         assert api.texts(prompt="a", seed=1)
         assert len(api.engines()[0]["partitions"]) == 16
@@ -180,6 +186,6 @@ def test_serve_runs_one_of_each_with_flags_from_the_environment(broker, tiny, pr
         (["topics", "list", "--kafka=a:1", "--topic-prefix=a.b"], "--topic-prefix must"),
     ],
 )
-def test_bad_flags(arguments, cause):
+def test_a_bad_kafka_flag_gets_one_line_with_the_cause(arguments, cause):
     [line] = command(*arguments, status=1)
     assert cause in line

@@ -44,35 +44,38 @@ OPS = Path(__file__).parents[2] / "ops"
 def fleet(broker, tiny):
     with Collector() as collector, Deployment(broker, tiny, core="fake") as made:
         env = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
-        by_http = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url, "OTEL_SERVICE_NAME": "mill"}
-        by_http["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-        made.front = made.gateway(
+        by_http = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_SERVICE_NAME": "mill",
+        }
+        made.gateway_service = made.gateway(
             "--grpc-port=0", "--otlp-traces-endpoint", collector.grpc_url, env=env
         )
         flags = "--port=0", "--max-num-seqs=2", "--read-ahead=5", "--step-timeout=4"
-        made.back = made.engine(*flags, env=env | by_http)
-        made.api, made.collector = connect(made.front, 1), collector
-        made.back_url = made.back.says(r"Metrics +(\S+)/metrics")[1]
+        made.engine_service = made.engine(*flags, env=env | by_http)
+        made.api = connect(made.gateway_service, 1)
+        made.collector = collector
+        made.engine_url = made.engine_service.says(r"Metrics +(\S+)/metrics")[1]
         yield made
 
 
-@pytest.mark.parametrize("door", ["http", "grpc", "kafka"])
-async def test_one_connected_trace_from_each_door(fleet, door):
-    trace_id, caller = os.urandom(16), os.urandom(8)
+@pytest.mark.parametrize("api", ["http", "grpc", "kafka"])
+async def test_one_connected_trace_from_each_api(fleet, api):
+    trace_id = os.urandom(16)
+    caller = os.urandom(8)
     header = f"00-{trace_id.hex()}-{caller.hex()}-01"
-    if door == "http":
+    if api == "http":
         body = {"prompt": SECRET, "min_tokens": 16, "request_id": "forged\n{}"}
         fleet.api.http.post("/v1/completions", json=body, headers={"traceparent": header})
-    elif door == "grpc":
-        with grpc.insecure_channel(fleet.front.says(r"gRPC +(\S+)")[1]) as channel:
+    elif api == "grpc":
+        with grpc.insecure_channel(fleet.gateway_service.says(r"gRPC +(\S+)")[1]) as channel:
             request = pb.GenerateRequest(text=SECRET, options={"min_tokens": 16})
             InferenceStub(channel).Generate(request, metadata=[("traceparent", header)])
     else:
         async with kafka.producer(fleet.broker) as producer:
-            line, headers = (
-                job("a", prompt=SECRET, min_tokens=16),
-                [("traceparent", header.encode())],
-            )
+            line = job("a", prompt=SECRET, min_tokens=16)
+            headers = [("traceparent", header.encode())]
             await producer.send(f"{fleet.prefix}.jobs", line, headers=headers)
     await until(lambda: len(fleet.collector.spans(trace_id)) >= 6)
     spans = fleet.collector.spans(trace_id)
@@ -86,52 +89,54 @@ async def test_one_connected_trace_from_each_door(fleet, door):
         ("tailrace-gateway", "text_completion", "send"),
     ]
     [logged] = [
-        json.loads(line) for line in fleet.front.output.splitlines() if trace_id.hex() in line
+        json.loads(line)
+        for line in fleet.gateway_service.output.splitlines()
+        if trace_id.hex() in line
     ]
-    assert (logged["door"], logged["status"], logged["output_tokens"]) == (door, 200, 16)
-    assert SECRET not in str(spans) + fleet.front.output + fleet.back.output
+    assert (logged["door"], logged["status"], logged["output_tokens"]) == (api, 200, 16)
+    assert SECRET not in str(spans) + fleet.gateway_service.output + fleet.engine_service.output
 
 
 def metrics(fleet):
-    return scrape(f"{fleet.api.url}/metrics"), scrape(f"{fleet.back_url}/metrics")
+    """The gateway's metrics, and the engine's."""
+    return scrape(f"{fleet.api.url}/metrics"), scrape(f"{fleet.engine_url}/metrics")
 
 
 def test_metrics_count_once_and_have_every_name_that_ops_uses(fleet):
     before = operator.add(*metrics(fleet))
     for _ in "ab":
         fleet.api.ask(prompt=[7] * 40, min_tokens=16)
-    front, back = metrics(fleet)
-    assert not {name for name in front.keys() & back.keys() if name.startswith("vllm:")}
-    grown = front + back - before
+    gateway, engine = metrics(fleet)
+    assert not {name for name in gateway.keys() & engine.keys() if name.startswith("vllm:")}
+    grown = gateway + engine - before
     assert {name: grown[f"vllm:{name}"] for name in WANT} == WANT
     used = "".join(path.read_text() for path in OPS.rglob("*") if path.suffix in (".yaml", ".json"))
-    assert set(re.findall(r"\b(?:vllm|tailrace):[a-z_0-9]+", used)) <= front.keys() | back.keys()
+    assert (
+        set(re.findall(r"\b(?:vllm|tailrace):[a-z_0-9]+", used)) <= gateway.keys() | engine.keys()
+    )
 
 
 async def test_waiting_requests_include_the_backlog_in_kafka(fleet):
+    def requests(state):
+        return scrape(f"{fleet.engine_url}/metrics")[f"vllm:num_requests_{state}"]
+
     async with client() as http:
         reader = Reader({"prompt": "a", "n": 30, "max_tokens": 8000, "ignore_eos": True})
         reading = asyncio.create_task(reader.start(http, fleet.api.url))
-        await until(lambda: scrape(f"{fleet.back_url}/metrics")["vllm:num_requests_waiting"] == 28)
-        assert fleet.api.load()[:2] == (2, 3)
+        await until(lambda: requests("waiting") == 28)
+        # The gateway hears of the engine's own running and waiting requests a moment later.
+        await until(lambda: fleet.api.load()[:2] == (2, 3))
         assert metrics(fleet)[0]["tailrace:reply_topics_leased"] == 1
         reading.cancel()
-    await until(
-        lambda: (
-            not any(
-                scrape(f"{fleet.back_url}/metrics")[f"vllm:num_requests_{state}"]
-                for state in ("running", "waiting")
-            )
-        )
-    )
+    await until(lambda: requests("running") == 0 and requests("waiting") == 0)
 
 
 async def test_readiness_follows_the_cores_progress(fleet):
     def statuses(path):
-        return [httpx.get(url + path).status_code for url in (fleet.api.url, fleet.back_url)]
+        return [httpx.get(url + path).status_code for url in (fleet.api.url, fleet.engine_url)]
 
     assert statuses("/health/ready") == [200, 200]
-    fleet.back.children()[0].send_signal(signal.SIGSTOP)
+    fleet.engine_service.children()[0].send_signal(signal.SIGSTOP)
     answer = asyncio.create_task(asyncio.to_thread(fleet.api.ask, prompt="a"))
     await until(lambda: statuses("/health/ready") == [503, 503])
     assert statuses("/health/live") == [200, 200]
