@@ -20,8 +20,8 @@ ENCODERS = {
 }
 
 
-def save_sentence_model(folder, kind, *later, pooling="mean"):
-    """Only qwen3 has a chat template, so only its texts are embedded as messages."""
+def save_sentence_model(folder, kind, *after_pooling, pooling="mean"):
+    """Save one of ENCODERS. Only qwen3 gets a chat template, and so embeds texts as messages."""
     model_class, shape = ENCODERS[kind]
     torch.manual_seed(0)
     model_class(model_class.config_class(**shape, initializer_range=0.2)).save_pretrained(folder)
@@ -38,9 +38,9 @@ def save_sentence_model(folder, kind, *later, pooling="mean"):
         pad_token="<start>",
         chat_template=template if kind == "qwen3" else None,
     ).save_pretrained(folder)
-    first = modules.Transformer(str(folder))
+    encoder = modules.Transformer(str(folder))
     model = SentenceTransformer(
-        modules=[first, modules.Pooling(WIDTH, pooling), *later], device="cpu"
+        modules=[encoder, modules.Pooling(WIDTH, pooling), *after_pooling], device="cpu"
     )
     model.save(str(folder), create_model_card=False)
     return folder

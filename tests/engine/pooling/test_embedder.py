@@ -1,4 +1,4 @@
-"""The gateway's tokenizer and the embedder together, against sentence-transformers."""
+"""The gateway's tokenizer and the embedder together give sentence-transformers' vectors."""
 
 import json
 import shutil
@@ -29,7 +29,16 @@ STRUCTURED = {"text": FORWARD, "message": FORWARD | {"format": "structured"}}
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda kind: save_sentence_model(tmp_path_factory.mktemp(kind), kind, Normalize()))
+    @cache
+    def save_once(kind):
+        return save_sentence_model(tmp_path_factory.mktemp(kind), kind, Normalize())
+
+    return save_once
+
+
+@pytest.fixture(scope="module")
+def unchanged_vectors(saved):
+    return cache(lambda kind: oracle(saved(kind)))
 
 
 @pytest.fixture
@@ -42,8 +51,8 @@ def load(folder, **settings):
 
 
 def embed(embedder, prompts):
-    report = embedder.step([AddRequest(i, prompt, Sampling(0)) for i, prompt in enumerate(prompts)])
-    return np.array([output.embedding for output in report.outputs])
+    requests = [AddRequest(i, prompt, Sampling(0)) for i, prompt in enumerate(prompts)]
+    return np.array([output.embedding for output in embedder.step(requests).outputs])
 
 
 def oracle(folder, texts=TEXTS):
@@ -88,9 +97,11 @@ async def assert_matches(folder):
         ),
     ],
 )
-async def test_a_setting_that_changes_the_vectors_is_followed(copy, kind, changes):
+async def test_a_setting_that_changes_the_vectors_is_followed(
+    copy, unchanged_vectors, kind, changes
+):
     folder = copy(kind)
-    before = oracle(folder)
+    before = unchanged_vectors(kind)
     for name, change in changes.items():
         edit_json(folder / name, **change)
     after = await assert_matches(folder)
@@ -109,14 +120,24 @@ async def test_a_cut_message_keeps_the_end_of_the_template(copy):
 
 
 async def test_a_t5_with_dense_modules(tmp_path):
-    later = Dense(WIDTH, 20, bias=False, activation_function=None), Dense(20, 9), Normalize()
-    await assert_matches(save_sentence_model(tmp_path, "t5", *later))
+    modules = [Dense(WIDTH, 20, bias=False, activation_function=None), Dense(20, 9), Normalize()]
+    await assert_matches(save_sentence_model(tmp_path, "t5", *modules))
     assert load(tmp_path).capacity.max_model_len == 512
     assert load(tmp_path, max_model_len=2000).capacity.max_model_len == 2000
-    assert [path.parent.name for path in find(tmp_path).weight_files()[1:]] == [
-        "2_Dense",
-        "3_Dense",
+    dense_files = find(tmp_path).weight_files()[1:]
+    assert [path.parent.name for path in dense_files] == ["2_Dense", "3_Dense"]
+
+
+def test_tenants_alternate_and_jobs_come_last(saved):
+    embedder = load(saved("bert"), max_num_batched_tokens=3 * 40)
+    owners = [("a", True), ("a", False), ("a", False), ("a", False), ("b", False), ("b", True)]
+    requests = [
+        AddRequest(i, [5] * 40, Sampling(0), tenant=tenant, is_job=is_job)
+        for i, (tenant, is_job) in enumerate(owners)
     ]
+    assert embedder.step(requests).started == [1, 4, 2]
+    assert embedder.step([]).started == [3, 0, 5]
+    assert not embedder.busy
 
 
 @pytest.mark.parametrize(("kind", "context"), [("bert", 66), ("roberta", 64), ("mpnet", 64)])
@@ -184,8 +205,13 @@ async def test_a_pooler_may_be_missing_and_other_heads_present(copy):
 def test_what_cannot_be_followed_is_refused_by_name(copy, name, change, message):
     folder = copy("bert")
     edit_json(folder / name, **change)
+
+    def start_engine_and_gateway():
+        load(folder)
+        Tokenizer(find(folder))
+
     with pytest.raises(StartupError, match=message):
-        (load(folder), Tokenizer(find(folder)))
+        start_engine_and_gateway()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Has Transformers load the encoder of a sentence-transformers model, and checks what it loaded."""
+"""Loads the encoder of a sentence-transformers model with Transformers, and checks its tensors."""
 
 import logging
 import re
@@ -15,15 +15,16 @@ from tailrace_shared.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-# sentence-transformers runs only the encoder of these encoder-decoders, and the whole of BART.
+# sentence-transformers runs only the encoder half of these encoder-decoders.
 ENCODER_CLASSES = {
     "t5": "T5EncoderModel",
     "mt5": "MT5EncoderModel",
     "umt5": "UMT5EncoderModel",
     "longt5": "LongT5EncoderModel",
 }
+# It runs both halves of these.
 RUN_WHOLE = ("bart", "mbart", "plbart", "mvp", "led")
-# Heads for other tasks and saved buffers. The last hidden state depends on none of them.
+# These are heads for other tasks, and saved buffers. The last hidden state depends on none of them.
 UNUSED = re.compile(
     r"""
     (\w+\.)?(
@@ -35,19 +36,21 @@ UNUSED = re.compile(
     """,
     re.VERBOSE,
 )
+# A checkpoint may lack these, since only the pooled output uses them.
 POOLER = re.compile(r"pooler(_activation)?\..*")
+POSITION_TABLE = re.compile(r"(.*\.)?(position_embeddings?|embed_positions|wpe)")
 
 
 def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     raw = read_json(checkpoint.folder / "config.json")
-    kind = str(raw.get("model_type"))
+    model_type = str(raw.get("model_type"))
     if not checkpoint.trust_remote_code:
-        check_needs_no_code(raw, kind)
+        check_no_custom_code(raw, model_type)
     check_no_bundled_adapter(checkpoint)
-    checkpoint.weight_files()
-    loader = getattr(transformers, ENCODER_CLASSES.get(kind, "AutoModel"))
+    checkpoint.weight_files()  # downloads them
+    model_class = getattr(transformers, ENCODER_CLASSES.get(model_type, "AutoModel"))
     try:
-        loaded = loader.from_pretrained(
+        loaded = model_class.from_pretrained(
             checkpoint.folder,
             dtype=dtype,
             trust_remote_code=checkpoint.trust_remote_code,
@@ -56,23 +59,24 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     except Exception as error:  # a model's own code may raise anything
         raise StartupError(f"cannot load {checkpoint.source}: {first_line(error)}") from error
     if isinstance(loaded, tuple):
-        model, loading = loaded
-        check_tensors(loading)
+        model, loading_info = loaded
+        check_tensors(loading_info)
     else:
         model = loaded
         log.warning("The model's own code loads its tensors, so Tailrace cannot check them.")
-    if model.config.is_encoder_decoder and kind not in (*ENCODER_CLASSES, *RUN_WHOLE):
+    supported = (*ENCODER_CLASSES, *RUN_WHOLE)
+    if model.config.is_encoder_decoder and model_type not in supported:
         raise StartupError(
-            f"the encoder-decoder {kind} is not supported: use one of "
-            f"{', '.join([*ENCODER_CLASSES, *RUN_WHOLE])}, or an encoder"
+            f"the encoder-decoder {model_type} is not supported: use one of "
+            f"{', '.join(supported)}, or an encoder"
         )
     return model.eval()
 
 
-def check_needs_no_code(raw: dict[str, Any], kind: str) -> None:
+def check_no_custom_code(raw: dict[str, Any], model_type: str) -> None:
     references = custom_code.references(raw, "AutoModel")
     for reference in references:
-        if not custom_code.is_copy_of_transformers(reference, kind):
+        if not custom_code.is_copy_of_transformers(reference, model_type):
             raise StartupError(
                 f"auto_map in config.json names custom code ({reference}): pass "
                 "--trust-remote-code if you trust it"
@@ -80,35 +84,33 @@ def check_needs_no_code(raw: dict[str, Any], kind: str) -> None:
     custom_code.warn_not_run(references)
 
 
-def check_tensors(loading: dict[str, Any]) -> None:
-    """Transformers fills a missing tensor at random, and drops one that it has no place for."""
-    missing = sorted(name for name in loading["missing_keys"] if not POOLER.fullmatch(name))
+def check_tensors(loading_info: dict[str, Any]) -> None:
+    """Refuse a missing tensor, which Transformers fills at random, and one that it drops."""
+    missing = sorted(name for name in loading_info["missing_keys"] if not POOLER.fullmatch(name))
     if missing:
         raise StartupError(
             f"the checkpoint lacks {list_tensors(missing)}: check that it is complete"
         )
-    unread = sorted(name for name in loading["unexpected_keys"] if not UNUSED.fullmatch(name))
+    unread = sorted(name for name in loading_info["unexpected_keys"] if not UNUSED.fullmatch(name))
     if unread:
         raise unexpected_tensors(unread)
 
 
 def trained_context(model: Any) -> int | None:
-    """None for a model that has only relative positions, as T5 does."""
+    """Return None for a model that has only relative positions, as T5 does."""
     positions = getattr(model.config, "max_position_embeddings", None)
     if not positions or positions < 0:
         return None
     table = position_table(model)
     if table is not None and table.padding_idx is not None:
-        # RoBERTa and its kin count positions from the one after the padding's.
+        # Models like RoBERTa give the first token the position padding_idx + 1.
         return int(positions - table.padding_idx - 1)
     return int(positions)
 
 
 def position_table(model: Any) -> torch.nn.Embedding | None:
-    """A model that has one fails on a position past its end."""
+    """Return the model's learned position embeddings, if it has any. They bound its context."""
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Embedding) and re.search(
-            r"(^|\.)(position_embeddings?|embed_positions|wpe)$", name
-        ):
+        if isinstance(module, torch.nn.Embedding) and POSITION_TABLE.fullmatch(name):
             return module
     return None

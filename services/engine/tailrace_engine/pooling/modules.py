@@ -1,7 +1,7 @@
 """The modules of a sentence-transformers model that follow its encoder."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from tailrace_shared.checkpoint import WEIGHTS, Checkpoint, Module
 from tailrace_shared.errors import StartupError
 from tailrace_shared.sentence_config import check_known, check_value, count
 
-ORDER = re.compile(r"Transformer Pooling( Dense| Normalize)*")
-Stage = Callable[[Tensor], Tensor]  # [texts, width] to [texts, another width]
+SUPPORTED_ORDER = re.compile(r"Transformer Pooling( Dense| Normalize)*")
+# A module after the pooling. It maps [texts, width] to [texts, its own width].
+VectorModule = Callable[[Tensor], Tensor]
 
 
 def weighted_mean(x: Tensor, start: int) -> Tensor:
@@ -23,7 +24,7 @@ def weighted_mean(x: Tensor, start: int) -> Tensor:
     return (x * weights[:, None]).sum(0) / weights.sum()
 
 
-# Each takes one text's [tokens, width] and the position of the first of them.
+# Each takes one text's hidden states as [tokens, width], and the position of the first token.
 POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "cls": lambda x, _: x[0],
     "max": lambda x, _: x.amax(0),
@@ -33,7 +34,7 @@ POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "lasttoken": lambda x, _: x[-1],
 }
 # Older configs have a flag for each mode. The vectors are joined in this order.
-FLAGS = {
+MODE_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -43,6 +44,7 @@ FLAGS = {
 }
 POOLING_KEYS = {"pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"}
 DENSE_KEYS = {"in_features", "out_features", "bias", "activation_function", "use_residual"}
+# These choose what a module reads and writes, which must be the pooled vector.
 FEATURE_KEYS = ("module_input_name", "module_output_name")
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 
@@ -53,16 +55,17 @@ class Pooling:
     include_prompt: bool
 
     def __call__(self, hidden: Tensor, start: int) -> Tensor:
-        """Pool one text from `start` on. A text that is no longer than that gives zeros."""
+        """Pool one text's tokens from position `start` on. If there are none, return zeros."""
         if len(hidden) <= start:
             return hidden.new_zeros(len(self.modes) * hidden.shape[1])
         return torch.cat([POOLINGS[mode](hidden[start:], start) for mode in self.modes])
 
 
 def checked_modules(checkpoint: Checkpoint) -> list[Module]:
+    """Return the modules of modules.json: a Transformer, a Pooling, and any that follow."""
     modules = checkpoint.modules()
     kinds = [module.kind for module in modules]
-    if not ORDER.fullmatch(" ".join(kinds)):
+    if not SUPPORTED_ORDER.fullmatch(" ".join(kinds)):
         raise StartupError(
             f"the modules {', '.join(kinds)} are not supported: use a model of sentence-"
             "transformers' own Transformer and Pooling, and perhaps Dense and Normalize"
@@ -78,40 +81,41 @@ def checked_modules(checkpoint: Checkpoint) -> list[Module]:
 def load_pooling(checkpoint: Checkpoint, module: Module) -> Pooling:
     name = f"{module.path}/config.json"
     config = required_config(checkpoint, name)
-    check_known(name, config, {*POOLING_KEYS, *FLAGS})
-    flagged = [mode for flag, mode in FLAGS.items() if config.get(flag)]
+    check_known(name, config, {*POOLING_KEYS, *MODE_FLAGS})
+    flagged = [mode for flag, mode in MODE_FLAGS.items() if config.get(flag)]
     chosen = config.get("pooling_mode") or flagged or "mean"
-    modes = list(map(str, chosen if isinstance(chosen, list) else [chosen]))
-    if unknown := set(modes) - POOLINGS.keys():
+    if not isinstance(chosen, list):
+        chosen = [chosen]
+    modes = [str(mode) for mode in chosen]
+    unknown = set(modes) - POOLINGS.keys()
+    if unknown:
         raise StartupError(
             f"the pooling {min(unknown)} is not supported: use one of {', '.join(POOLINGS)}"
         )
-    return Pooling(modes, bool(config.get("include_prompt", True)))
+    return Pooling(modes, include_prompt=bool(config.get("include_prompt", True)))
 
 
-def load_stage(checkpoint: Checkpoint, module: Module) -> Stage:
+def load_vector_module(checkpoint: Checkpoint, module: Module) -> VectorModule:
+    if module.kind == "Dense":
+        return load_dense(checkpoint, module)
     name = f"{module.path}/config.json"
-    is_dense = module.kind == "Dense"
-    config = (
-        required_config(checkpoint, name) if is_dense else checkpoint.optional_config(name) or {}
-    )
-    check_known(name, config, {*FEATURE_KEYS, *(DENSE_KEYS if is_dense else ())})
-    for key in FEATURE_KEYS:
-        check_value(name, config, key, "sentence_embedding")
-    return load_dense(checkpoint, module, config) if is_dense else functional.normalize
+    check_module_config(name, checkpoint.optional_config(name) or {})
+    return functional.normalize
 
 
-def load_dense(checkpoint: Checkpoint, module: Module, config: dict[str, Any]) -> Stage:
+def load_dense(checkpoint: Checkpoint, module: Module) -> VectorModule:
     name = f"{module.path}/config.json"
+    config = required_config(checkpoint, name)
+    check_module_config(name, config, DENSE_KEYS)
     check_value(name, config, "use_residual", False)
     function = str(config.get("activation_function", "torch.nn.Tanh"))
-    kind = function.rpartition(".")[2]
-    if not function.startswith("torch.nn.") or kind not in ACTIVATIONS:
+    class_name = function.rpartition(".")[2]
+    if not function.startswith("torch.nn.") or class_name not in ACTIVATIONS:
         raise StartupError(
             f"{name} has the activation_function {function}, which is not supported: use one of "
             f"torch's {', '.join(ACTIVATIONS)}"
         )
-    activation = getattr(torch.nn, kind)()
+    activation = getattr(torch.nn, class_name)()
     inputs = count(name, config, "in_features") or 0
     outputs = count(name, config, "out_features") or 0
     weights = Weights([checkpoint.folder / module.path / WEIGHTS], torch.float32)
@@ -119,6 +123,12 @@ def load_dense(checkpoint: Checkpoint, module: Module, config: dict[str, Any]) -
     bias = weights.vector("linear.bias", outputs) if config.get("bias", True) else None
     weights.check_all_read()
     return lambda vectors: activation(functional.linear(vectors, matrix, bias))
+
+
+def check_module_config(name: str, config: dict[str, Any], own_keys: Collection[str] = ()) -> None:
+    check_known(name, config, {*FEATURE_KEYS, *own_keys})
+    for key in FEATURE_KEYS:
+        check_value(name, config, key, "sentence_embedding")
 
 
 def required_config(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
