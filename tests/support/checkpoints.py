@@ -1,5 +1,6 @@
-"""Tiny random-weight checkpoints of every family."""
+"""Tiny random-weight checkpoints of every family, and Transformers' answers for them."""
 
+import copy
 import json
 
 import torch
@@ -11,8 +12,9 @@ from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.settings import ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB, EOS = 301, 0
-# Sizes that are no multiple of any vector, so that every tail runs.
+VOCAB = 301
+EOS = 0
+# No size is a multiple of a SIMD vector's width, so the kernels' code for remainders runs too.
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 72,
@@ -33,6 +35,7 @@ LLAMA3 = {
 LINEAR = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 GPT2 = {"vocab_size": VOCAB, "n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": 512}
+# Each has a model type and the values for its config. test_models.py runs every one of them.
 FAMILIES = {
     "llama2": ("llama", {**SHAPE, "num_key_value_heads": 6}),
     "llama2-linear": ("llama", {**SHAPE, "rope_parameters": LINEAR}),
@@ -44,6 +47,7 @@ FAMILIES = {
     "qwen2-windowed": ("qwen2", {**SHAPE, **WINDOWED}),
     "qwen3": ("qwen3", {**SHAPE, "head_dim": 80}),
     "gpt2": ("gpt2", {**GPT2, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-four-heads": ("gpt2", {**GPT2, "n_head": 4, "n_inner": 101}),
     "one-kv-head": ("qwen2", {**SHAPE, "num_key_value_heads": 1, "intermediate_size": 101}),
     "served": ("llama", {**SHAPE, "max_position_embeddings": 8192}),
 }
@@ -57,18 +61,23 @@ CORPUS = ["the mill race carries the water from the wheel to the river and then 
 
 
 def save(folder, family, dtype=torch.float32, **options):
-    kind, shape = FAMILIES[family]
+    """Save one of FAMILIES, with a tokenizer. The options go to `save_pretrained`."""
+    model_type, values = FAMILIES[family]
+    return save_model(folder, model_type, values, dtype, **options)
+
+
+def save_model(folder, model_type, values, dtype=torch.float32, **options):
     config = transformers.AutoConfig.for_model(
-        kind,
-        **json.loads(json.dumps(shape)),
-        initializer_range=0.2,
+        model_type,
+        **copy.deepcopy(values),
+        initializer_range=0.2,  # with smaller weights, a missing feature would hardly show
         bos_token_id=1,
         eos_token_id=EOS,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms of 1 and biases of 0 would hide their own absence
+        if parameter.ndim == 1:  # a test would not miss a norm of ones or a bias of zeros
             parameter.data += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, **options)
     save_tokenizer(folder)

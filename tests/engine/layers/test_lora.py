@@ -1,3 +1,5 @@
+"""LoRA adapters are served as PEFT serves them, or are refused by name."""
+
 import dataclasses
 import itertools
 import shutil
@@ -10,6 +12,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from tailrace_engine.loading.adapter_config import LoraConfig
 from tailrace_engine.models.loader import load_model
 from tailrace_kernels.backends import load_ops
+from tailrace_kernels.quantize import quantize
 from tailrace_shared.errors import StartupError
 from tests.support.adapters import adapted_logits, save_adapter
 from tests.support.checkpoints import VOCAB, edit_json, edit_tensors, find, save
@@ -23,17 +26,16 @@ WEIGHTS = "adapter_model.safetensors"
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize(("family", "target"), [("qwen2", "v_proj"), ("gpt2", "c_attn")])
 def test_logits_match_peft_and_the_base_model_is_untouched(tmp_path, backend, family, target):
-    folder, ops = save(tmp_path / "model", family), load_ops(backend, 1)
+    folder = save(tmp_path / "model", family)
+    ops = load_ops(backend, 1)
     options = {"r": 3, "use_rslora": True, "alpha_pattern": {target: 9}, "target_modules": [target]}
     adapters = [
         save_adapter(folder, tmp_path / "a"),
-        save_adapter(folder, tmp_path / "b", 1, **options),
+        save_adapter(folder, tmp_path / "b", seed=1, **options),
     ]
-    model = load_model(find(folder), ops, adapters=list(map(str, adapters)))
+    model = load_model(find(folder), ops, adapters=[str(adapter) for adapter in adapters])
     plain = all_logits(load_model(find(folder), ops), TOKENS)
-    torch.testing.assert_close(
-        all_logits(model, TOKENS), plain, atol=1e-4 * (backend != "cpu"), rtol=0
-    )
+    assert torch.equal(all_logits(model, TOKENS), plain)
     for number, adapter in enumerate(adapters, 1):
         want = adapted_logits(folder, adapter, TOKENS)
         assert (want - plain).abs().max() > 0.1
@@ -74,19 +76,41 @@ def assert_matches_peft(model, adapter):
     torch.testing.assert_close(got, adapted_logits(model, adapter, TOKENS), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_an_adapter_on_a_quantized_base_matches_peft_on_the_rounded_weights(
+    tiny, saved, tmp_path, bits
+):
+    def round_matrices(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith("_proj.weight") or name == "lm_head.weight":
+                rounded = quantize(tensor, 8 if name == "lm_head.weight" else bits)
+                tensors[name] = rounded.restore(tensor.shape[1]).contiguous()
+
+    rounded_base = shutil.copytree(tiny, tmp_path / "rounded")
+    edit_tensors(rounded_base, round_matrices)
+    want = adapted_logits(rounded_base, saved, TOKENS)
+
+    ops = load_ops("cpu", 1)
+    model = load_model(find(tiny), ops, adapters=[str(saved)], bits=bits)
+    plain = all_logits(load_model(find(tiny), ops, bits=bits), TOKENS)
+    assert torch.equal(all_logits(model, TOKENS), plain)
+    assert (want - plain).abs().max() > 0.1
+    # The native kernels also round activations, to 16 bits.
+    torch.testing.assert_close(all_logits(model, TOKENS, adapter=1), want, atol=5e-3, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore:The following alpha_pattern")
 def test_patterns_match_the_names_that_peft_matches(tiny, tmp_path):
     alphas = {
         "^model.layers.0.self_attn.q_proj": 30,
         r"base_model\..*k_proj": 40,  # the tensors' names start so, but the modules' do not
-        "_proj": 50,
+        "_proj": 50,  # it must match from a dot, so this matches nothing
         r"layers\.1\.mlp\..*": 2,
         "up_proj": 20,
     }
     ranks = {"^model.layers.1.self_attn.v_proj": 2, "o_proj": 7}
-    assert_matches_peft(
-        tiny, save_adapter(tiny, tmp_path, alpha_pattern=alphas, rank_pattern=ranks)
-    )
+    adapter = save_adapter(tiny, tmp_path, alpha_pattern=alphas, rank_pattern=ranks)
+    assert_matches_peft(tiny, adapter)
 
 
 def test_the_targets_are_those_of_peft():
@@ -112,10 +136,10 @@ def test_the_targets_are_those_of_peft():
     assert compared > 50
 
 
-@pytest.mark.parametrize("start", [True, "gaussian", "eva", "orthogonal", "mica", "nora"])
+@pytest.mark.parametrize("initialization", [True, "gaussian", "eva", "orthogonal", "mica", "nora"])
 @pytest.mark.filterwarnings("ignore:.*eva_config")
-def test_initialisations_that_keep_the_base_are_served(tiny, adapter, start):
-    edit_json(adapter / "adapter_config.json", init_lora_weights=start)
+def test_initializations_that_keep_the_base_are_served(tiny, adapter, initialization):
+    edit_json(adapter / "adapter_config.json", init_lora_weights=initialization)
     assert_matches_peft(tiny, adapter)
 
 
@@ -123,8 +147,16 @@ def test_initialisations_that_keep_the_base_are_served(tiny, adapter, start):
     ("change", "message"),
     [
         *(
-            ({"init_lora_weights": start}, f"init_lora_weights '{start}'")
-            for start in ("olora", "OLoRA", "pissa", "pissa_niter_4", "corda", "loftq", "later")
+            ({"init_lora_weights": initialization}, f"init_lora_weights '{initialization}'")
+            for initialization in (
+                "olora",
+                "OLoRA",
+                "pissa",
+                "pissa_niter_4",
+                "corda",
+                "loftq",
+                "later",
+            )
         ),
         ({"target_modules": ["q_proj"]}, "down_proj, which PEFT would not load"),
         ({"exclude_modules": ["k_proj"]}, "k_proj, which PEFT would not load"),
@@ -153,7 +185,7 @@ def test_every_default_of_peft_passes_and_an_unknown_number_is_warned_of(tiny, a
 
 
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
-def test_an_adapter_that_lacks_tensors(tiny, adapter, caplog):
+def test_missing_tensors_are_refused_unless_peft_would_start_them_at_zero(tiny, adapter, caplog):
     def drop_a_module(tensors):
         for half in "AB":
             del tensors[f"base_model.model.model.layers.1.mlp.up_proj.lora_{half}.weight"]

@@ -24,8 +24,9 @@ TOKENS = random_tokens(40, VOCAB)
 TIED = [("qwen2", "model.embed_tokens.weight"), ("gpt2", "transformer.wte.weight")]
 
 
-def load(folder, settings=None, **options):
-    return load_model(find(folder, **settings or {}), load_ops("cpu", 1), **options)
+def load(folder, *, trust_remote_code=False, **options):
+    checkpoint = find(folder, trust_remote_code=trust_remote_code)
+    return load_model(checkpoint, load_ops("cpu", 1), **options)
 
 
 def assert_matches(folder, want=None):
@@ -53,9 +54,8 @@ def test_a_trained_head_is_used_though_the_config_says_tied(tmp_path, family, em
 
 @pytest.mark.parametrize(("family", "embedding"), TIED)
 def test_a_tied_head_may_be_saved_as_a_copy_or_alone(tmp_path, family, embedding):
-    edit_tensors(
-        save(tmp_path, family), lambda t: t.update({"lm_head.weight": t[embedding].clone()})
-    )
+    save(tmp_path, family)
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t[embedding].clone()}))
     model = assert_matches(tmp_path)
     table = model.wte.table if family == "gpt2" else model.embed_tokens.table
     assert model.lm_head.weight is table
@@ -171,13 +171,13 @@ def test_a_copy_of_the_familys_code_is_refused_only_where_transformers_runs_it(t
     assert_matches(tmp_path)
     assert "modeling_llama.LlamaForCausalLM, which is not run" in warnings(caplog)
     with pytest.raises(StartupError, match="auto_map"):
-        load(tmp_path, {"trust_remote_code": True})
+        load(tmp_path, trust_remote_code=True)
 
 
 def test_a_repositorys_own_generate_is_warned_of(tmp_path, caplog):
     (save(tmp_path, "llama3") / "custom_generate").mkdir()
     (tmp_path / "custom_generate/generate.py").touch()
-    load(tmp_path, {"trust_remote_code": True})
+    load(tmp_path, trust_remote_code=True)
     assert "custom_generate/generate.py is not run" in warnings(caplog)
 
 
@@ -220,37 +220,36 @@ def test_an_option_that_a_later_transformers_adds_is_refused_when_set():
 
 @pytest.mark.parametrize("family", ["llama3.1", "mistral", "qwen2-windowed", "qwen3", "gpt2"])
 def test_every_key_that_transformers_asks_a_config_for_is_on_a_list(tmp_path, monkeypatch, family):
-    """It reads some keys that it does not declare, with getattr and a default."""
+    """Transformers reads some keys that it does not declare, with getattr and a default."""
     model = transformers.AutoModelForCausalLM.from_pretrained(save(tmp_path, family))
-    kind = type(model.config)
-    asked = {field.name for field in dataclasses.fields(kind)}
+    config_class = type(model.config)
+    asked = {field.name for field in dataclasses.fields(config_class)}
 
     def record(config, name):
         asked.add(name)
         raise AttributeError(name)
 
-    monkeypatch.setattr(kind, "__getattr__", record, raising=False)
+    monkeypatch.setattr(config_class, "__getattr__", record, raising=False)
     type(model)(model.config)(torch.tensor([TOKENS]))
     assert "is_causal" in asked
-    # It looks for the parts of a composite model in every config.
-    own = (
-        name for name in asked if not re.fullmatch("vision_.*|text_config|decoder|generator", name)
-    )
-    family_keys = family_of(kind.model_type).config_keys
+    # Transformers looks for the parts of a composite model in every config.
+    composite = re.compile("vision_.*|text_config|decoder|generator")
+    own = [name for name in asked if not composite.fullmatch(name)]
+    family_keys = family_of(config_class.model_type).config_keys
     assert not [name for name in own if not config_keys.is_known(name, family_keys)]
 
 
-@pytest.mark.parametrize("kind", ["mistral", "ministral"])
-def test_mistral_with_layer_types(tmp_path, kind):
+@pytest.mark.parametrize("model_type", ["mistral", "ministral"])
+def test_mistral_with_layer_types(tmp_path, model_type):
     windowed = oracle_logits(save(tmp_path, "mistral"), TOKENS)
     layer_types = ["full_attention", "sliding_attention"]
-    edit_json(tmp_path / "config.json", model_type=kind, layer_types=layer_types)
+    edit_json(tmp_path / "config.json", model_type=model_type, layer_types=layer_types)
     assert (oracle_logits(tmp_path, TOKENS) - windowed).abs().max() > 0.1
     assert_matches(tmp_path)
 
 
 def test_a_window_on_a_llama_bounds_the_context(tmp_path, caplog):
-    """Past it, Transformers gives one text with its cache and another without."""
+    """Past the window, Transformers gives one text with its cache and another without."""
     edit_json(save(tmp_path, "llama3") / "config.json", sliding_window=48)
     assert assert_matches(tmp_path).max_positions == 48
     assert "sliding_window" in warnings(caplog)
@@ -272,7 +271,7 @@ def test_do_sample_false_makes_the_default_greedy(tiny, tmp_path):
     assert not defaults(tiny, tmp_path, {"do_sample": False}, "vllm").ListFields()
 
 
-def test_without_a_generation_config_its_keys_come_from_the_models(tmp_path, caplog):
+def test_without_a_generation_config_its_keys_come_from_config_json(tmp_path, caplog):
     edit_json(save(tmp_path, "llama3") / "config.json", repetition_penalty=1.5, num_beams=4)
     (tmp_path / "generation_config.json").unlink()
     card = draft_card(find(tmp_path), EngineSettings())
@@ -281,11 +280,12 @@ def test_without_a_generation_config_its_keys_come_from_the_models(tmp_path, cap
     assert "sets num_beams, which" in warnings(caplog)
 
 
-def test_what_a_generation_config_asks_for_in_vain_is_named(tiny, tmp_path, caplog):
-    idle = transformers.GenerationConfig._get_default_generation_params() | {"max_length": 8192}
-    defaults(tiny, tmp_path, idle)
+def test_generation_keys_that_are_not_applied_are_warned_of(tiny, tmp_path, caplog):
+    neutral = transformers.GenerationConfig._get_default_generation_params()
+    neutral["max_length"] = 8192
+    defaults(tiny, tmp_path, neutral)
     defaults(tiny, tmp_path, {"suppress_tokens": [5]}, "vllm")
     assert not warnings(caplog)
     asked = {"suppress_tokens": [5], "forced_eos_token_id": 0, "typical_p": 0.9, "a_later_one": 1}
-    defaults(tiny, tmp_path, idle | asked)
+    defaults(tiny, tmp_path, neutral | asked)
     assert all(key in warnings(caplog) for key in asked)

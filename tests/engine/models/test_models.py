@@ -1,13 +1,17 @@
-"""Our forward pass against Transformers'."""
+"""Each family gives Transformers' logits, and start-up refuses what a family cannot run."""
 
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from tailrace_engine.models.loader import load_model
+from tailrace_engine.models import registry
+from tailrace_engine.models.footprint import measure_footprint
+from tailrace_engine.models.loader import load_config, load_model
 from tailrace_kernels.backends import load_ops
+from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.errors import StartupError
 from tests.support.checkpoints import (
     FAMILIES,
@@ -23,7 +27,7 @@ from tests.support.engines import all_logits, random_tokens
 
 TOKENS = random_tokens(130, VOCAB)
 TOLERANCE = 1e-3
-cached_oracle = cache(lambda model, tokens: oracle_logits(model, list(tokens)))
+REAL_TOKENS = random_tokens(50, 30000)
 both_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
 
@@ -31,22 +35,64 @@ def load(model, backend="cpu", **options):
     return load_model(find(model), load_ops(backend, 2), **options)
 
 
-def error(model, want, tokens=TOKENS, **options):
-    return float((all_logits(model, tokens, **options) - want).abs().max())
+def error(model, want, tokens=TOKENS):
+    return float((all_logits(model, tokens) - want).abs().max())
+
+
+@cache
+def real_oracle(name):
+    return oracle_logits(name, REAL_TOKENS)
 
 
 @both_back_ends
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
 def test_real_models(name, backend):
-    tokens = tuple(random_tokens(50, 30000))
-    assert error(load(name, backend), cached_oracle(name, tokens), list(tokens)) < TOLERANCE
+    assert error(load(name, backend), real_oracle(name), REAL_TOKENS) < TOLERANCE
 
 
-@both_back_ends
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(tmp_path, family, backend):
-    save(tmp_path, family)
-    assert error(load(tmp_path, backend), oracle_logits(tmp_path, TOKENS)) < TOLERANCE
+def test_every_family(tmp_path, family):
+    want = oracle_logits(save(tmp_path, family), TOKENS)
+    assert error(load(tmp_path, "cpu"), want) < TOLERANCE
+    assert error(load(tmp_path, "reference"), want) < TOLERANCE
+
+
+def test_every_registered_class_has_a_tiny_checkpoint():
+    tested = {registry.FAMILIES[model_type] for model_type, _ in FAMILIES.values()}
+    assert tested == set(registry.FAMILIES.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_footprint_needs_no_weights_and_matches_the_loaded_model(tmp_path, family):
+    model = load(save(tmp_path, family))
+    weights = tmp_path / "model.safetensors"
+    matrix_bytes = sum(each.nbytes for each in load_file(weights).values() if each.ndim == 2)
+    weights.unlink()
+    footprint = measure_footprint(load_config(find(tmp_path)), torch.float32, bits=None)
+    assert footprint.weight_bytes == matrix_bytes
+    assert footprint.cache_specs == model.cache_specs
+
+
+@pytest.mark.parametrize("family", ["llama3", "gpt2"])
+def test_only_the_last_layer_skips_unwanted_tokens_and_only_after_its_qkv(tmp_path, family):
+    class SpyOps(ReferenceOps):
+        is_skipping = False
+
+        @contextmanager
+        def skip_unneeded(self, wanted):
+            self.is_skipping = wanted is not None
+            yield
+            self.is_skipping = False
+
+        def linear(self, *arguments):
+            skipped.append(self.is_skipping)
+            return super().linear(*arguments)
+
+    skipped = []
+    all_logits(load_model(find(save(tmp_path, family)), SpyOps()), TOKENS[:5])
+    first_layer = [False, False, False, False]  # QKV, the attention's output, up and down
+    last_layer = [False, True, True, True]
+    assert skipped == [*first_layer, *last_layer, False]
 
 
 @both_back_ends
@@ -58,11 +104,13 @@ def test_sharded_16_bit_checkpoints(tmp_path, dtype, backend):
 
 
 def test_dtype_rounds_the_weights(tmp_path):
-    full, rounded = save(tmp_path / "a", "llama3"), save(tmp_path / "b", "llama3", torch.bfloat16)
-    assert torch.equal(
-        load(full, "reference", dtype=torch.bfloat16).lm_head.weight.weight,
-        load(rounded, "reference").lm_head.weight.weight,
-    )
+    rounded_on_loading = load(save(tmp_path / "a", "llama3"), dtype=torch.bfloat16)
+    rounded_on_disk = load(save(tmp_path / "b", "llama3", torch.bfloat16))
+    # The norms stay in float32, so only the matrices can be compared.
+    ids = torch.arange(VOCAB, dtype=torch.int32)
+    hidden = rounded_on_disk.embed_tokens(ids)
+    assert torch.equal(rounded_on_loading.embed_tokens(ids), hidden)
+    assert torch.equal(rounded_on_loading.lm_head(hidden), rounded_on_disk.lm_head(hidden))
 
 
 @pytest.mark.parametrize(
@@ -86,9 +134,13 @@ def test_the_comparison_notices_a_changed_config(tmp_path, family, change):
 @pytest.mark.parametrize("family", ["qwen2", "llama-biased", "gpt2"])
 def test_the_comparison_notices_missing_biases(tmp_path, family):
     want = oracle_logits(save(tmp_path, family), TOKENS)
-    tensors = load_file(tmp_path / "model.safetensors")
-    zeroed = {name: t * 0 if name.endswith("bias") else t.clone() for name, t in tensors.items()}
-    save_file(zeroed, tmp_path / "model.safetensors")
+
+    def zero_biases(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith("bias"):
+                tensor.zero_()
+
+    edit_tensors(tmp_path, zero_biases)
     assert error(load(tmp_path), want) > 50 * TOLERANCE
 
 
@@ -103,6 +155,13 @@ def test_the_comparison_notices_missing_qk_norms(tmp_path):
     edit_tensors(tmp_path, drop_qk_norms)
     edit_json(tmp_path / "config.json", model_type="llama")
     assert error(load(tmp_path), want) > 50 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
+def test_an_option_that_only_another_family_has_is_not_applied(tmp_path, caplog, family):
+    edit_json(save(tmp_path, family) / "config.json", mlp_bias=True)
+    assert error(load(tmp_path), oracle_logits(tmp_path, TOKENS)) < TOLERANCE
+    assert "lacks" not in caplog.text
 
 
 def test_a_config_in_the_older_rope_scaling_form(tmp_path):
