@@ -122,8 +122,8 @@ async def test_a_cut_message_keeps_the_end_of_the_template(copy):
 async def test_a_t5_with_dense_modules(tmp_path):
     modules = [Dense(WIDTH, 20, bias=False, activation_function=None), Dense(20, 9), Normalize()]
     await assert_matches(save_sentence_model(tmp_path, "t5", *modules))
-    assert load(tmp_path).capacity.max_model_len == 512
-    assert load(tmp_path, max_model_len=2000).capacity.max_model_len == 2000
+    assert load(tmp_path).info.max_model_len == 512
+    assert load(tmp_path, max_model_len=2000).info.max_model_len == 2000
     dense_files = find(tmp_path).weight_files()[1:]
     assert [path.parent.name for path in dense_files] == ["2_Dense", "3_Dense"]
 
@@ -146,7 +146,7 @@ async def test_the_context_is_what_the_positions_hold(copy, kind, context):
     await assert_matches(folder)
     edit_json(folder / TRANSFORMER, max_seq_length=100)
     embedder = load(folder)
-    assert embedder.capacity.max_model_len == context
+    assert embedder.info.max_model_len == context
     assert np.isfinite(embed(embedder, [[5] * context])).all()
     with pytest.raises((IndexError, RuntimeError)):
         embed(embedder, [[5] * (context + 1)])
@@ -163,7 +163,7 @@ async def test_the_older_forms_of_the_files(copy):
     (folder / POOLING).write_text(json.dumps({"word_embedding_dimension": WIDTH, **flags}))
     shutil.rmtree(folder / "2_Normalize")
     await assert_matches(folder)
-    assert load(folder).capacity.max_model_len == 40
+    assert load(folder).info.max_model_len == 40
 
 
 async def test_a_pooler_may_be_missing_and_other_heads_present(copy):

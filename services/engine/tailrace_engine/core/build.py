@@ -33,7 +33,7 @@ def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, 
 
         torch.set_num_threads(settings.threads or system_limits.available_cores())
         embedder = Embedder(checkpoint, settings, torch_dtype(settings.dtype))
-        return embedder, embedder.capacity
+        return embedder, embedder.info
 
     on_gpu = resolve(settings.backend) == "triton" and torch.cuda.is_available()
     runner: ModelRunner | Leader

@@ -43,8 +43,7 @@ class Shard:
         first = self.rank * num_heads // self.size
         return range(first, first + max(1, num_heads // self.size))
 
-    def least(self, value: int, device: torch.device) -> int:
-        """Return the lowest of all ranks' values."""
+    def min_over_ranks(self, value: int, device: torch.device) -> int:
         if self.size == 1:
             return value
         lowest = torch.tensor(value, device=device)

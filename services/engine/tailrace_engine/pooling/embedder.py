@@ -42,7 +42,7 @@ class Embedder:
         self._check_can_embed(tokenizer)
         max_model_len = self._context_length(settings.max_model_len, tokenizer.model_max_length)
         batched_tokens = settings.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS
-        self.capacity = EngineInfo(
+        self.info = EngineInfo(
             backend=f"Transformers' encoder ({self._encoder.device.type})",
             vocab_size=self._encoder.config.get_text_config().vocab_size,
             max_model_len=max_model_len,
@@ -81,7 +81,7 @@ class Embedder:
         longest = 0
         for request in itertools.chain(round_robin(interactive), round_robin(jobs)):
             longest = max(longest, len(request.prompt))
-            if longest * (len(batch) + 1) > self.capacity.max_num_batched_tokens:
+            if longest * (len(batch) + 1) > self.info.max_num_batched_tokens:
                 break
             batch.append(self._waiting.pop(request.id))
         return batch

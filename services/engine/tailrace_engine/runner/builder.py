@@ -93,7 +93,7 @@ class RunnerBuilder:
                 model, self._make_runner, config, self._settings, self._gpu_free_at_start
             )
         share = system_limits.available_memory() * KV_SHARE_OF_CPU_MEMORY / model.shard.size
-        return model.shard.least(int(share), model.ops.device)
+        return model.shard.min_over_ranks(int(share), model.ops.device)
 
     def _scheduler_config(self, num_blocks: int, max_model_len: int) -> SchedulerConfig:
         settings = self._settings

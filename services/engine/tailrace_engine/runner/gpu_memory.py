@@ -91,7 +91,7 @@ def measure_pool(
     used = free_at_start - free
     share = settings.gpu_memory_utilization
     left_here = min(int(share * total) - used, free - MARGIN_BYTES)
-    left = model.shard.least(left_here, model.ops.device)
+    left = model.shard.min_over_ranks(left_here, model.ops.device)
     if left <= 0:
         raise StartupError(
             f"the model and one step take {used / GIB:.1f} GiB, and --gpu-memory-utilization "
