@@ -1,0 +1,56 @@
+"""Compares models on two ranks with the same models on one.
+
+A process can join only one process group, so `compare` needs a process of its own. This module
+imports little, because both ranks must import it.
+"""
+
+from functools import partial
+
+import torch
+
+from tailrace_engine.core.build import build_runner
+from tailrace_engine.core.tensor_parallel import Leader
+from tailrace_engine.layers.shard import Shard
+from tailrace_engine.messages import Sampling
+from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
+from tailrace_engine.settings import EngineSettings
+from tailrace_shared.checkpoint import Checkpoint
+from tailrace_shared.settings import ModelSettings
+
+PROMPT = list(range(5, 285, 7))  # has tokens from both ranks' halves of the vocabulary
+
+
+class AllModels:
+    """Runs each plan on every model, so that one pair of processes is enough for all of them."""
+
+    def __init__(self, runners):
+        self.runners = runners
+        self.config = next(iter(runners.values())).config
+
+    def forward(self, plan):
+        return {model: runner.forward(plan).clone() for model, runner in self.runners.items()}
+
+
+def build_all(adapter_of_model, shard):
+    runners = {}
+    for model, adapter in adapter_of_model.items():
+        settings = EngineSettings(
+            kv_cache_dtype="float32", kv_cache_memory_bytes=2**22, lora_modules=(f"a={adapter}",)
+        )
+        checkpoint = Checkpoint.find(model, ModelSettings())
+        runners[model], info = build_runner(checkpoint, settings, shard)
+    return AllModels(runners), info
+
+
+def compare(adapter_of_model):
+    build = partial(build_all, adapter_of_model)
+    two_ranks = Leader(build, 2, "gloo")
+    one_rank, _ = build(Shard())
+    for adapter in 0, 1:
+        plan = StepPlan(
+            [NewRequest(0, PROMPT, len(PROMPT), Sampling(1, adapter=adapter))],
+            [BlockTableUpdate(0, 0, 0, [2, 0, 1])],
+            [Chunk(0, 0, len(PROMPT), len(PROMPT))],
+        )
+        want = one_rank.forward(plan)
+        torch.testing.assert_close(two_ranks.forward(plan), want, atol=1e-3, rtol=0)
