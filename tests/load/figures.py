@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from tailrace import LLM, SamplingParams
+from tailrace.bench.settings import BenchSettings
 from tailrace.bench.workloads import WORKLOADS
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AddRequest, Sampling
@@ -18,75 +19,102 @@ from tests.support.fakes import FakeRunner
 from tests.support.processes import Service
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PERPLEXITY_WINDOWS = 8
+PERPLEXITY_WINDOW_TOKENS = 512
 
 
-def perplexity(path, windows=8, length=512):
+def perplexity(path):
+    """The perplexity of the start of a text file, at 16 bits and with each quantization."""
     text = " ".join(Path(path).read_text().split())
-    for quantization in None, "int8", "int4":
+    length = PERPLEXITY_WINDOW_TOKENS
+    score_only = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    for quantization in (None, "int8", "int4"):
         with LLM(SMOL, quantization=quantization) as llm:
             ids = llm.get_tokenizer().encode(text[:200_000])
-            prompts = [
-                {"prompt_token_ids": ids[i * length : (i + 1) * length]} for i in range(windows)
-            ]
-            outputs = llm.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0), False)
-        scores = [
-            each[token].logprob
-            for output in outputs
-            for token, each in zip(
-                output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True
-            )
-        ]
-        print(f"{quantization or '16 bits'}: {math.exp(-statistics.fmean(scores)):.3f}")
+            starts = range(0, PERPLEXITY_WINDOWS * length, length)
+            prompts = [{"prompt_token_ids": ids[start : start + length]} for start in starts]
+            outputs = llm.generate(prompts, score_only, use_tqdm=False)
+        logprobs = []
+        for output in outputs:
+            scored = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+            logprobs += [by_token[token].logprob for token, by_token in scored]
+        print(f"{quantization or '16 bits'}: {math.exp(-statistics.fmean(logprobs)):.3f}")
 
 
 def footprint():
+    """The time from starting `serve` to its first token, and the memory of its processes."""
     for _ in range(3):
         began = time.monotonic()
         with Service("serve", SMOL, "--port=0") as server:
-            (api := Api(server.url)).ask(prompt="a", max_tokens=1)
+            api = Api(server.url)
+            api.ask(prompt="a", max_tokens=1)
             seconds = time.monotonic() - began
             api.ask(prompt=list(range(1000, 2000)))
-            tree = [psutil.Process(server.process.pid), *server.children()]
-            size = sum(each.memory_full_info().pss for each in tree) >> 20
+            processes = [psutil.Process(server.process.pid), *server.children()]
+            size = sum(process.memory_full_info().pss for process in processes) >> 20
             print(f"first token after {seconds:.1f} s; PSS {size} MiB after a 1,000-token prompt")
 
 
 def scheduling():
-    for waiting in 100, 10_000:
-        scheduler = Scheduler(limits := SchedulerConfig(100_000, 16, 64, 256))
-        core, times = EngineCore(scheduler, FakeRunner(limits, 1000, audit=False)), []
+    """The time to schedule a step of 64 requests, with a short queue and with a long one."""
+    for waiting in (100, 10_000):
+        print(f"{waiting} waiting: {seconds_to_schedule(waiting) * 1e6:.0f} microseconds a step")
 
-        def timed(schedule=scheduler.schedule, times=times):
-            began, step = time.perf_counter(), schedule()
-            times.append(time.perf_counter() - began)
-            return step
 
-        scheduler.schedule = timed
-        core.step(AddRequest(i, [i] * 8, Sampling(5000)) for i in range(64 + waiting))
-        for _ in range(1000):
-            core.step()
-        print(f"{waiting} waiting: {statistics.median(times) * 1e6:.0f} microseconds a step")
+def seconds_to_schedule(waiting):
+    config = SchedulerConfig(
+        num_blocks=100_000, block_size=16, max_num_seqs=64, max_num_batched_tokens=256
+    )
+    scheduler = Scheduler(config)
+    core = EngineCore(scheduler, FakeRunner(config, vocab=1000, audit=False))
+    schedule = scheduler.schedule
+    times = []
+
+    def timed_schedule():
+        began = time.perf_counter()
+        step = schedule()
+        times.append(time.perf_counter() - began)
+        return step
+
+    scheduler.schedule = timed_schedule
+    count = config.max_num_seqs + waiting
+    core.step(AddRequest(i, [i] * 8, Sampling(max_tokens=5000)) for i in range(count))
+    for _ in range(1000):
+        core.step()
+    return statistics.median(times)
+
+
+def chat_bodies():
+    return WORKLOADS["chat"].bodies(seed="0", vocab=BenchSettings().vocab)
 
 
 def speculation():
-    """The rows that `chat` computes, with and without it."""
+    """The tokens that `chat` computes with n-gram speculation, beyond those that it needs."""
     from tailrace_engine.core.build import build_core
     from tailrace_engine.settings import EngineSettings
     from tests.support.checkpoints import find
 
-    chat = WORKLOADS["chat"]
-    core = build_core(find(SMOL), EngineSettings(speculative_config='{"method": "ngram"}'))[0]
-    bodies, rows, forward = chat.bodies("0", 30000), [], core.runner.forward
-    core.runner.forward = lambda plan: rows.extend(c.size for c in plan.chunks) or forward(plan)
-    adds = [
-        AddRequest(i, body["prompt"], Sampling(body["max_tokens"])) for i, body in enumerate(bodies)
+    core, _ = build_core(find(SMOL), EngineSettings(speculative_config='{"method": "ngram"}'))
+    forward = core.runner.forward
+    computed = 0
+
+    def counting_forward(plan):
+        nonlocal computed
+        computed += sum(chunk.size for chunk in plan.chunks)
+        return forward(plan)
+
+    core.runner.forward = counting_forward
+    bodies = chat_bodies()
+    unsent = [
+        AddRequest(i, body["prompt"], Sampling(max_tokens=body["max_tokens"]))
+        for i, body in enumerate(bodies)
     ]
-    while adds or core.busy:
-        room = chat.concurrency - len(core.scheduler.requests)
-        core.step(adds[:room])
-        del adds[:room]
+    while unsent or core.busy:
+        room = WORKLOADS["chat"].concurrency - len(core.scheduler.requests)
+        core.step(unsent[:room])
+        del unsent[:room]
     needed = sum(len(body["prompt"]) + body["max_tokens"] - 1 for body in bodies)
-    print(f"{sum(rows)} rows for {needed}: {sum(rows) / needed - 1:.2%} more")
+    print(f"{computed} tokens computed for {needed} needed: {computed / needed - 1:.2%} more")
 
 
 def generate_loop():
@@ -95,14 +123,22 @@ def generate_loop():
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    bodies, began = WORKLOADS["chat"].bodies("0", 30000)[:8], time.perf_counter()
+    bodies = chat_bodies()[:8]
+    began = time.perf_counter()
     for body in bodies:
-        lengths = dict.fromkeys(("max_new_tokens", "min_new_tokens"), body["max_tokens"])
-        model.generate(torch.tensor([body["prompt"]]), do_sample=False, **lengths)
-    made = sum(body["max_tokens"] for body in bodies)
-    print(f"{made / (time.perf_counter() - began):.1f} tokens a second")
+        length = body["max_tokens"]
+        prompt = torch.tensor([body["prompt"]])
+        model.generate(prompt, do_sample=False, min_new_tokens=length, max_new_tokens=length)
+    generated = sum(body["max_tokens"] for body in bodies)
+    print(f"{generated / (time.perf_counter() - began):.1f} tokens a second")
 
+
+FIGURES = {
+    figure.__name__: figure
+    for figure in (perplexity, footprint, scheduling, speculation, generate_loop)
+}
 
 if __name__ == "__main__":
-    figures = perplexity, footprint, scheduling, speculation, generate_loop
-    {each.__name__: each for each in figures}[sys.argv[1]](*sys.argv[2:])
+    if len(sys.argv) < 2 or sys.argv[1] not in FIGURES:
+        sys.exit(f"name one figure: {', '.join(FIGURES)}")
+    FIGURES[sys.argv[1]](*sys.argv[2:])

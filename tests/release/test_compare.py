@@ -66,7 +66,8 @@ def test_classes():
 
         def reset(self): ...
 
-    released, grown = map(inspector.describe_class, (Released, Grown))
+    released = inspector.describe_class(Released)
+    grown = inspector.describe_class(Grown)
     assert breaks(released, grown) == []
     assert set(breaks(grown, released)) == {
         "() > reasoning is gone",

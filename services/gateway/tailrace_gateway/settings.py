@@ -60,7 +60,7 @@ class FrontendSettings(Settings):
     )
     seed: int | None = setting(None, "Random seed for requests that do not set their own.")
     enable_auto_tool_choice: bool = setting(
-        False, "Accepted for vLLM's sake. Automatic tool choice is always on."
+        False, "Accepted for compatibility with vLLM. Automatic tool choice is always on."
     )
     tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = setting(
         None, "Format in which the model writes tool calls. Default: found from its chat template."
