@@ -16,7 +16,8 @@ target_link_libraries(_tailrace_cpu PRIVATE Threads::Threads)
 function(add_instruction_set name)
   add_library(${name} OBJECT kernels.cpp)
   target_compile_definitions(${name} PRIVATE TAILRACE_ISA=${name})
-  # Left to itself, the compiler would fuse a multiply and an add in one tile shape and not another.
+  # Without -ffp-contract=off, the compiler fuses a multiply and an add in some tile shapes and not
+  # in others, and a token's bits would then depend on its batch.
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})
   target_link_libraries(_tailrace_cpu PRIVATE ${name})
 endfunction()

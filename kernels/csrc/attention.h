@@ -1,8 +1,8 @@
-// Paged attention over a ragged batch. Prefill and decode are the same code.
+// Paged attention over a ragged batch. Prefill and decode use the same code.
 //
-// Keys come in chunks, and a running softmax joins them. Chunks and lanes align to absolute
-// positions, and a key that a query cannot see adds an exact zero, so a query's bits do not depend
-// on the queries beside it.
+// Keys are read in chunks, and an online softmax combines the chunks. Chunks and SIMD lanes align
+// to absolute positions, and a key that a query cannot see adds exactly zero. So a query's bits do
+// not depend on the other queries in the batch.
 #pragma once
 
 #include "cache.h"
@@ -10,133 +10,155 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int kChunk = 64;
-constexpr int kSpanTokens = 2 * kTileRows;  // their queries share a chunk while it is in L1
+constexpr int kChunk = 64;  // the positions in a chunk
+// A thread takes up to this many tokens at once, so that their queries all find a chunk in L1.
+constexpr int kSpanTokens = 2 * kTileRows;
 
-inline int first_seen(const Attention& op, int token) {
-  return op.window ? max(0, op.positions[token] + 1 - op.window) : 0;
+// The first position that a token attends to.
+inline int first_visible(const Attention& op, int token) {
+  return op.sliding_window ? max(0, op.positions[token] + 1 - op.sliding_window) : 0;
 }
 
-// Asks for a chunk a little at a time, as four streams, while the one before it is computed.
-struct ChunkAhead {
-  static constexpr int kStreams = 4, kSlots = kChunk / kStreams;
+// Prefetches a chunk piecemeal, as four streams, while the chunk before it is computed. A
+// default-constructed one fetches nothing.
+struct ChunkPrefetcher {
+  static constexpr int kStreams = 4;
+  static constexpr int kSlots = kChunk / kStreams;
 
-  ChunkAhead() = default;
+  ChunkPrefetcher() = default;
 
   template <class T>
-  ChunkAhead(const HeadCache<T>& cache, int chunk, int last) {
+  ChunkPrefetcher(const HeadCache<T>& cache, int chunk, int last) {
     for (int i = 0; i < kStreams; ++i) {
       const int position = min(chunk + i * kSlots, last / kSlots * kSlots);
-      at[i] = reinterpret_cast<const char*>(cache.block(position) + (position & cache.mask) * 2 * cache.dim);
+      addresses[i] = reinterpret_cast<const char*>(cache.block(position) +
+                                                   (position & cache.mask) * 2 * cache.dim);
     }
   }
 
   template <int Bytes>
   ALWAYS_INLINE void fetch() {
-    if (!at[0]) return;
+    if (!addresses[0]) return;
     UNROLL for (int line = 0; line < Bytes / kStreams; line += kCacheLine) {
-      UNROLL for (int i = 0; i < kStreams; ++i) __builtin_prefetch(at[i] + done + line, 0, 2);
+      UNROLL for (int i = 0; i < kStreams; ++i)
+        __builtin_prefetch(addresses[i] + done + line, 0, 2);
     }
     done += Bytes / kStreams;
   }
 
-  const char* at[kStreams] = {};
+  const char* addresses[kStreams] = {};
   long done = 0;
 };
 
-// One query's running softmax, in base 2.
+// One query's online softmax, in base 2.
 struct Softmax {
-  Vec totals;
-  float top;
-  int first, end;  // the positions that it sees
+  Vec totals;  // the sum of the weights so far, by lane
+  float max_score;
+  int first, end;  // the positions that the query sees
 };
 
-// Turns a chunk's scores into weights, and gives the factors that earlier weights shrink by. Each
-// stage goes through all rows, so that one row's latency hides behind the next.
+// Turns a chunk's scores into weights in place, and sets `rescale` to the factor that each query's
+// earlier output must be multiplied by. Each stage loops over all rows, which hides their latency.
 template <int Rows>
-ALWAYS_INLINE void weigh(float* scores, int chunk, Softmax* softmax, float* shrink) {
+ALWAYS_INLINE void update_softmax(float* scores, int chunk, Softmax* softmax, float* rescale) {
   for (int r = 0; r < Rows; ++r) {
     float* row = scores + r * kChunk;
     for (int j = 0; j < min(kChunk, softmax[r].first - chunk); ++j) row[j] = -kInfinity;
     for (int j = max(0, softmax[r].end - chunk); j < kChunk; ++j) row[j] = -kInfinity;
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
-    Vec tops = splat(softmax[r].top);
+    Vec tops = splat(softmax[r].max_score);
     UNROLL for (int j = 0; j < kChunk; j += kLanes) tops = max(tops, load(scores + r * kChunk + j));
     const float top = max_lanes(tops);
-    shrink[r] = softmax[r].top - top;
-    softmax[r].top = top;
+    rescale[r] = softmax[r].max_score - top;
+    softmax[r].max_score = top;
   }
   NO_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Vec top = splat(softmax[r].top), factor = exp2_of_negative(splat(shrink[r]));
+    const Vec top = splat(softmax[r].max_score);
+    const Vec factor = exp2_of_negative(splat(rescale[r]));
     Vec totals = softmax[r].totals * factor;
     UNROLL for (int j = 0; j < kChunk; j += kLanes) {
       const Vec weights = exp2_of_negative(load(scores + r * kChunk + j) - top);
       store(scores + r * kChunk + j, weights);
       totals += weights;
     }
-    softmax[r].totals = totals, shrink[r] = factor[0];
+    softmax[r].totals = totals;
+    rescale[r] = factor[0];
   }
 }
 
-// Adds a chunk's keys and values to `Rows` queries. Queries and outputs are `cache.dim` apart.
+// Attends `Rows` queries to the chunk that starts at position `chunk`, and updates their outputs.
+// The rows of `queries` and of `outputs` are `cache.dim` apart.
 template <class T, int Rows>
-void attend_tile(const HeadCache<T> cache, int dim, int chunk, const float* queries, Softmax* softmax,
-                 float* outputs, ChunkAhead ahead) {
+void attend_tile(const HeadCache<T> cache, int dim, int chunk, const float* queries,
+                 Softmax* softmax, float* outputs, ChunkPrefetcher prefetcher) {
   // A decode has few rows, and needs a wider tile to keep enough sums in flight.
-  constexpr int kVectors = Rows <= 3 ? 4 : kTileVectors, kWidth = kVectors * kLanes;
-  const int count = min(kChunk, softmax[Rows - 1].end - chunk), length = ceil_div(count, kLanes) * kLanes;
+  constexpr int kVectors = Rows <= 3 ? 4 : kTileVectors;
+  constexpr int kWidth = kVectors * kLanes;
+  const int count = min(kChunk, softmax[Rows - 1].end - chunk);
+  const int length = ceil_div(count, kLanes) * kLanes;
   alignas(kCacheLine) float scores[Rows * kChunk];
 
+  // scores = queries * keys
   for (int j = 0; j < length; j += kWidth)
     with_size<kVectors>((length - j) / kLanes, [&]<int Vectors>() INLINE_LAMBDA {
       const T* keys[Vectors];
       UNROLL for (int c = 0; c < Vectors; ++c) keys[c] = cache.key(chunk + j + c * kLanes);
       long offset = -(cache.mask + 1);
       const auto next_keys = [&](long, long i) INLINE_LAMBDA {
-        if (i == 0) ahead.fetch<kRun * kWidth * sizeof(T)>();
+        if (i == 0) prefetcher.fetch<kRun * kWidth * sizeof(T)>();
         offset = opaque(offset + cache.mask + 1);
         return [&](int c) INLINE_LAMBDA { return load(keys[c] + offset); };
       };
       Vec sums[Rows][Vectors] = {};
       multiply_tile(queries, cache.dim, dim, next_keys, sums);
-      for_each_sum<Rows, Vectors>(
-          [&](int r, int c) INLINE_LAMBDA { store(scores + r * kChunk + j + c * kLanes, sums[r][c]); });
+      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA {
+        store(scores + r * kChunk + j + c * kLanes, sums[r][c]);
+      });
     });
 
-  float shrink[Rows];
-  weigh<Rows>(scores, chunk, softmax, shrink);
+  float rescale[Rows];
+  update_softmax<Rows>(scores, chunk, softmax, rescale);
 
+  // outputs = outputs * rescale + weights * values
   for (int d = 0; d < dim; d += kWidth)
     with_size<kVectors>(ceil_div(dim - d, kLanes), [&]<int Vectors>() INLINE_LAMBDA {
       const T* value = nullptr;
       const auto next_values = [&](long run, long i) INLINE_LAMBDA {
-        if (i == 0) ahead.fetch<kRun * kWidth * sizeof(T)>();
+        if (i == 0) prefetcher.fetch<kRun * kWidth * sizeof(T)>();
         value = opaque(i ? value + cache.dim : cache.value(chunk + run) + d);
         return [&](int c) INLINE_LAMBDA { return load(value + c * kLanes); };
       };
-      const auto at = [&](int r, int c) INLINE_LAMBDA { return outputs + r * cache.dim + d + c * kLanes; };
+      const auto output = [&](int r, int c) INLINE_LAMBDA {
+        return outputs + r * cache.dim + d + c * kLanes;
+      };
       Vec sums[Rows][Vectors];
       for_each_sum<Rows, Vectors>(
-          [&](int r, int c) INLINE_LAMBDA { sums[r][c] = load(at(r, c)) * shrink[r]; });
+          [&](int r, int c) INLINE_LAMBDA { sums[r][c] = load(output(r, c)) * rescale[r]; });
       multiply_tile(scores, kChunk, count, next_values, sums);
-      for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA { store(at(r, c), sums[r][c]); });
+      for_each_sum<Rows, Vectors>(
+          [&](int r, int c) INLINE_LAMBDA { store(output(r, c), sums[r][c]); });
     });
 }
 
-// Attends for the batch's tokens [from, to) of one request. Query q is head q % group of token
-// q / group. `next` is what the caller will read afterwards.
+// Computes attention for the batch's tokens [from, to), which belong to one request, and for the
+// `group` query heads that share `kv_head`. Query q is head q % group of token from + q / group.
+// `next` prefetches the chunk that the caller will need afterwards.
 template <class T>
-void attend_tokens(const Attention& op, int kv_head, int from, int to, const ChunkAhead& next) {
-  const int group = op.heads / op.kv_heads, dim = op.head_dim, count = (to - from) * group;
+void attend_tokens(const Attention& op, int kv_head, int from, int to,
+                   const ChunkPrefetcher& next) {
+  const int group = op.num_heads / op.num_kv_heads;
+  const int dim = op.head_dim;
+  const int count = (to - from) * group;
   const long padded = op.padded_dim;
   const float scale = op.scale * kLog2E;
   float* queries = scratch(count * (2 * padded + sizeof(Softmax) / sizeof(float)));
-  float* outputs = static_cast<float*>(memset(queries + count * padded, 0, count * padded * sizeof(float)));
+  float* outputs = queries + count * padded;
+  memset(outputs, 0, count * padded * sizeof(float));
   Softmax* softmax = reinterpret_cast<Softmax*>(outputs + count * padded);
   for (int token = from, q = 0; token < to; ++token)
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
-      softmax[q] = {Vec{}, -__FLT_MAX__, first_seen(op, token), op.positions[token] + 1};
+      softmax[q] = {Vec{}, -__FLT_MAX__, first_visible(op, token), op.positions[token] + 1};
       for (int d = 0; d < dim; d += kLanes)
         store(queries + q * padded + d, load_first(head_of(op, token, head) + d, dim - d) * scale);
     }
@@ -144,47 +166,55 @@ void attend_tokens(const Attention& op, int kv_head, int from, int to, const Chu
   const HeadCache<T> cache(op, from, kv_head);
   const int last = op.positions[to - 1];
   for (int chunk = softmax[0].first / kChunk * kChunk; chunk <= last; chunk += kChunk) {
-    const ChunkAhead ahead = chunk + kChunk <= last ? ChunkAhead(cache, chunk + kChunk, last) : next;
+    const ChunkPrefetcher prefetcher =
+        chunk + kChunk <= last ? ChunkPrefetcher(cache, chunk + kChunk, last) : next;
     for (int q = 0; q < count; q += kTileRows)
       with_size<kTileRows>(count - q, [&]<int Rows>() {
         if (softmax[q + Rows - 1].end > chunk)
-          attend_tile<T, Rows>(cache, dim, chunk, queries + q * padded, softmax + q, outputs + q * padded,
-                               q + Rows == count ? ahead : ChunkAhead());
+          attend_tile<T, Rows>(cache, dim, chunk, queries + q * padded, softmax + q,
+                               outputs + q * padded,
+                               q + Rows == count ? prefetcher : ChunkPrefetcher());
       });
   }
 
   for (long token = from, q = 0; token < to; ++token)
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
-      const float share = 1 / sum_lanes(softmax[q].totals);
-      float* out = op.out + (token * op.heads + head) * dim;
+      const float inverse_total = 1 / sum_lanes(softmax[q].totals);
+      float* out = op.out + (token * op.num_heads + head) * dim;
       for (int d = 0; d < dim; d += kLanes)
-        store_first(out + d, load(outputs + q * padded + d) * share, dim - d);
+        store_first(out + d, load(outputs + q * padded + d) * inverse_total, dim - d);
     }
 }
 
 template <class T>
-void attention_in(Pool& pool, const Attention& op, int tokens) {
+void attention_with_cache_type(Pool& pool, const Attention& op, int tokens) {
   const int span = max(1, min(kSpanTokens, tokens / (8 * pool.threads()) * 2));
   const int spans = ceil_div(tokens, span);
-  // Every write comes before any read: a request may hit blocks that a batch-mate is filling.
+  // All writes come before any read, because a prefix hit may share blocks that another request in
+  // this batch is filling.
   pool.run(spans, [&](int piece) {
     for (int t = piece * span; t < min(tokens, (piece + 1) * span); ++t) rope_and_cache<T>(op, t);
   });
-  pool.run(spans * op.kv_heads, [&](int piece) {
-    const int kv_head = piece / spans, begin = piece % spans * span, end = min(tokens, begin + span);
+  pool.run(spans * op.num_kv_heads, [&](int piece) {
+    const int kv_head = piece / spans;
+    const int begin = piece % spans * span;
+    const int end = min(tokens, begin + span);
     for (int from = begin, to; from < end; from = to) {
-      for (to = from + 1; to < end && op.rows[to] == op.rows[from];) ++to;
+      to = from + 1;
+      while (to < end && op.rows[to] == op.rows[from]) ++to;
       if (!any_wanted(op.wanted, from, to - from)) continue;
+      // After the batch's last token comes its first one again, for the next KV head.
       const int next = to % tokens;
-      const HeadCache<T> cache(op, next, min(kv_head + to / tokens, op.kv_heads - 1));
-      const ChunkAhead ahead(cache, first_seen(op, next) / kChunk * kChunk, op.positions[next]);
-      attend_tokens<T>(op, kv_head, from, to, ahead);
+      const HeadCache<T> cache(op, next, min(kv_head + to / tokens, op.num_kv_heads - 1));
+      const ChunkPrefetcher prefetcher(cache, first_visible(op, next) / kChunk * kChunk,
+                                       op.positions[next]);
+      attend_tokens<T>(op, kv_head, from, to, prefetcher);
     }
   });
 }
 
 inline void attention(Pool& pool, const Attention& op, int tokens) {
-  with_type(op.dtype, [&]<class T>(T) { attention_in<T>(pool, op, tokens); });
+  with_type(op.dtype, [&]<class T>(T) { attention_with_cache_type<T>(pool, op, tokens); });
 }
 
 }  // namespace tailrace::TAILRACE_ISA

@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, into the namespace that TAILRACE_ISA names.
 #include "attention.h"
-#include "gather.h"
+#include "embed.h"
 #include "linear.h"
 #include "lora.h"
 #include "norm.h"
@@ -13,6 +13,6 @@ namespace tailrace::TAILRACE_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {
-    NAME_OF(TAILRACE_ISA), kLanes, embed, norm, linear, lora, append_owned, attention, sample};
+    NAME_OF(TAILRACE_ISA), kLanes, embed, norm, linear, lora, attention, sample};
 
 }  // namespace tailrace::TAILRACE_ISA

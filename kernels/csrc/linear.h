@@ -1,4 +1,4 @@
-// Products with packed weights.
+// Linear layers: the product of activations with a packed matrix.
 #pragma once
 
 #include "panel.h"
@@ -8,20 +8,24 @@ namespace tailrace::TAILRACE_ISA {
 
 template <class T, int Rows, int Panels>
 void linear_tile(const Linear& op, const Place& place) {
-  const long depth = op.weight.inputs, size = depth * kPanel, apart = place.apart * size;
-  const T* panels = static_cast<const T*>(op.weight.panels) + place.panel * size;
-  Lookahead<Panels, kRun * kPanel * sizeof(T)> look_ahead(panels, size * sizeof(T), place);
+  const long depth = op.weight.inputs;
+  const long panel_size = depth * kPanel;
+  const long stride = place.panel_stride * panel_size;
+  const T* panels = static_cast<const T*>(op.weight.panels) + place.panel * panel_size;
+  WeightPrefetcher<Panels, kRun * kPanel * sizeof(T)> prefetch(panels, panel_size * sizeof(T),
+                                                               place);
   const T* runs[Panels] = {};
   const auto next_weights = [&](long run, long i) INLINE_LAMBDA {
     if (i == 0) {
-      look_ahead();
-      UNROLL for (int p = 0; p < Panels; ++p) runs[p] = opaque(panels + p * apart + run * kPanel);
+      prefetch();
+      UNROLL for (int p = 0; p < Panels; ++p) runs[p] = opaque(panels + p * stride + run * kPanel);
     }
     return [&, i](int c) INLINE_LAMBDA { return widen(runs[c / 2] + i * kPanel, c % 2); };
   };
-  Vec sums[Rows][2 * Panels] = {}, stored[Rows][2 * Panels];
+  Vec sums[Rows][2 * Panels] = {};
   multiply_tile(op.x + place.row * depth, depth, depth, next_weights, sums);
-  // A copy, because sums whose address is taken go through the stack more often.
+  // finish_tile gets a copy, because taking the address of `sums` would push them out of registers.
+  Vec stored[Rows][2 * Panels];
   for_each_sum<Rows, 2 * Panels>([&](int r, int c) INLINE_LAMBDA { stored[r][c] = sums[r][c]; });
   finish_tile(op, place, stored);
 }

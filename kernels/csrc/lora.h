@@ -23,7 +23,9 @@ inline void multiply_share(const Linear& op, int tokens, int share, int shares) 
       constexpr int kMaxPanels = Rows == 1 ? 4 : kTilePanels;
       for (int panel = begin; panel < end; panel += kMaxPanels)
         with_size<kMaxPanels>(end - panel, [&]<int Panels>() {
-          linear_tile<T, Rows, Panels>(op, Place{0, panel, 1, 0, 1});
+          const Place place = {
+              .row = 0, .panel = panel, .panel_stride = 1, .tile_index = 0, .num_tiles = 1};
+          linear_tile<T, Rows, Panels>(op, place);
         });
     });
   });

@@ -5,9 +5,11 @@
 
 namespace tailrace::TAILRACE_ISA {
 
+// A LayerNorm if `bias` is given, else an RMSNorm. `out` may be `x`.
 inline void norm_row(const float* x, const float* weight, const float* bias, float* out, int width,
                      float eps) {
-  Vec sum = {}, squares = {};
+  Vec sum = {};
+  Vec squares = {};
   if (bias)
     for (int i = 0; i < width; i += kLanes) sum += load_first(x + i, width - i);
   const float mean = sum_lanes(sum) / width;
@@ -27,10 +29,10 @@ inline void norm(Pool& pool, const Norm& op, int tokens) {
   constexpr int kRowsPerPiece = 8;
   pool.run(ceil_div(tokens, kRowsPerPiece), [&](int piece) {
     for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t) {
-      const long at = t * op.width;
+      const long start = t * op.width;
       if (op.add)
-        for (int i = 0; i < op.width; ++i) op.x[at + i] += op.add[at + i];
-      norm_row(op.x + at, op.weight, op.bias, op.out + at, op.width, op.eps);
+        for (int i = 0; i < op.width; ++i) op.x[start + i] += op.add[start + i];
+      norm_row(op.x + start, op.weight, op.bias, op.out + start, op.width, op.eps);
     }
   });
 }

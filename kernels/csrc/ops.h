@@ -1,4 +1,5 @@
 // The kernels' arguments as plain data, and the table that each instruction set fills in.
+// tailrace_kernels/ops.py says what each op computes. Activations are row-major, a row per token.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +11,18 @@ namespace tailrace {
 enum class Dtype { float32, float16, bfloat16 };
 enum class Activation { none, gelu, swiglu };
 
-// Panels of two vectors of output channels, as [panel][input][channel]. In bfloat16 the two vectors
-// are interleaved, so that a shift and a mask widen them. For swiglu they are gate and up.
-// quantized.h gives the layout of a panel of integers.
+// A matrix, stored as [panel][input][channel]. A panel is as many output channels as fill two SIMD
+// vectors. For swiglu, the first vector holds gate channels and the second the matching up
+// channels. In bfloat16 the two vectors are interleaved, so that a shift and a mask widen them to
+// float32. quantized.h gives the layout of a quantized panel.
 struct Weight {
   const void* panels;
   const float* bias;  // in panel order; may be null
   Dtype dtype;
   Activation activation;
-  int bits;  // 8 or 4 if it is quantized, else 0
-  int inputs, outputs;
+  int bits;  // 8 or 4 if the matrix is quantized, else 0
+  int inputs;
+  int outputs;  // after the activation, so for swiglu half of the matrix's rows
 };
 
 struct Embed {
@@ -30,14 +33,15 @@ struct Embed {
 
 struct Norm {
   float* x;
-  const float* add;  // may be null
-  const float *weight, *bias;  // a LayerNorm with a bias, an RMSNorm without
+  const float* add;  // first added to x, in place; may be null
+  const float* weight;
+  const float* bias;  // null for an RMSNorm
   float* out;
   int width;
   float eps;
 };
 
-// Here and in Attention, the output of a token whose `wanted` is 0 may be left as it was.
+// In Linear, Lora and Attention, the output of a token whose `wanted` is 0 may be left unwritten.
 struct Linear {
   const float* x;
   Weight weight;
@@ -56,6 +60,7 @@ struct AdapterTable {
   int size, max_rank, outputs;
 };
 
+// Computes what Linear takes as `add`.
 struct Lora {
   const float* x;
   AdapterTable table;
@@ -64,22 +69,17 @@ struct Lora {
   const int32_t* wanted;  // may be null
 };
 
-struct AppendOwned {
-  const float *x, *low;
-  const int32_t *owners, *rows, *adapters;
-  float* out;
-  int width, rank;
-};
-
-// The cache is [block][kv head][K as [dim][slot], V as [slot][dim]], dims padded to `padded_dim`.
+// The cache is [block][KV head][keys, then values]. Keys are stored as [dim][slot], and values as
+// [slot][dim]. Both have `padded_dim` dims.
 struct Attention {
   float* qkv;
   float* out;
   void* cache;
-  Dtype dtype;
+  Dtype dtype;  // of the cache
   const int32_t *positions, *rows, *block_tables;
   const float *rope, *q_norm, *k_norm;  // each may be null
-  int max_blocks, block_size, heads, kv_heads, head_dim, padded_dim, window;
+  int max_blocks, block_size, num_heads, num_kv_heads, head_dim, padded_dim;
+  int sliding_window;  // 0 for none
   float scale, eps;
   const int32_t* wanted;  // may be null
 };
@@ -87,21 +87,21 @@ struct Attention {
 struct Sample {
   const float* logits;
   const int32_t *rows, *positions;
-  const float *temperature, *top_p, *min_p;  // these and the next two are indexed by `rows`
+  // These five are indexed by the token's entry in `rows`.
+  const float *temperature, *top_p, *min_p;
   const int32_t* top_k;
   const int64_t* seed;
   int32_t* out;
-  int vocab;
+  int vocab_size;
 };
 
 struct Kernels {
   const char* name;
-  int lanes;
+  int lanes;  // the floats in one SIMD vector
   void (*embed)(Pool&, const Embed&, int tokens);
   void (*norm)(Pool&, const Norm&, int tokens);
   void (*linear)(Pool&, const Linear&, int tokens);
   void (*lora)(Pool&, const Lora&, int tokens);
-  void (*append_owned)(Pool&, const AppendOwned&, int tokens);
   void (*attention)(Pool&, const Attention&, int tokens);
   void (*sample)(Pool&, const Sample&, int tokens);
 };

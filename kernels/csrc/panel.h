@@ -1,15 +1,16 @@
-// What products with plain and with quantized panels share.
+// What plain and quantized matrix products share: tiling, prefetching, the bias and the activation.
 #pragma once
 
 #include "tile.h"
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int kPanel = 2 * kLanes;
+constexpr int kPanel = 2 * kLanes;  // the output channels in a panel
 constexpr int kTilePanels = kTileVectors / 2;
-constexpr int kRowBlockBytes = 192 << 10;  // activations that stay in L2 while panels pass
+// Tokens are taken in blocks of this many bytes, which stay in L2 while all the panels are read.
+constexpr int kRowBlockBytes = 192 << 10;
 
-// The first (0) or the second (1) vector of a panel's channels.
+// Loads the first (0) or the second (1) vector of a panel's channels, as float32.
 template <class T>
 ALWAYS_INLINE Vec widen(const T* channels, int which) {
   return load(channels + which * kLanes);
@@ -20,23 +21,30 @@ ALWAYS_INLINE Vec widen(const Bfloat* channels, int which) {
   return Vec(which ? pairs & 0xffff0000 : pairs << 16);
 }
 
+// GELU's tanh approximation, written with a sigmoid.
 ALWAYS_INLINE Vec gelu(Vec x) { return x * sigmoid(1.59576912f * fma(0.044715f * x, x * x, x)); }
 
-// A tile's first row and panel, how far apart its panels are, and which of the tiles that share
-// those panels it is.
+// Where a tile lies in the output.
 struct Place {
-  long row;
-  int panel, apart, turn, turns;
+  long row;          // its first token
+  int panel;         // its first panel
+  int panel_stride;  // how many panels lie from one of its panels to the next
+  // One thread runs `num_tiles` tiles of different tokens over the same panels.
+  int tile_index;
+  int num_tiles;
 };
 
-// Bias and activation for `rows` rows of one panel. A row's two vectors are `stride` from the next's.
-inline void finish_panel(const Linear& op, long row, int rows, int panel, const Vec* sums, int stride) {
+// Applies the bias, `add` and the activation to `rows` rows of one panel's sums, and stores them.
+// Each row has two vectors of sums, and rows are `stride` vectors apart.
+inline void finish_panel(const Linear& op, long row, int rows, int panel, const Vec* sums,
+                         int stride) {
   const Weight w = op.weight;
   const int column = panel * (w.activation == Activation::swiglu ? kLanes : kPanel);
   const int count = w.outputs - column;
   float* out = op.out + row * w.outputs + column;
   for (int r = 0; r < rows; ++r, sums += stride, out += w.outputs) {
-    Vec first = sums[0], second = sums[1];
+    Vec first = sums[0];
+    Vec second = sums[1];
     if (w.bias) {
       first += load(w.bias + panel * kPanel);
       second += load(w.bias + panel * kPanel + kLanes);
@@ -46,78 +54,97 @@ inline void finish_panel(const Linear& op, long row, int rows, int panel, const 
       const bool gated = w.activation == Activation::swiglu;
       const float* add = op.add + (row + r) * w.outputs * (gated ? 2 : 1) + column;
       first += load_first(add, count);
-      if (gated) second += load_first(add + w.outputs, count);
-      else if (count > kLanes) second += load_first(add + kLanes, count - kLanes);
+      if (gated) {
+        second += load_first(add + w.outputs, count);
+      } else if (count > kLanes) {
+        second += load_first(add + kLanes, count - kLanes);
+      }
     }
     if (w.activation == Activation::swiglu) {
       store_first(out, first * sigmoid(first) * second, count);
       continue;
     }
-    if (w.activation == Activation::gelu) first = gelu(first), second = gelu(second);
+    if (w.activation == Activation::gelu) {
+      first = gelu(first);
+      second = gelu(second);
+    }
     store_first(out, first, count);
     if (count > kLanes) store_first(out + kLanes, second, count - kLanes);
   }
 }
 
 template <int Rows, int Vectors>
-ALWAYS_INLINE void finish_tile(const Linear& op, const Place& place, const Vec (&sums)[Rows][Vectors]) {
+ALWAYS_INLINE void finish_tile(const Linear& op, const Place& place,
+                               const Vec (&sums)[Rows][Vectors]) {
   for (int p = 0; p < Vectors / 2; ++p)
-    finish_panel(op, place.row, Rows, place.panel + p * place.apart, &sums[0][2 * p], Vectors);
+    finish_panel(op, place.row, Rows, place.panel + p * place.panel_stride, &sums[0][2 * p],
+                 Vectors);
 }
 
-// Asks for the weights that come next, a run of `RunBytes` of each panel at a time. Tiles that share
-// their panels also share the fetching of the next ones, so that memory works while all compute.
+// Prefetches a tile's weights. Each call stands for `RunBytes` of each of the tile's panels.
+//
+// A tile that is alone on its panels fetches a fixed distance ahead of itself. Tiles that share
+// their panels find them in the cache, so each fetches its own part of the next panels instead.
 template <int Panels, int RunBytes>
-struct Lookahead {
+struct WeightPrefetcher {
   static constexpr int kLines = ceil_div(RunBytes, kCacheLine);
-  static constexpr int kDistance = 3072 / Panels;  // about what a core can have on its way
+  static constexpr int kDistance = 3072 / Panels;  // a core can have about 3 KB of loads in flight
 
-  Lookahead(const void* panels, long panel_bytes, const Place& place)
-      : at(static_cast<const char*>(panels)),
-        apart(place.apart * panel_bytes),
-        step(ceil_div(RunBytes / kLines, place.turns)) {
-    at += place.turns > 1 ? panel_bytes + place.turn * ceil_div(panel_bytes, place.turns) : kDistance;
+  WeightPrefetcher(const void* panels, long panel_bytes, const Place& place)
+      : address(static_cast<const char*>(panels)),
+        stride(place.panel_stride * panel_bytes),
+        step(ceil_div(RunBytes / kLines, place.num_tiles)) {
+    address += place.num_tiles > 1
+                   ? panel_bytes + place.tile_index * ceil_div(panel_bytes, place.num_tiles)
+                   : kDistance;
   }
 
   ALWAYS_INLINE void operator()() {
-    UNROLL for (int line = 0; line < kLines; ++line, at = opaque(at + step)) {
-      UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(at + p * apart);
+    UNROLL for (int line = 0; line < kLines; ++line, address = opaque(address + step)) {
+      UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(address + p * stride);
     }
   }
 
-  ALWAYS_INLINE void skip(int bytes) { at += step * bytes * kLines / RunBytes; }
+  ALWAYS_INLINE void skip(int bytes) { address += step * bytes * kLines / RunBytes; }
 
-  const char* at;
-  long apart, step;
+  const char* address;
+  long stride, step;
 };
 
-// Calls tile.operator()<Rows, Panels>(place) until the output is covered. A tile's panels lie far
-// apart and the next tile's follow them, so that each is part of one long stream from memory.
-template <int MostRows, int MostPanels, class Tile>
+// Covers the output with tiles, and calls tile.operator()<Rows, Panels>(place) for each.
+//
+// A tile's panels lie far apart, and each is followed in memory by a panel of the next tile. So a
+// thread reads memory as a few long sequential streams.
+template <int MaxRows, int MaxPanels, class Tile>
 void cover(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
   const Weight& w = op.weight;
   const int panels = ceil_div(w.outputs, w.activation == Activation::swiglu ? kLanes : kPanel);
-  const int groups = max(ceil_div(panels, MostPanels), min(panels, pool.threads()));
-  const int tiles = ceil_div(tokens, MostRows);
-  const int blocks = ceil_div(tiles, max(8, kRowBlockBytes / (w.inputs * 4 * MostRows)));
-  // Tiles of even height: a last one of a single row would wait on its own additions.
-  const int height = tokens / tiles, taller = tokens % tiles;
-  pool.run(blocks * groups, [&](int piece) {
-    const int block = piece / groups, panel = piece % groups;
-    const int first = tiles * block / blocks, turns = tiles * (block + 1) / blocks - first;
-    with_size<MostPanels>(ceil_div(panels - panel, groups), [&]<int Panels>() {
-      for (int turn = 0, t = first; turn < turns; ++turn, ++t) {
-        const int row = t * height + min(t, taller), rows = height + (t < taller);
+  const int panel_groups = max(ceil_div(panels, MaxPanels), min(panels, pool.threads()));
+  const int row_tiles = ceil_div(tokens, MaxRows);
+  const int row_blocks = ceil_div(row_tiles, max(8, kRowBlockBytes / (w.inputs * 4 * MaxRows)));
+  // Rows are spread evenly, because a last tile of one row would stall on its own additions.
+  const int height = tokens / row_tiles;
+  const int num_taller = tokens % row_tiles;
+  pool.run(row_blocks * panel_groups, [&](int piece) {
+    const int block = piece / panel_groups;
+    const int panel = piece % panel_groups;
+    const int first = row_tiles * block / row_blocks;
+    const int num_tiles = row_tiles * (block + 1) / row_blocks - first;
+    with_size<MaxPanels>(ceil_div(panels - panel, panel_groups), [&]<int Panels>() {
+      for (int index = 0, t = first; index < num_tiles; ++index, ++t) {
+        const int row = t * height + min(t, num_taller);
+        const int rows = height + (t < num_taller);
         if (!any_wanted(op.wanted, row, rows)) continue;
-        with_size<MostRows>(rows, [&]<int Rows>() {
-          tile.template operator()<Rows, Panels>(Place{row, panel, groups, turn, turns});
+        with_size<MaxRows>(rows, [&]<int Rows>() {
+          tile.template operator()<Rows, Panels>(Place{row, panel, panel_groups, index, num_tiles});
         });
       }
     });
   });
 }
 
-// Few rows wait on memory, which is fastest when the hardware's prefetcher has several streams.
+// Chooses the tile's shape. A product with few tokens is bound by memory, which is fastest when
+// several streams are read at once, so its tiles take more panels.
 template <class Tile>
 void for_each_tile(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
   if (tokens == 1) return cover<1, 4>(pool, op, tokens, tile);

@@ -9,11 +9,12 @@
 namespace tailrace {
 namespace {
 
-// Longer than the Python between two steps, so that helpers sleep only when the engine is idle.
+// This is longer than the Python code between two steps takes, so workers sleep only when the
+// engine is idle.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsPerYield = 256;
 
-// Waits briefly for `ready`, then offers the core to whoever else wants it.
+// Spins briefly and returns true once `ready` does. Otherwise it yields the core and returns false.
 template <class Ready>
 bool spin(const Ready& ready) {
   for (int i = 0; i < kSpinsPerYield; ++i) {
@@ -26,15 +27,16 @@ bool spin(const Ready& ready) {
   return false;
 }
 
-// A run of pieces, as end << 32 | next. Each thread starts on its own, which keeps its reads
-// sequential for the prefetcher, and then takes from the others'.
-struct alignas(64) Share {
-  std::atomic<uint64_t> range{0};
+// A range of pieces, stored as end << 32 | next. Each thread first works through its own range,
+// which keeps its reads sequential, and then steals from the other threads' ranges.
+struct alignas(64) Range {
+  std::atomic<uint64_t> packed{0};
 
+  // Takes the next piece, or returns -1 if none is left.
   int claim() {
-    uint64_t seen = range.load(std::memory_order_relaxed);
+    uint64_t seen = packed.load(std::memory_order_relaxed);
     while (uint32_t(seen) < seen >> 32)
-      if (range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) return int(seen);
+      if (packed.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) return int(seen);
     return -1;
   }
 };
@@ -42,58 +44,64 @@ struct alignas(64) Share {
 }  // namespace
 
 struct Pool::State {
-  explicit State(int threads) : shares(threads) {}
+  explicit State(int threads) : ranges(threads) {}
 
-  std::vector<Share> shares;
-  std::vector<std::thread> helpers;
-  // Read only while holding a piece, which keeps the job from being replaced.
+  std::vector<Range> ranges;
+  std::vector<std::thread> workers;
+  // A thread may read these two only while it holds a piece, because until that piece is finished
+  // `dispatch` cannot replace them.
   void (*call)(const void*, int) = nullptr;
   const void* work = nullptr;
   alignas(64) std::atomic<int> unfinished{0};
-  alignas(64) std::atomic<uint32_t> job{0};
+  alignas(64) std::atomic<uint32_t> generation{
+      0};  // grows with each dispatch, which wakes the workers
   std::atomic<bool> closing{false};
 
-  void take_part(size_t self) {
+  void run_pieces(size_t self) {
     int done = 0;
-    for (size_t i = 0; i < shares.size(); ++i) {
-      Share& share = shares[(self + i) % shares.size()];
-      for (int piece; (piece = share.claim()) >= 0; ++done) call(work, piece);
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      Range& range = ranges[(self + i) % ranges.size()];
+      for (int piece = range.claim(); piece >= 0; piece = range.claim()) {
+        call(work, piece);
+        ++done;
+      }
     }
     if (done) unfinished.fetch_sub(done, std::memory_order_release);
   }
 
-  void help(size_t self) {
+  void worker_loop(size_t self) {
     for (uint32_t seen = 0;;) {
-      const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-      while (!spin([&] { return job.load(std::memory_order_acquire) != seen; }))
-        if (std::chrono::steady_clock::now() > bedtime) job.wait(seen);
-      seen = job.load();
+      const auto sleep_at = std::chrono::steady_clock::now() + kSpinTime;
+      while (!spin([&] { return generation.load(std::memory_order_acquire) != seen; }))
+        if (std::chrono::steady_clock::now() > sleep_at) generation.wait(seen);
+      seen = generation.load();
       if (closing) return;
-      take_part(self);
+      run_pieces(self);
     }
   }
 
   void wake() {
-    ++job;
-    job.notify_all();
+    ++generation;
+    generation.notify_all();
   }
 };
 
 Pool::Pool(int threads) : state_(new State(threads)) {
-  for (int i = 1; i < threads; ++i) state_->helpers.emplace_back([this, i] { state_->help(i); });
+  for (int i = 1; i < threads; ++i)
+    state_->workers.emplace_back([this, i] { state_->worker_loop(i); });
 }
 
 Pool::~Pool() {
   state_->closing = true;
   state_->wake();
-  for (auto& helper : state_->helpers) helper.join();
+  for (auto& worker : state_->workers) worker.join();
   delete state_;
 }
 
-int Pool::threads() const { return int(state_->shares.size()); }
+int Pool::threads() const { return int(state_->ranges.size()); }
 
 void Pool::dispatch(int pieces, void (*call)(const void*, int), const void* work) {
-  const uint64_t count = state_->shares.size();
+  const uint64_t count = state_->ranges.size();
   if (pieces <= 1 || count == 1) {
     for (int piece = 0; piece < pieces; ++piece) call(work, piece);
     return;
@@ -102,11 +110,12 @@ void Pool::dispatch(int pieces, void (*call)(const void*, int), const void* work
   state_->work = work;
   state_->unfinished.store(pieces, std::memory_order_relaxed);
   for (uint64_t i = 0; i < count; ++i) {
-    const uint64_t begin = pieces * i / count, end = pieces * (i + 1) / count;
-    state_->shares[i].range.store(end << 32 | begin, std::memory_order_release);
+    const uint64_t begin = pieces * i / count;
+    const uint64_t end = pieces * (i + 1) / count;
+    state_->ranges[i].packed.store(end << 32 | begin, std::memory_order_release);
   }
   state_->wake();
-  state_->take_part(0);
+  state_->run_pieces(0);
   while (!spin([&] { return state_->unfinished.load(std::memory_order_acquire) == 0; })) {
   }
 }

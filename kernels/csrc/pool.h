@@ -1,5 +1,8 @@
-// The one thread pool. Nothing here may be inline but templates over a caller's own lambda: each
-// instruction set includes this file, and the linker would keep any one copy of shared code.
+// The thread pool that all kernels share.
+//
+// Every instruction set compiles this header, and the linker keeps an arbitrary one of the copies
+// of an inline function. So the only inline code allowed here is a template over the caller's
+// lambda.
 #pragma once
 
 #include <cstddef>
@@ -14,11 +17,13 @@ class Pool {
 
   int threads() const;
 
-  // Calls work(piece) once for each piece. Returns when the pieces are done, without waiting for
-  // threads that never got a core.
+  // Calls work(piece) once for each piece from 0 to `pieces`, on the caller's thread and the
+  // pool's. Returns as soon as all pieces are done, even if some threads were never scheduled. Only
+  // one thread may call it at a time, and `work` must not call it.
   template <class Work>
   void run(int pieces, const Work& work) {
-    dispatch(pieces, [](const void* w, int piece) { (*static_cast<const Work*>(w))(piece); }, &work);
+    dispatch(
+        pieces, [](const void* w, int piece) { (*static_cast<const Work*>(w))(piece); }, &work);
   }
 
  private:
@@ -27,7 +32,8 @@ class Pool {
   State* state_;
 };
 
-// The calling thread's own buffer, aligned to a cache line and valid until its next call.
+// Returns the calling thread's own buffer, aligned to a cache line. It is valid until that thread
+// calls this function again.
 float* scratch(size_t floats);
 
 }  // namespace tailrace

@@ -1,4 +1,5 @@
-// The one register tile behind every product: weights, Q by K, and probabilities by V.
+// The register tile: a small block of sums that stays in registers while a product runs along its
+// inner dimension. Every product uses it: linear layers, Q by K, and probabilities by V.
 #pragma once
 
 #include "vec.h"
@@ -7,23 +8,25 @@ namespace tailrace::TAILRACE_ISA {
 
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
-constexpr int kRun = 8;  // steps of a tile's loop that are unrolled
+constexpr int kRun = 8;  // a run is this many steps of a tile's inner loop, unrolled
 
-// sums[r][c] += a(r) * b(c). The shorter side stays in registers while the longer one passes.
+// sums[r][c] += a(r) * b(c). The shorter side is held in registers, and the longer one is loaded
+// one value at a time.
 template <class Sum, int Rows, int Vectors, class A, class B>
 ALWAYS_INLINE void add_outer_product(Sum (&sums)[Rows][Vectors], const A& a, const B& b) {
   decltype(a(0)) held[Rows < Vectors ? Rows : Vectors];
   if constexpr (Rows < Vectors) {
     UNROLL for (int r = 0; r < Rows; ++r) held[r] = a(r);
     UNROLL for (int c = 0; c < Vectors; ++c) {
-      const auto passing = b(c);
-      UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = add_product(sums[r][c], held[r], passing);
+      const auto loaded = b(c);
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = add_product(sums[r][c], held[r], loaded);
     }
   } else {
     UNROLL for (int c = 0; c < Vectors; ++c) held[c] = b(c);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const auto passing = a(r);
-      UNROLL for (int c = 0; c < Vectors; ++c) sums[r][c] = add_product(sums[r][c], passing, held[c]);
+      const auto loaded = a(r);
+      UNROLL for (int c = 0; c < Vectors; ++c)
+        sums[r][c] = add_product(sums[r][c], loaded, held[c]);
     }
   }
 }
@@ -36,17 +39,19 @@ ALWAYS_INLINE void for_each_sum(const Body& body) {
   }
 }
 
-// Hides where a value came from. In an unrolled loop the compiler would otherwise work out every
-// address beforehand, and keep them on the stack.
+// Returns `value`, but hides from the optimizer where it came from. In an unrolled loop the
+// compiler would otherwise compute every address beforehand, and keep them all on the stack.
 template <class T>
 ALWAYS_INLINE T opaque(T value) {
   asm("" : "+r"(value));
   return value;
 }
 
-// sums[r][c] += the sum over k of a[r][k] * b[k][c]. next_b(run, i) is called for each k = run + i in
-// turn, with `run` a multiple of kRun, and returns a function of c. Each sum is one chain in the
-// order of k, so its bits do not depend on the tile's shape.
+// sums[r][c] += the sum over k of a[r][k] * b[k][c]. The rows of `a` are `stride` apart.
+//
+// next_b(run, i) is called for each k = run + i in order, where `run` is a multiple of kRun. It
+// returns a function from c to b[k][c]. Each sum adds its terms in the order of k, so its bits do
+// not depend on the tile's shape.
 template <int Rows, int Vectors, class NextB>
 ALWAYS_INLINE void multiply_tile(const float* a, long stride, int depth, const NextB& next_b,
                                  Vec (&sums)[Rows][Vectors]) {
@@ -63,6 +68,7 @@ ALWAYS_INLINE void multiply_tile(const float* a, long stride, int depth, const N
   NO_UNROLL for (int i = 0; i < depth - run; ++i) step(run, i);
 }
 
+// Whether any of `count` tokens from `first` on needs its output.
 ALWAYS_INLINE bool any_wanted(const int32_t* wanted, int first, int count) {
   if (!wanted) return true;
   for (int i = 0; i < count; ++i)
@@ -70,12 +76,12 @@ ALWAYS_INLINE bool any_wanted(const int32_t* wanted, int first, int count) {
   return false;
 }
 
-// Calls body.operator()<min(n, Most)>(), which turns a ragged edge into a compile-time shape.
-template <int Most, class Body>
+// Calls body.operator()<min(n, Max)>(), so that a partial tile also has a compile-time shape.
+template <int Max, class Body>
 ALWAYS_INLINE void with_size(int n, const Body& body) {
-  if constexpr (Most > 1)
-    if (n < Most) return with_size<Most - 1>(n, body);
-  body.template operator()<Most>();
+  if constexpr (Max > 1)
+    if (n < Max) return with_size<Max - 1>(n, body);
+  body.template operator()<Max>();
 }
 
 }  // namespace tailrace::TAILRACE_ISA

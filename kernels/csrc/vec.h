@@ -1,4 +1,4 @@
-// The vector layer: all that differs between instruction sets.
+// SIMD vectors. Everything that differs between instruction sets is in this file.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,8 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-#if defined(__AVX512F__) || defined(TAILRACE_WIDE)  // which lets any CPU check this geometry
+// TAILRACE_WIDE lets a test run AVX-512's vector and tile sizes on any CPU.
+#if defined(__AVX512F__) || defined(TAILRACE_WIDE)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -30,6 +31,7 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+// Each has kLanes elements, except Words, which has twice as many.
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
@@ -44,9 +46,11 @@ struct Bfloat {
 };
 
 constexpr int kCacheLine = 64;
-constexpr float kInfinity = __builtin_inff(), kLog2E = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
 
-// Not std::min and std::max: the linker could pick another instruction set's copy of those.
+// std::min and std::max would not do: the linker could pick a copy that was compiled for another
+// instruction set.
 template <class T>
 ALWAYS_INLINE T min(T a, T b) {
   return b < a ? b : a;
@@ -78,8 +82,8 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// A full tile needs all 16 of AVX2's registers. Given the choice, the compiler moves sums between
-// them and then spills, so the two steps of a tile are spelt out for it.
+// Returns sums + a * b. A full tile needs all 16 of AVX2's registers, and the compiler's own code
+// moves sums between registers and then spills them. So both overloads use inline assembly there.
 ALWAYS_INLINE Vec add_product(Vec sums, Vec a, Vec b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
@@ -89,16 +93,19 @@ ALWAYS_INLINE Vec add_product(Vec sums, Vec a, Vec b) {
 #endif
 }
 
-// sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
+// Lane i of the result is sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1].
 ALWAYS_INLINE Ints add_product(Ints sums, Words a, Words b) {
 #if defined(__AVX2__)
   Ints pairs;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+v"(sums), "=&v"(pairs)
+               : "v"(a), "v"(b));
   return sums;
 #elif defined(__aarch64__)
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 #else
-  const Ints x = Ints(a), y = Ints(b);
+  const Ints x = Ints(a);
+  const Ints y = Ints(b);
   return sums + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
 #endif
 }
@@ -117,7 +124,7 @@ ALWAYS_INLINE Vec load(const Half* p) {
 #elif defined(__aarch64__)
   return vcvt_f32_f16(read<float16x4_t>(p));
 #else
-  // The product moves the exponent's bias, and handles subnormals too.
+  // Multiplying by 2^112 corrects the exponent's bias, and handles subnormals too.
   const Bits half = __builtin_convertvector(read<Shorts>(p), Bits);
   return Vec(Bits(Vec((half & 0x7fff) << 13) * 0x1p112f) | (half & 0x8000) << 16);
 #endif
@@ -149,7 +156,8 @@ ALWAYS_INLINE void store(Half* p, Vec v) {
   memcpy(p, &rounded, sizeof rounded);
 }
 
-// Tails go through the same vector arithmetic as the rest, so a value never depends on its place.
+// Loads up to `count` floats. The end of a row then goes through the same vector arithmetic as the
+// rest, so a value's bits do not depend on its place in the row.
 ALWAYS_INLINE Vec load_first(const float* p, int count, float fill = 0) {
   if (count >= kLanes) return load(p);
   Vec v = splat(fill);
@@ -168,20 +176,26 @@ ALWAYS_INLINE float sum_lanes(Vec v) {
   return sum;
 }
 
-template <int Apart = kLanes / 2>
+// The largest lane. Each step compares every lane with the one at `Distance`.
+template <int Distance = kLanes / 2>
 ALWAYS_INLINE float max_lanes(Vec v) {
   const auto swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) INLINE_LAMBDA {
-    return Vec{v[Lane ^ Apart]...};
+    return Vec{v[Lane ^ Distance]...};
   };
-  if constexpr (Apart == 0) return v[0];
-  else return max_lanes<Apart / 2>(max(v, swapped(std::make_integer_sequence<int, kLanes>())));
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    return max_lanes<Distance / 2>(max(v, swapped(std::make_integer_sequence<int, kLanes>())));
+  }
 }
 
-// Exactly 0 below -80, so that a banned token has no weight and no subnormal slows later products.
+// e^x, as 2^n * e^r with a small r. The result is exactly 0 below -80, so that a banned token has
+// no weight and no subnormal number slows later products.
 ALWAYS_INLINE Vec exp(Vec x) {
   const Vec clamped = min(max(x, splat(-80)), splat(80));
-  const Vec rounder = splat(0x1.8p23f);
-  const Vec shifted = fma(clamped, splat(kLog2E), rounder), n = shifted - rounder;
+  const Vec rounder = splat(0x1.8p23f);  // adding it rounds a float to an integer
+  const Vec shifted = fma(clamped, splat(kLog2E), rounder);
+  const Vec n = shifted - rounder;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
   Vec series = splat(1.f / 720);
   constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
@@ -189,10 +203,12 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -80.f ? Vec{} : Vec(Bits(series) + (Bits(shifted) << 23));
 }
 
-// 2 to the x for x up to 0, in fewer steps than `exp`. Exactly 1 at 0, and exactly 0 from -127 down.
+// 2^x for x <= 0, in fewer steps than `exp`. It is exactly 1 at 0, and exactly 0 for x <= -127.
 ALWAYS_INLINE Vec exp2_of_negative(Vec x) {
-  const Vec clamped = max(x, splat(-127)), rounder = splat(0x1.8p23f + 127);
-  const Vec shifted = clamped + rounder, r = clamped - (shifted - rounder);
+  const Vec clamped = max(x, splat(-127));
+  const Vec rounder = splat(0x1.8p23f + 127);
+  const Vec shifted = clamped + rounder;
+  const Vec r = clamped - (shifted - rounder);
   Vec series = splat(0.00132647423f);
   constexpr float kMinimax[] = {0.00967151798f, 0.0555073376f, 0.24022242f, 0.693146978f, 1};
   UNROLL for (float term : kMinimax) series = fma(series, r, splat(term));

@@ -11,11 +11,16 @@ from tailrace_kernels.reference import ReferenceOps
 
 
 def resolve(backend: str) -> str:
+    """Turn "auto" into "triton" if there is a GPU. Any other choice is returned unchanged."""
     return "triton" if backend == "auto" and torch.cuda.is_available() else backend
 
 
 def load_ops(backend: str, threads: int, rank: int = 0, *, deterministic: bool = False) -> Ops[Any]:
-    """For "auto", the best that loads; its description says why. Else it may raise ImportError."""
+    """Load a back end, or raise ImportError with the reason why it cannot run here.
+
+    Without a GPU, "auto" tries the native kernels and falls back to the reference, whose
+    description then gives the reason. `rank` picks the GPU.
+    """
     if resolve(backend) == "triton":
         return load_triton(rank, deterministic=deterministic)
     if backend == "reference":

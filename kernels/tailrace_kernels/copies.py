@@ -18,19 +18,17 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32)
 
 
 def download(*tensors: Tensor) -> Callable[[], list[Any]]:
-    """Starts the copies. The function that it returns waits for them, and gives lists."""
+    """Start copying to the host. Return a function that waits, and gives each tensor as a list."""
     if not tensors[0].is_cuda:
         return lambda: [tensor.tolist() for tensor in tensors]
-    hosts = [
-        torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
-            tensor, non_blocking=True
-        )
-        for tensor in tensors
-    ]
+    copies = []
+    for tensor in tensors:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        copies.append(pinned.copy_(tensor, non_blocking=True))
     done = torch.cuda.current_stream().record_event()
 
     def wait() -> list[Any]:
         done.synchronize()
-        return [host.tolist() for host in hosts]
+        return [copy.tolist() for copy in copies]
 
     return wait

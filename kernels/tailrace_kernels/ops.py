@@ -1,4 +1,8 @@
-"""The interface between a model and the hardware."""
+"""The interface between a model and the hardware.
+
+Activations are matrices with a row for each token. Each running request owns one row of the block
+tables, of the sampling table and of `Batch.adapters`; that number is "the request's row".
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,24 +13,29 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-Activation = Literal["none", "gelu", "swiglu"]
-Packed = TypeVar("Packed")
+Activation = Literal["none", "gelu", "swiglu"]  # gelu is the tanh approximation
+Packed = TypeVar("Packed")  # a back end's own form of a matrix
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, unpadded, in int32. A request's tokens are adjacent and in order."""
+    """One step's tokens, as flat int32 tensors. A request's tokens are adjacent and in order."""
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    rows: Tensor  # [tokens]: the row of the block tables that the token's request owns
-    adapters: Tensor | None = None  # [max_num_seqs]: each row's LoRA adapter, or 0
-    wanted: Tensor | None = None  # [tokens]: 0 if nothing will read the token's result
+    rows: Tensor  # [tokens]: the row of the token's request
+    adapters: Tensor | None = None  # [rows]: the number of the request's LoRA adapter, or 0
+    wanted: Tensor | None = None  # [tokens]: 0 if nothing will read the token's hidden state
 
     def first(self, count: int) -> "Batch":
-        tokens = self.token_ids[:count], self.positions[:count], self.rows[:count]
-        wanted = None if self.wanted is None else self.wanted[:count]
-        return Batch(*tokens, self.adapters, wanted)
+        """Return a view of the first `count` tokens."""
+        return Batch(
+            token_ids=self.token_ids[:count],
+            positions=self.positions[:count],
+            rows=self.rows[:count],
+            adapters=self.adapters,
+            wanted=None if self.wanted is None else self.wanted[:count],
+        )
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class Norm:
-    """A LayerNorm if it has a bias, an RMSNorm if not."""
+    """A LayerNorm if it has a bias, an RMSNorm if not. Its tensors are float32."""
 
     weight: Tensor
     eps: float
@@ -64,33 +73,43 @@ class LoraUpdate:
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's attention. Tensors are float32."""
+    """The parameters of one layer's attention. Its tensors are float32."""
 
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None
+    sliding_window: int | None = None  # the positions that a token sees, its own included
     rope: Tensor | None = None  # [positions, head_dim]: the cosines, then the sines
-    q_norm: Norm | None = None
+    q_norm: Norm | None = None  # applied to each head, before RoPE
     k_norm: Norm | None = None
+
+    def qk_norms(self) -> tuple[Tensor | None, Tensor | None, float]:
+        """Return Q's weight, K's weight and eps, which is the only form that the kernels take."""
+        q = self.q_norm
+        k = self.k_norm
+        if q is None and k is None:
+            return None, None, 0.0
+        if q is None or k is None or q.eps != k.eps or q.bias is not None or k.bias is not None:
+            raise ValueError("q_norm and k_norm must be two RMSNorms with the same eps, or absent")
+        return q.weight, k.weight, q.eps
 
 
 @dataclass(frozen=True)
 class SamplingTable:
-    """Each running request's way of drawing a token, indexed by its row."""
+    """The sampling parameters of the running requests. Each tensor is indexed by row."""
 
-    temperature: Tensor  # float32; 0 is greedy
+    temperature: Tensor  # float32; 0 means greedy
     top_p: Tensor  # float32
     min_p: Tensor  # float32
-    top_k: Tensor  # int32; 0 is off
+    top_k: Tensor  # int32; 0 turns it off
     seed: Tensor  # int64
 
 
 class Ops(ABC, Generic[Packed]):
-    """A back end. It owns the form of a packed weight and the layout inside a KV block."""
+    """A back end. It decides the form of a packed matrix and the layout inside a KV block."""
 
-    description: str
+    description: str  # for the start-up log
     device = torch.device("cpu")
     kv_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -102,9 +121,10 @@ class Ops(ABC, Generic[Packed]):
         activation: Activation = "none",
         bits: int | None = None,
     ) -> Packed:
-        """Prepare an [outputs, inputs] matrix. For swiglu it is the gate's rows, then up's.
+        """Prepare an [outputs, inputs] matrix for `linear` and `embed`.
 
-        With `bits` it is quantized, and is then of no use to `embed`.
+        For swiglu, the matrix holds the gate projection's rows and then the up projection's. With
+        `bits` (8 or 4) it is quantized, and then only `linear` can use it.
         """
 
     @abstractmethod
@@ -115,15 +135,16 @@ class Ops(ABC, Generic[Packed]):
         """
 
     @abstractmethod
-    def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
-        """The shape of one block. A layer's cache is a tensor of such blocks."""
+    def kv_block_shape(self, num_kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
+        """Return the shape of one KV block, or raise ValueError for an unsupported block size."""
 
     @abstractmethod
-    def embed(self, ids: Tensor, table: Packed) -> Tensor: ...
+    def embed(self, ids: Tensor, table: Packed) -> Tensor:
+        """Return the rows of `table` that the int32 `ids` name."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        """`add` is first added to `x`, in place."""
+        """Do `x += add` in place if `add` is given, and return the norm of `x` as a new tensor."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Packed, batch: Batch | None = None) -> Tensor:
@@ -135,9 +156,11 @@ class Ops(ABC, Generic[Packed]):
 
     @abstractmethod
     def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
-        """Norm and rotate, write the whole batch's K and V to `cache`, then attend from it.
+        """Return causal attention's output, as [tokens, num_heads * head_dim].
 
-        May overwrite `qkv`.
+        A row of `qkv` holds a token's Q heads, then its K heads, then its V heads, and may be
+        overwritten. Q and K are normalized and rotated, and the whole batch's K and V are written
+        to `cache`, before any token attends over the cache.
         """
 
     @abstractmethod
@@ -146,26 +169,36 @@ class Ops(ABC, Generic[Packed]):
     ) -> Tensor:
         """Draw an int32 token for each row of logits, after min-p, top-k and top-p in that order.
 
-        Tokens that tie at a cut-off are all kept. The noise is a pure function of the seed, the
-        position and the token id.
+        `rows` and `positions` give the request's row and the position of each row of logits. Tokens
+        that tie at a cut-off are all kept. The random noise depends only on the seed, the position
+        and the token id.
         """
 
-    def host_callback(self, change: Callable[..., object], *tensors: Tensor) -> None:
-        """Run torch code that changes tensors in place. Each must have a row for each token."""
-        change(*tensors)
+    def host_callback(self, callback: Callable[..., object], *tensors: Tensor) -> None:
+        """Call `callback(*tensors)` at this point of every forward pass, captured or not.
+
+        This is how a model runs plain torch code. The callback must change its tensors in place,
+        and each of them must have a row for each token.
+        """
+        callback(*tensors)
 
     def skip_unneeded(self, wanted: Tensor | None) -> AbstractContextManager[None]:
-        """Within it, results may be anything for tokens whose `wanted` is 0. K and V stay right."""
+        """In this context, an op may return garbage for the tokens whose `wanted` is 0.
+
+        `attention` still writes every token's K and V to the cache.
+        """
         return nullcontext()
 
     def padded(self, count: int) -> int:
-        """The size that a captured batch of `count` tokens must be filled up to."""
+        """Return the size that a captured batch of `count` tokens must be padded to."""
         return count
 
     def capture(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Callable[[int], Tensor]:
-        """Return a function that runs `forward` on the first n tokens that `batch` holds by then.
+        """Return a function that takes n, and runs `forward` on the first n tokens of `batch`.
 
-        `forward` may touch tensors only through these ops. A result lasts until the next call.
+        The caller refills `batch` in place before each call. A call's result is valid until the
+        next call. `forward` must compute only through these ops, and must not branch on a tensor's
+        values. Beyond that it may only make views, and new tensors that are empty or zero.
         """
         return lambda count: forward(batch.first(count))
 

@@ -1,4 +1,4 @@
-"""The plain torch back end: slow, obvious, and the oracle for the others."""
+"""The back end in plain torch. It is slow and simple, and the others are tested against it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from tailrace_kernels.ops import (
 )
 from tailrace_kernels.quantize import quantize
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class ReferenceOps(Ops[Matrix]):
             check_update(update, *weight.weight.shape)
         return replace(weight, updates=tuple(updates))
 
-    def kv_block_shape(self, kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
-        return block_size, 2, kv_heads, head_dim
+    def kv_block_shape(self, num_kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
+        return block_size, 2, num_kv_heads, head_dim
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         return table.weight[ids]
@@ -82,13 +82,17 @@ class ReferenceOps(Ops[Matrix]):
 
     def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         heads = qkv.view(len(qkv), -1, layer.head_dim)
-        q, k, v = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
-        if layer.q_norm and layer.k_norm:
-            q, k = self.norm(q, layer.q_norm), self.norm(k, layer.k_norm)
+        q, k, v = heads.split([layer.num_heads, layer.num_kv_heads, layer.num_kv_heads], dim=1)
+        if layer.q_norm:
+            q = self.norm(q, layer.q_norm)
+        if layer.k_norm:
+            k = self.norm(k, layer.k_norm)
         if layer.rope is not None:
-            q, k = rotate(q, layer.rope[batch.positions]), rotate(k, layer.rope[batch.positions])
+            q = rotate(q, layer.rope[batch.positions])
+            k = rotate(k, layer.rope[batch.positions])
 
-        block_size, limit = cache.blocks.shape[1], torch.finfo(cache.blocks.dtype).max
+        block_size = cache.blocks.shape[1]
+        limit = torch.finfo(cache.blocks.dtype).max
         blocks = cache.block_tables[batch.rows, batch.positions // block_size]
         entries = torch.stack([k, v], dim=1).clamp(-limit, limit).to(cache.blocks.dtype)
         cache.blocks[blocks, batch.positions % block_size] = entries
@@ -96,16 +100,18 @@ class ReferenceOps(Ops[Matrix]):
         rows, counts = batch.rows.unique_consecutive(return_counts=True)
         sizes = counts.tolist()
         requests = zip(rows, q.split(sizes), batch.positions.split(sizes), strict=True)
-        outputs = [
-            attend(q, at, cache.blocks, cache.block_tables[row], layer) for row, q, at in requests
-        ]
+        outputs = []
+        for row, queries, positions in requests:
+            outputs.append(attend(queries, positions, cache.blocks, cache.block_tables[row], layer))
         return torch.cat(outputs).flatten(1)
 
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
     ) -> Tensor:
-        each = zip(logits, rows.tolist(), positions.tolist(), strict=True)
-        return torch.stack([draw(scores, table, row, at) for scores, row, at in each]).int()
+        tokens = []
+        for scores, row, position in zip(logits, rows.tolist(), positions.tolist(), strict=True):
+            tokens.append(draw(scores, table, row, position))
+        return torch.stack(tokens).int()
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -114,13 +120,16 @@ def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
-def attend(q: Tensor, positions: Tensor, cache: Tensor, blocks: Tensor, layer: Attention) -> Tensor:
-    """One request's attention over its own blocks."""
-    block_size = cache.shape[1]
+def attend(
+    q: Tensor, positions: Tensor, blocks: Tensor, block_table: Tensor, layer: Attention
+) -> Tensor:
+    """Return the attention of one request's queries over its cached keys and values."""
+    block_size = blocks.shape[1]
     past = torch.arange(int(positions[-1]) + 1)
-    k, v = cache[blocks[past // block_size], past % block_size].float().permute(1, 2, 0, 3)
+    entries = blocks[block_table[past // block_size], past % block_size].float()
+    k, v = entries.permute(1, 2, 0, 3)  # each is [KV head, position, dim]
     age = positions[:, None] - past
-    visible = (age >= 0) & (age < (layer.window or len(past)))
+    visible = (age >= 0) & (age < (layer.sliding_window or len(past)))
     out = functional.scaled_dot_product_attention(
         q.transpose(0, 1), k, v, visible, scale=layer.scale, enable_gqa=True
     )
@@ -132,17 +141,19 @@ def draw(logits: Tensor, table: SamplingTable, row: int, position: int) -> Tenso
         return logits.argmax()
     weights = ((logits - logits.max()) / table.temperature[row]).exp().double()
     weights[weights < table.min_p[row]] = 0
-    if 0 < (top_k := int(table.top_k[row])) < len(weights):
+    top_k = int(table.top_k[row])
+    if 0 < top_k < len(weights):
         weights[weights < weights.topk(top_k).values[-1]] = 0
     if table.top_p[row] < 1:
         ranked = weights.sort(descending=True).values
         enough = ranked.cumsum(0) >= table.top_p[row] * ranked.sum()
         weights[weights < ranked[enough][0]] = 0
+    # The largest weight / Exp(1) noise is a draw in proportion to the weights.
     return (weights / exponential_noise(int(table.seed[row]), position, len(weights))).argmax()
 
 
 def exponential_noise(seed: int, position: int, vocab_size: int) -> Tensor:
-    """One Exp(1) draw for each token id. Every back end computes these same numbers."""
+    """Return one Exp(1) draw for each token id. Every back end computes these same numbers."""
     step = GOLDEN * np.array([position + 1], np.uint64)
     key = mix(mix(np.array([seed % 2**64], np.uint64)) + step)
     bits = mix(key + GOLDEN * np.arange(1, vocab_size + 1, dtype=np.uint64))

@@ -1,10 +1,10 @@
-"""`python -m tests.gpu.compile ARCH` builds every kernel for a card that is not there.
+"""`python -m tests.gpu.compile` compiles every kernel for three GPU architectures, with no GPU.
 
-A real runner works on torch's meta device, where reading a value or mixing in a host tensor fails.
-Its launches are caught and compiled with the arguments that they had.
+A real ModelRunner runs on torch's meta device, where reading a value or mixing in a host tensor
+fails. Its kernel launches are intercepted, and each is compiled for the arguments that it had.
 """
 
-import sys
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,85 +20,101 @@ from tailrace_kernels.ops import Batch, LoraUpdate, Norm
 from tests.gpu.shapes import config, random_model
 from tests.support.engines import with_windows
 
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
-KERNELS = {
-    "activate",
-    "add_norm",
-    "attend",
-    "gather_spans",
-    "lora_expand",
-    "lora_shrink",
-    "matmul",
-    "rope_and_cache",
-    "sample",
-}
+SHARED_MEMORY_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # by architecture
+FIRST_ARCH_WITH_FP8 = 89
+TENSOR_CORE_KERNELS = {"attend", "lora_expand", "lora_shrink", "matmul"}
+OTHER_KERNELS = {"activate", "add_norm", "merge_spans", "rope_and_cache", "sample"}
+MAX_MODEL_LEN = 8192
+# These sizes give the same kernel variants as Llama-3-8B's, and are much quicker to quantize.
+SMALL_MATRICES = {"num_hidden_layers": 1, "vocab_size": 8192, "intermediate_size": 1024}
 META = torch.device("meta")
-launches = {}
 
 
-def catch(kernel, *values, grid, warmup, **named):
+class Launch(NamedTuple):
+    source: ASTSource
+    options: dict
+    uses_fp8: bool
+
+
+launches = {}  # one for each kernel variant
+
+
+def record_launch(kernel, *positional, grid, warmup, **named):
+    """Stand in for JITFunction.run, and specialize the kernel as it would."""
     options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
-    given = dict(zip(kernel.arg_names, values, strict=False)) | named
-    signature, constants, aligned = {}, {}, {}
+    arguments = dict(zip(kernel.arg_names, positional, strict=False)) | named
+    signature = {}
+    constants = {}
+    attributes = {}
     for index, parameter in enumerate(kernel.params):
-        value = given[parameter.name]
+        value = arguments[parameter.name]
         if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
+            signature[parameter.name] = "constexpr"
+            constants[parameter.name] = value
             continue
         signature[parameter.name] = mangle_type(value)
-        assert not torch.is_tensor(value) or (value.is_meta and value.is_contiguous()), (
-            parameter.name
-        )
-        if torch.is_tensor(value) or (
-            value % 16 == 0 and not parameter.do_not_specialize and type(value) is int
-        ):
-            aligned[index,] = [["tt.divisibility", 16]]
-    launches[repr((kernel, signature, constants, options))] = (
-        ASTSource(kernel, signature, constants, aligned),
-        options,
-    )
+        if torch.is_tensor(value):
+            assert value.is_meta, parameter.name
+            assert value.is_contiguous(), parameter.name
+        is_aligned_int = type(value) is int and value % 16 == 0 and not parameter.do_not_specialize
+        if torch.is_tensor(value) or is_aligned_int:
+            attributes[index,] = [["tt.divisibility", 16]]
+    source = ASTSource(kernel, signature, constants, attributes)
+    uses_fp8 = any("fp8" in kind for kind in signature.values())
+    launches[repr((kernel, signature, constants, options))] = Launch(source, options, uses_fp8)
 
 
-def run(dtype, kv_dtype=None, bits=None, deterministic=False, **shape):
+def run_model(dtype, *, kv_dtype=None, bits=None, deterministic=False, **shape):
+    """Run a small step and a large one, which pick different tiles."""
     ops = TritonOps(META, deterministic=deterministic)
-    model = random_model(ops, dtype, config(num_hidden_layers=1, **shape), bits)
+    model = random_model(ops, dtype, config(**SMALL_MATRICES, **shape), bits)
     for tokens in 2, 1024:
-        limits = with_windows(SchedulerConfig(64, 16, 2, tokens), model)
-        runner, plan = (
-            ModelRunner(model, limits, 8192, kv_dtype or dtype, eager=True),
-            worst_step(limits, 8192),
+        scheduler_config = SchedulerConfig(
+            num_blocks=64, block_size=16, max_num_seqs=2, max_num_batched_tokens=tokens
         )
-        plan.prompt_logprobs = {0: range(plan.chunks[0].start, 8191)}
+        scheduler_config = with_windows(scheduler_config, model)
+        runner = ModelRunner(model, scheduler_config, MAX_MODEL_LEN, kv_dtype or dtype, eager=True)
+        plan = worst_step(scheduler_config, MAX_MODEL_LEN)
+        plan.prompt_logprobs = {0: range(plan.chunks[0].start, MAX_MODEL_LEN - 1)}
         runner.sample(plan, runner.forward(plan), {1: bytes(model.vocab_size // 8)})
 
 
-def main(arch):
-    JITFunction.run = catch
+def run_other_ops(dtype):
+    """Launch what those models lack: a LayerNorm, a bias, GELU and LoRA."""
+    ops = TritonOps(META)
+    x = torch.empty(2, 768, dtype=dtype, device=META)
+    vector = torch.empty(768, device=META)
+    ops.norm(x, Norm(vector, 1e-5, bias=vector), add=x)
+    weight = ops.pack(x.new_empty(768, 768), bias=vector, activation="gelu", bits=8)
+    update = LoraUpdate(adapter=1, a=torch.zeros(16, 768), b=torch.zeros(768, 16))
+    rows = torch.empty(2, dtype=torch.int32, device=META)
+    ops.linear(x, ops.pack_lora(weight, [update]), Batch(rows, rows, rows, adapters=rows))
+
+
+def record_all_launches():
+    JITFunction.run = record_launch
     for dtype in torch.float16, torch.bfloat16:
-        run(dtype, deterministic=True)
-        run(dtype, bits=8, head_dim=64)
-        run(dtype, bits=4, head_dim=256, kind="qwen3")
-        if arch >= 89:
-            run(dtype, torch.float8_e4m3fn)
-        ops, x = TritonOps(META), torch.empty(2, 768, dtype=dtype, device=META)
-        ops.norm(x, Norm(x[0].float(), 1e-5, x[0].float()), x)
-        ops.linear(x, ops.pack(x, x[:, 0], "gelu", 8))
-        rows = torch.empty(2, dtype=torch.int32, device=META)
-        update = LoraUpdate(1, a=torch.zeros(16, 768), b=torch.zeros(768, 16))
-        adapted = ops.pack_lora(ops.pack(x.new_empty(768, 768)), [update])
-        ops.linear(x, adapted, Batch(rows, rows, rows, adapters=rows))
-    assert {source.name for source, _ in launches.values()} == KERNELS
-    for source, options in launches.values():
+        run_model(dtype, deterministic=True)
+        run_model(dtype, bits=8, head_dim=64)
+        run_model(dtype, bits=4, head_dim=256, kind="qwen3")
+        run_model(dtype, kv_dtype=torch.float8_e4m3fn)
+        run_other_ops(dtype)
+    names = {launch.source.name for launch in launches.values()}
+    assert names == TENSOR_CORE_KERNELS | OTHER_KERNELS
+
+
+def compile_for(arch):
+    has_fp8 = arch >= FIRST_ARCH_WITH_FP8
+    supported = [launch for launch in launches.values() if has_fp8 or not launch.uses_fp8]
+    for source, options, _ in supported:
         built = triton.compile(source, GPUTarget("cuda", arch, 32), options)
-        assert built.metadata.shared <= SHARED_BYTES[arch], (source.name, source.constants)
-        assert "mma" in built.asm["ptx"] or source.name not in (
-            "attend",
-            "lora_expand",
-            "lora_shrink",
-            "matmul",
-        )
-    print(f"{len(launches)} kernels compiled for sm_{arch}")
+        assert built.metadata.shared <= SHARED_MEMORY_BYTES[arch], (source.name, source.constants)
+        if source.name in TENSOR_CORE_KERNELS:
+            assert "mma" in built.asm["ptx"], (source.name, source.constants)
+    print(f"{len(supported)} kernels compiled for sm_{arch}")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    record_all_launches()
+    for arch in SHARED_MEMORY_BYTES:
+        compile_for(arch)

@@ -1,4 +1,4 @@
-"""As much of the GPU path as a CPU can show. conftest.py turns Triton's interpreter on."""
+"""Tests of the GPU path that can run on a CPU. conftest.py turns Triton's interpreter on."""
 
 import os
 import subprocess
@@ -20,17 +20,22 @@ from tailrace_shared.errors import StartupError
 from tests.gpu import engine, kernels, shapes, speed
 from tests.support.checkpoints import SHAPE, find, save
 
-CPU, GIB = torch.device("cpu"), 2**30
+CPU = torch.device("cpu")
+GIB = 2**30
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 
-# Not bfloat16, in which the interpreter's products are wrong.
-@pytest.mark.parametrize(
-    ("check", "seed"),
-    [(c, s) for c in kernels.CHECKS for s in range(1 if c is kernels.check_fp8_attention else 5)],
-)
+def checks_and_seeds():
+    for check in kernels.CHECKS:
+        num_seeds = 1 if check is kernels.check_fp8_attention else 5
+        for seed in range(num_seeds):
+            yield check, seed
+
+
+@pytest.mark.parametrize(("check", "seed"), list(checks_and_seeds()))
 def test_kernels_match_the_reference(check, seed):
     torch.manual_seed(seed)
+    # bfloat16 is left out, because the interpreter's bfloat16 products are wrong.
     check(CPU, torch.float32 if seed % 2 else torch.float16, seed)
 
 
@@ -40,9 +45,10 @@ def test_the_engine_gives_the_references_tokens(tmp_path):
 
 
 class PaddedOps(CpuOps):
-    """The GPU's buckets and buffers around kernels that are quick here."""
+    """The GPU's padding and fixed buffers, around the CPU kernels, which are quick here."""
 
-    padded, capture = TritonOps.padded, TritonOps.capture
+    padded = TritonOps.padded
+    capture = TritonOps.capture
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])
@@ -51,28 +57,28 @@ def test_overlap_and_padded_buffers_give_the_plain_loops_tokens(tmp_path, family
     assert engine.traffic(tmp_path, PaddedOps(1), 40, overlap=1, eager=False) == plain
 
 
-def test_buckets():
+def test_batches_are_padded_to_a_few_sizes():
     assert [graphs.bucket(n) for n in (1, 2, 3, 8, 9, 250, 257)] == [1, 2, 4, 8, 16, 256, 257]
 
 
 @pytest.mark.timeout(600)
-def test_every_kernel_compiles_for_each_card():
+def test_every_kernel_compiles_for_each_architecture():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = sys.executable, "-m", "tests.gpu.compile"
-    builds = [subprocess.Popen([*command, arch], env=env) for arch in ("80", "89", "90")]
-    assert [build.wait() for build in builds] == [0, 0, 0]
+    env["TRITON_DISABLE_LINE_INFO"] = "1"  # debug information only slows the compiler
+    subprocess.run([sys.executable, "-m", "tests.gpu.compile"], env=env, check=True)
 
 
 def test_the_speed_report_runs(capsys):
-    speed.limits(CPU, torch.float32, 64)
-    speed.attention(CPU, torch.float32, 1, 16, 1, repeats=1)
-    speed.throughput(CPU, torch.float32, shapes.config(**SHAPE | {"num_hidden_layers": 1}), [1], 2)
+    speed.limits(CPU, torch.float32, side=64)
+    speed.attention(CPU, torch.float32, requests=1, context=16, queries=1, repeats=1)
+    shape = shapes.config(**SHAPE | {"num_hidden_layers": 1})
+    speed.throughput(CPU, torch.float32, shape, batch_sizes=[1], length=2)
     assert "Transformers" in capsys.readouterr().out
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """What torch would say of a T4 of which 6 GiB are taken."""
+def fake_t4(monkeypatch):
+    """Make torch report one T4 with 16 GiB, of which 6 GiB are in use."""
     for name, answer in {
         "device_count": 1,
         "get_device_capability": (7, 5),
@@ -82,7 +88,7 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
 
 
-def test_what_a_card_lacks_is_named(card):
+def test_a_setting_that_the_gpu_cannot_meet_is_named(fake_t4):
     with pytest.raises(StartupError, match=r"--tensor-parallel-size 2 .* 1 can be seen"):
         gpu_memory.check_count(2)
     with pytest.raises(
@@ -92,7 +98,7 @@ def test_what_a_card_lacks_is_named(card):
     gpu_memory.check_dtype("--dtype", torch.float16)
 
 
-def test_the_pool_gets_what_a_worst_step_leaves(card, tiny):
+def test_the_pool_gets_what_a_worst_step_leaves(fake_t4, tiny):
     model, limits = (
         load_model(find(tiny), CpuOps(1), max_model_len=64),
         SchedulerConfig(1, 16, 7, 50),

@@ -2,7 +2,7 @@
 
 import torch
 
-from tailrace_kernels.ops import Batch, LoraUpdate
+from tailrace_kernels.ops import Batch, LoraUpdate, PagedCache, SamplingTable
 from tailrace_kernels.reference import ReferenceOps
 
 
@@ -50,3 +50,39 @@ class LoraCase:
         reference = ReferenceOps()
         adapted = reference.pack_lora(self.pack_base(reference), self.updates)
         return reference.linear(self.x, adapted, self.batch)
+
+
+def random_sampling_inputs(pick, count, vocab_size):
+    """Return the arguments of `Ops.sample`, with extreme settings and a third of tokens banned."""
+    table = SamplingTable(
+        temperature=torch.tensor(pick.choices([0, 0.01, 0.7, 1, 5], k=count)).float(),
+        top_p=torch.tensor(pick.choices([1, 1, 0.9, 0.3, 1e-9], k=count)).float(),
+        min_p=torch.tensor(pick.choices([0, 0, 0.05, 1], k=count)).float(),
+        top_k=ints(pick.choices([0, 0, 1, 40, 10**6], k=count)),
+        seed=torch.randint(-(2**63), 2**63 - 1, (count,)),
+    )
+    logits = torch.randn(count, vocab_size) * 3
+    logits[:, 1::3] = -torch.inf
+    rows = torch.randperm(count).int()
+    positions = torch.randint(9999, (count,)).int()
+    return logits, table, rows, positions
+
+
+def two_steps(cuts, lengths):
+    """Return two batches: each request's tokens before its cut, and then the rest of them."""
+    batches = []
+    for starts, ends in ([0] * len(cuts), cuts), (cuts, lengths):
+        rows = []
+        positions = []
+        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            rows += [row] * (end - start)
+            positions += range(start, end)
+        batches.append(Batch(token_ids=ints(rows), positions=ints(positions), rows=ints(rows)))
+    return batches
+
+
+def unwritten_cache(ops, layer, block_tables, block_size, dtype=torch.float32):
+    """Return a cache full of NaN, so that reading a slot which was never written shows."""
+    block_shape = ops.kv_block_shape(layer.num_kv_heads, layer.head_dim, block_size)
+    blocks = torch.full((block_tables.numel(), *block_shape), torch.nan, device=ops.device)
+    return PagedCache(blocks.to(dtype), block_tables.to(ops.device))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import _tailrace_cpu
 import pytest
 import torch
 
@@ -10,16 +9,6 @@ from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.ops import LoraUpdate
 from tailrace_kernels.reference import ReferenceOps
 from tests.kernels.cases import LoraCase, ints
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=_tailrace_cpu.instruction_sets())
-def instruction_set(request):
-    return request.param
 
 
 def bits_of(tensor):

@@ -1,4 +1,4 @@
-"""Replays the forward pass of small batches, padded to a few sizes."""
+"""Replays the forward pass of small batches as CUDA graphs, padded to a few sizes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,42 +8,53 @@ from torch import Tensor
 
 from tailrace_kernels.ops import Batch
 
-MOST_TOKENS = 256
+MAX_GRAPH_TOKENS = 256
 
 
 def bucket(count: int) -> int:
-    if count > MOST_TOKENS:
+    """Return the size of the graph that runs `count` tokens, or `count` if none is large enough."""
+    if count > MAX_GRAPH_TOKENS:
         return count
-    return 1 << (count - 1).bit_length() if count <= 8 else count + -count % 8
+    if count <= 8:
+        return 1 << (count - 1).bit_length()
+    return count + -count % 8
 
 
 class Graphs:
-    """Attention reads the batch's shape on the device, so a graph serves prefill chunks too.
+    """One CUDA graph for each bucket. Larger batches run eagerly.
 
-    Without CUDA it pads, and keeps its result at one address, all the same.
+    Attention finds the requests' boundaries on the device, so a graph serves prefill as well as
+    decode. Without CUDA nothing is captured, but batches are still padded and the result still has
+    a fixed address, so that tests can check both.
     """
 
     def __init__(self, forward: Callable[[Batch], Tensor], batch: Batch) -> None:
-        self._forward, self._batch = forward, batch
-        most = min(MOST_TOKENS, len(batch.token_ids))
+        self._forward = forward
+        self._batch = batch
         self._replays: dict[int, Callable[[], object]] = {}
-        one = forward(batch.first(1))
-        self._out = one.new_empty(bucket(most), one.shape[1])
-        pool = torch.cuda.graph_pool_handle() if one.is_cuda else None
-        # Largest first, so that the others fit in the memory that it leaves in the pool.
-        for size in sorted({bucket(count) for count in range(1, most + 1)}, reverse=True):
-            self._replays[size] = run = partial(self._run, size)
-            if pool:
-                run()  # compiling and cuBLAS's set-up cannot be captured
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
-                    run()
-                self._replays[size] = graph.replay
+        max_tokens = min(MAX_GRAPH_TOKENS, len(batch.token_ids))
+        sizes = {bucket(count) for count in range(1, max_tokens + 1)}
+        example = forward(batch.first(1))
+        self._out = example.new_empty(max(sizes), example.shape[1])
+        pool = torch.cuda.graph_pool_handle() if example.is_cuda else None
+        # The largest graph comes first, so that the others fit in the memory that it frees.
+        for size in sorted(sizes, reverse=True):
+            run = partial(self._run, size)
+            if pool is None:
+                self._replays[size] = run
+                continue
+            run()  # a warm-up, because compiling and cuBLAS's set-up cannot be captured
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool):
+                run()
+            self._replays[size] = graph.replay
 
     def __call__(self, count: int) -> Tensor:
-        if replay := self._replays.get(bucket(count)):
-            replay()
-            return self._out[:count]
-        return self._forward(self._batch.first(count))
+        replay = self._replays.get(bucket(count))
+        if replay is None:
+            return self._forward(self._batch.first(count))
+        replay()
+        return self._out[:count]
 
     def _run(self, size: int) -> None:
         self._out[:size] = self._forward(self._batch.first(size))

@@ -19,7 +19,7 @@ def tokens_of_adapter(
     tokens: tl.tensor,
     BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Return this program's tokens, which of them use its adapter, and that one's row and rank."""
+    """Return the program's tokens, which of them use its adapter, and its first row and rank."""
     entry = table + 3 * tl.program_id(2)
     token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     row = tl.load(rows + token, token < tokens, 0)

@@ -1,4 +1,4 @@
-"""A matrix product whose rows do not depend on their batch, with plain or quantized weights."""
+"""A matrix product with plain or quantized weights, which can be batch-invariant."""
 
 import triton
 import triton.language as tl
@@ -19,15 +19,18 @@ def matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Grid: token blocks, output blocks. One program walks all of K, in order.
+    """Grid: (token blocks, output blocks). One program sums over all the inputs, in order.
 
-    `weight` is [outputs, inputs]. With BITS, BLOCK_K is the group, `scales` is [groups, outputs]
-    and a byte of 4-bit weights holds two neighbouring inputs, the first in its low half.
+    `weight` is [outputs, inputs], and BITS is 0 unless it is quantized. If it is, BLOCK_K must be
+    the group size, and `scales` is [groups, outputs]. A byte of 4-bit weights holds two adjacent
+    inputs, with the first in its low half.
     """
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    in_m, in_n = m < tokens, n < outputs
-    x_rows, w_rows = m.to(tl.int64)[:, None], n.to(tl.int64)[:, None]
+    in_m = m < tokens
+    in_n = n < outputs
+    x_rows = m.to(tl.int64)[:, None]
+    w_rows = n.to(tl.int64)[:, None]
     steps = tl.cdiv(inputs, BLOCK_K)
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for step in range(steps):
@@ -35,8 +38,8 @@ def matmul(
         a = tl.load(x + x_rows * inputs + k, in_m[:, None] & (k < inputs), 0.0)
         if BITS:
             BYTES: tl.constexpr = BLOCK_K * BITS // 8
-            at = (w_rows * steps + step) * BYTES + tl.arange(0, BYTES)[None, :]
-            values = tl.load(weight + at, in_n[:, None], 0)
+            offsets = (w_rows * steps + step) * BYTES + tl.arange(0, BYTES)[None, :]
+            values = tl.load(weight + offsets, in_n[:, None], 0)
             if BITS == 4:
                 values = tl.interleave(values << 4 >> 4, values >> 4)
             scale = tl.load(scales + step * outputs + n, in_n, 0.0).to(tl.float32)

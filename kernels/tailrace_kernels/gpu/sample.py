@@ -1,10 +1,14 @@
-"""Temperature, min-p, top-k, top-p and the draw, with no sort."""
+"""Sampling with temperature, min-p, top-k and top-p, without sorting.
+
+A token's weight is its probability divided by the largest one. Each filter raises a floor, and
+tokens whose weight is below the floor are left out of the draw.
+"""
 
 import triton
 import triton.language as tl
 
-GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
-ONE_AS_BITS = tl.constexpr(0x3F800000)
+GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)  # SplitMix64's increment
+ONE_AS_BITS = tl.constexpr(0x3F800000)  # the largest weight
 
 
 @triton.jit
@@ -17,13 +21,17 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def measure_above(
-    weights: tl.tensor, vocab: tl.tensor, floor: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    weights: tl.tensor,
+    vocab_size: tl.tensor,
+    floor: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The number of weights at or above `floor`, or their sum."""
+    """Measure the weights at or above `floor`: their number if COUNT, else their sum."""
     sums = tl.zeros([BLOCK], tl.float32)
-    for base in range(0, vocab, BLOCK):
+    for base in range(0, vocab_size, BLOCK):
         ids = base + tl.arange(0, BLOCK)
-        w = tl.load(weights + ids, ids < vocab, -1.0)
+        w = tl.load(weights + ids, ids < vocab_size, -1.0)
         sums += tl.where(w >= floor, 1.0 if COUNT else w, 0.0)
     return tl.sum(sums)
 
@@ -31,21 +39,23 @@ def measure_above(
 @triton.jit
 def raise_floor(
     weights: tl.tensor,
-    vocab: tl.tensor,
+    vocab_size: tl.tensor,
     floor: tl.tensor,
     target: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps `target`, by bisection: positive floats order as their bits."""
-    low, high = floor.to(tl.int32, bitcast=True), tl.full([], ONE_AS_BITS, tl.int32)
+    """Return the highest floor at which `measure_above` still reaches `target`.
+
+    It bisects the bit patterns, which for positive floats have the same order as the values.
+    """
+    low = floor.to(tl.int32, bitcast=True)
+    high = tl.full([], ONE_AS_BITS, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2
-        kept = measure_above(weights, vocab, middle.to(tl.float32, bitcast=True), COUNT, BLOCK)
-        low, high = (
-            tl.where(kept >= target, middle, low),
-            tl.where(kept >= target, high, middle - 1),
-        )
+        kept = measure_above(weights, vocab_size, middle.to(tl.float32, bitcast=True), COUNT, BLOCK)
+        low = tl.where(kept >= target, middle, low)
+        high = tl.where(kept >= target, high, middle - 1)
     return low.to(tl.float32, bitcast=True)
 
 
@@ -58,8 +68,8 @@ def keep_best(
 
 
 @triton.jit
-def lowest_id_of_best(best: tl.tensor, best_ids: tl.tensor, vocab: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(best == tl.max(best), best_ids, vocab - 1))
+def lowest_id_of_best(best: tl.tensor, best_ids: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(best == tl.max(best), best_ids, vocab_size - 1))
 
 
 @triton.jit
@@ -74,46 +84,50 @@ def sample(
     top_ks: tl.tensor,
     seeds: tl.tensor,
     out: tl.tensor,
-    vocab: tl.tensor,
+    vocab_size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: rows of logits. `weights` is scratch space of their shape."""
+    """Grid: (rows of logits). `weights` is scratch space with the shape of `logits`."""
     index = tl.program_id(0).to(tl.int64)
-    logits += index * vocab
-    weights += index * vocab
+    logits += index * vocab_size
+    weights += index * vocab_size
     row = tl.load(rows + index)
-    best, best_ids = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
-    for base in range(0, vocab, BLOCK):
+    best = tl.full([BLOCK], float("-inf"), tl.float32)
+    best_ids = tl.zeros([BLOCK], tl.int32)
+    for base in range(0, vocab_size, BLOCK):
         ids = base + tl.arange(0, BLOCK)
-        scores = tl.load(logits + ids, ids < vocab, float("-inf"))
+        scores = tl.load(logits + ids, ids < vocab_size, float("-inf"))
         best, best_ids = keep_best(best, best_ids, scores, ids)
 
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         top = tl.max(best)
-        for base in range(0, vocab, BLOCK):
+        for base in range(0, vocab_size, BLOCK):
             ids = base + tl.arange(0, BLOCK)
-            scores = tl.load(logits + ids, ids < vocab, float("-inf"))
-            tl.store(weights + ids, tl.exp((scores - top) / temperature), ids < vocab)
+            scores = tl.load(logits + ids, ids < vocab_size, float("-inf"))
+            tl.store(weights + ids, tl.exp((scores - top) / temperature), ids < vocab_size)
         tl.debug_barrier()  # a thread may read weights that another wrote
-        floor, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
+        floor = tl.load(min_ps + row)
+        top_k = tl.load(top_ks + row)
+        top_p = tl.load(top_ps + row)
         if top_k > 0:
-            floor = raise_floor(weights, vocab, floor, top_k.to(tl.float32), True, BLOCK)
+            floor = raise_floor(weights, vocab_size, floor, top_k.to(tl.float32), True, BLOCK)
         if top_p < 1:
-            target = top_p * measure_above(weights, vocab, floor, False, BLOCK)
-            floor = raise_floor(weights, vocab, floor, target, False, BLOCK)
+            target = top_p * measure_above(weights, vocab_size, floor, False, BLOCK)
+            floor = raise_floor(weights, vocab_size, floor, target, False, BLOCK)
 
-        # An exponential race: the highest weight / -log(1 - u) wins.
+        # The token with the highest weight / -log(1 - u) is a draw in proportion to the weights, if
+        # each u is uniform in (0, 1). Here u is a hash of the seed, the position and the token id.
         golden = tl.full([], GOLDEN, tl.uint64)
         seed = tl.load(seeds + row).to(tl.uint64, bitcast=True)
         key = mix(mix(seed) + golden * (tl.load(positions + index) + 1).to(tl.uint64))
         best = tl.zeros([BLOCK], tl.float32)
-        for base in range(0, vocab, BLOCK):
+        for base in range(0, vocab_size, BLOCK):
             ids = base + tl.arange(0, BLOCK)
-            w = tl.load(weights + ids, ids < vocab, 0.0)
+            w = tl.load(weights + ids, ids < vocab_size, 0.0)
             bits = mix(key + golden * (ids + 1).to(tl.uint64)) >> 12
             u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
-            # Winners have small u, where 1 - u would lose their digits.
+            # Winners have a small u, whose digits 1 - u would lose, so a series is used there.
             noise = tl.where(u < 0.01, u * (1 + u * (0.5 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
             best, best_ids = keep_best(best, best_ids, tl.where(w >= floor, w / noise, 0.0), ids)
-    tl.store(out + index, lowest_id_of_best(best, best_ids, vocab))
+    tl.store(out + index, lowest_id_of_best(best, best_ids, vocab_size))

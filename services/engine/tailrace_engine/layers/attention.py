@@ -39,9 +39,9 @@ class PagedAttention:
     @property
     def cache_spec(self) -> CacheSpec:
         return CacheSpec(
-            num_kv_heads=self.params.kv_heads,
+            num_kv_heads=self.params.num_kv_heads,
             head_dim=self.params.head_dim,
-            sliding_window=self.params.window,
+            sliding_window=self.params.sliding_window,
         )
 
     def __call__(self, qkv: Tensor, cache: PagedCache, batch: Batch) -> Tensor:

@@ -137,11 +137,11 @@ class LayerLoader:
     ) -> PagedAttention:
         """`scale` is 1 / sqrt(head_dim) by default. The two norms are over one head."""
         params = Attention(
-            heads=len(self.shard.heads(shape.num_heads)),
-            kv_heads=len(self.shard.heads(shape.num_kv_heads)),
+            num_heads=len(self.shard.heads(shape.num_heads)),
+            num_kv_heads=len(self.shard.heads(shape.num_kv_heads)),
             head_dim=shape.head_dim,
             scale=shape.head_dim**-0.5 if scale is None else scale,
-            window=sliding_window,
+            sliding_window=sliding_window,
             rope=rope,
             q_norm=q_norm.params if q_norm else None,
             k_norm=k_norm.params if k_norm else None,
