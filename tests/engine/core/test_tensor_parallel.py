@@ -24,7 +24,7 @@ def test_two_ranks_give_one_ranks_logits_with_and_without_an_adapter(tmp_path):
 
 
 def test_two_ranks_serve_and_a_dead_one_restarts_the_core(tiny):
-    body = {"prompt": "a", "seed": 1, "max_tokens": 300, "ignore_eos": True, "stream": True}
+    body = {"prompt": "a", "seed": 1, "max_tokens": 120, "ignore_eos": True, "stream": True}
     with Service("serve", tiny, "--port=0", "--tensor-parallel-size=2") as server:
         api = Api(server.url)
         assert api.texts(prompt="a", structured_outputs={"choice": ["river"]}) == ["river"]
@@ -38,6 +38,7 @@ def test_two_ranks_serve_and_a_dead_one_restarts_the_core(tiny):
         assert [chunk["choices"] for chunk in got] == [chunk["choices"] for chunk in want]
         assert not alive(core)
         children = server.children()
+        assert len(children) == 2  # the stream needed a new core and a new follower to finish
     wait_for(lambda: not any(map(alive, children)), 10)
 
 
