@@ -73,6 +73,17 @@ def test_the_footprint_needs_no_weights_and_matches_the_loaded_model(tmp_path, f
     assert footprint.cache_specs == model.cache_specs
 
 
+def test_the_footprint_does_not_depend_on_rope(tmp_path):
+    def footprint():
+        return measure_footprint(load_config(find(tmp_path)), torch.float32, bits=8)
+
+    save(tmp_path, "qwen3")
+    want = footprint()
+    for_each_layer_type = {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    edit_json(tmp_path / "config.json", rope_parameters=for_each_layer_type)
+    assert footprint() == want
+
+
 @pytest.mark.parametrize("family", ["llama3", "gpt2"])
 def test_only_the_last_layer_skips_unwanted_tokens_and_only_after_its_qkv(tmp_path, family):
     class SpyOps(ReferenceOps):

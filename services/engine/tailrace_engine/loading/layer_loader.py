@@ -45,6 +45,15 @@ def fused_part(module: str, sizes: Sequence[int], spans: Sequence[range]) -> Par
     return Part(module, sum(sizes), shifted)
 
 
+def stack_rows(matrices: Sequence[Tensor]) -> Tensor:
+    """Do what `torch.cat` does. On the tensors of `tailrace plan`, that would import Dynamo."""
+    heights = [len(matrix) for matrix in matrices]
+    stacked = matrices[0].new_empty(sum(heights), matrices[0].shape[1])
+    for target, matrix in zip(stacked.split(heights), matrices, strict=True):
+        target.copy_(matrix)
+    return stacked
+
+
 @dataclass(frozen=True)
 class LayerLoader:
     """Each method takes the names of modules in the checkpoint, and returns this rank's layer.
@@ -91,7 +100,10 @@ class LayerLoader:
     def column_parallel(
         self, *modules: str, inputs: int, outputs: int, activation: Activation, bias: bool
     ) -> Linear:
-        """Fuse modules that each have `outputs`, and keep this rank's part of each one's."""
+        """Fuse modules of one shape, such as a gate and an up projection, and split their outputs.
+
+        Each rank computes its own part of the `outputs` of each module.
+        """
         rows = self.shard.part(outputs)
         parts = [Part(self.prefix + module, outputs, [rows]) for module in modules]
         return self._linear(parts, inputs, range(inputs), self._bias(parts, bias), activation)
@@ -99,7 +111,7 @@ class LayerLoader:
     def row_parallel(
         self, module: str, *, inputs: int, outputs: int, bias: bool
     ) -> RowParallelLinear:
-        """Keep the inputs that a `column_parallel` layer gives this rank."""
+        """Split a module's inputs across ranks, as `column_parallel` splits its outputs."""
         return self._row_parallel(module, inputs, self.shard.part(inputs), outputs, bias)
 
     def qkv_parallel(self, *modules: str, shape: AttentionShape, bias: bool) -> Linear:
@@ -120,7 +132,7 @@ class LayerLoader:
     def attention_output(
         self, module: str, *, shape: AttentionShape, bias: bool
     ) -> RowParallelLinear:
-        """Keep the inputs that come from this rank's heads."""
+        """Split the inputs of the attention's output projection across ranks, head by head."""
         inputs = shape.num_heads * shape.head_dim
         columns = self._channels(shape.num_heads, shape.head_dim)
         return self._row_parallel(module, inputs, columns, shape.hidden_size, bias)
@@ -232,7 +244,7 @@ class LayerLoader:
         bias: Tensor | None,
         activation: Activation = "none",
     ) -> Linear:
-        matrix = torch.cat(
+        matrix = stack_rows(
             [self._matrix(part, rows, inputs, columns) for part in parts for rows in part.spans]
         )
         weight = self.ops.pack(matrix, bias, activation, self.bits)

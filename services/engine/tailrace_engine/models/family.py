@@ -22,7 +22,8 @@ class CausalLM(ABC):
     """A `Model` that loads itself. A family's constructor must set `lm_head` and `cache_specs`.
 
     The constructor gets all of its tensors from `loader`. `tailrace plan` runs it with a loader
-    that has shapes but no values.
+    that has shapes but no values. Load the layers before the embedding: unless `--dtype` is set,
+    every matrix gets the type of the first one, and some checkpoints keep a wider embedding.
     """
 
     # The keys of config.json that the family applies, beyond `config_keys.COMMON_KEYS`.

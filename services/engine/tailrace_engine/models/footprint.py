@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace_engine.kv_cache.spec import CacheSpec
+from tailrace_engine.loading.context_length import trained_context
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.weights import EmptyWeights
 from tailrace_engine.models.base import Model
@@ -16,6 +17,7 @@ from tailrace_kernels.ops import Activation
 from tailrace_kernels.quantize import GROUP
 from tailrace_kernels.reference import Matrix, ReferenceOps
 
+META = torch.device("meta")
 SCALE_BYTES = 2  # for each group of quantized weights
 
 
@@ -27,9 +29,15 @@ class Footprint:
 
 def measure_footprint(config: Any, dtype: torch.dtype, bits: int | None) -> Footprint:
     ops = CountingOps()
-    loader = LayerLoader(ops, EmptyWeights(dtype, torch.device("meta")), bits=bits)
-    model: Model = family_of(config.model_type)(config, loader, max_positions=1)
+    loader = ShapeLoader(ops, EmptyWeights(dtype, META), bits=bits)
+    model: Model = family_of(config.model_type)(config, loader, trained_context(config))
     return Footprint(round(ops.packed_bytes), model.cache_specs)
+
+
+class ShapeLoader(LayerLoader):
+    def rope(self, parameters: dict[str, Any], head_dim: int, max_positions: int) -> Tensor:
+        """RoPE changes no size, so a kind that cannot be served can still be measured."""
+        return torch.empty(max_positions, head_dim, device=META)
 
 
 class CountingOps(ReferenceOps):
