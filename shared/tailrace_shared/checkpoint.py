@@ -17,8 +17,9 @@ from tailrace_shared.slugs import slug_with_digest
 log = logging.getLogger(__name__)
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"]
-# Transformers applies each of these that a repository has, so no start may go without one.
-APPLIED_TO_THE_TOKENIZER = [
+# Transformers uses each of these files that a repository has. Without one, prompts would silently
+# be tokenized differently, so start-up fails if the cache lacks it.
+FILES_THAT_AFFECT_TOKENS = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -38,8 +39,8 @@ class Module(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The library has moved its classes between packages. Custom code keeps its whole name."""
-        if self.type.startswith("sentence_transformers."):
+        """The bare name of one of the library's classes, or the full name of a custom one."""
+        if self.type.startswith("sentence_transformers."):  # its classes move between packages
             return self.type.rpartition(".")[2]
         return self.type
 
@@ -48,8 +49,8 @@ class Module(NamedTuple):
 class Checkpoint:
     """A model whose config and tokenizer are on disk. Its weights are fetched on demand."""
 
-    source: str
-    names: tuple[str, ...]
+    source: str  # the name on the hub, or the folder, as the user gave it
+    names: tuple[str, ...]  # by which clients ask for the model
     folder: Path
     tokenizer_folder: Path
     trust_remote_code: bool = False
@@ -57,21 +58,28 @@ class Checkpoint:
     @classmethod
     def find(cls, model: str, settings: ModelSettings) -> "Checkpoint":
         folder = fetch(model, settings.revision)
-        complete(model, folder, ["config.json", "modules.json"])
+        download_quietly(model, folder, ["config.json", "modules.json"])
         if not (folder / "config.json").is_file():
             raise StartupError(f"{model} has no config.json: give a model in Hugging Face format")
         tokenizer = fetch(settings.tokenizer, None) if settings.tokenizer else folder
-        complete_tokenizer(settings.tokenizer or model, tokenizer)
+        download_tokenizer(settings.tokenizer or model, tokenizer)
         names = settings.served_model_name or (model,)
-        return cls(model, names, folder, tokenizer, settings.trust_remote_code)
+        return cls(
+            source=model,
+            names=names,
+            folder=folder,
+            tokenizer_folder=tokenizer,
+            trust_remote_code=settings.trust_remote_code,
+        )
 
     def key(self) -> str:
-        """A name that is safe in a topic, and differs wherever token ids could be misread."""
+        """The model's name in topics, with a hash of its name, config and tokenizer.
+
+        A gateway and an engine with the same key agree on what each token id means.
+        """
         digest = hashlib.sha256(self.names[0].encode())
-        for path in (
-            self.folder / "config.json",
-            *map(self.tokenizer_folder.joinpath, TOKENIZER_FILES),
-        ):
+        tokenizer_paths = [self.tokenizer_folder / name for name in TOKENIZER_FILES]
+        for path in [self.folder / "config.json", *tokenizer_paths]:
             if path.is_file():
                 digest.update(path.read_bytes())
         return slug_with_digest(Path(self.names[0]).name, hex_digest=digest.hexdigest())
@@ -82,7 +90,8 @@ class Checkpoint:
         return (self.folder / "modules.json").is_file()
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer  # takes seconds, which errors found earlier skip
+        # The import takes seconds. Done here, it does not delay errors that are found earlier.
+        from transformers import AutoTokenizer
 
         folder = self.tokenizer_folder
         # Given no files, Transformers makes an empty tokenizer instead of failing.
@@ -102,6 +111,7 @@ class Checkpoint:
         return tokenizer
 
     def modules(self) -> list[Module]:
+        """The stages of a sentence-transformers model, in order."""
         path = self.folder / "modules.json"
         try:
             entries = json.loads(path.read_bytes())
@@ -113,22 +123,23 @@ class Checkpoint:
             ) from error
 
     def optional_config(self, name: str) -> dict[str, Any] | None:
-        """A JSON file that a checkpoint need not have."""
-        complete(self.source, self.folder, [name])
+        """Read a JSON file of the checkpoint, or return None if it has no such file."""
+        download_quietly(self.source, self.folder, [name])
         path = self.folder / name
         return read_json(path) if path.is_file() else None
 
     def fetch_more(self, names: list[str]) -> None:
-        """Download those of the files that the repository has."""
-        download_beside(self.source, self.folder, names)
+        """Download these files, skipping any that the repository does not have."""
+        download_missing(self.source, self.folder, names)
 
     def weight_files(self) -> list[Path]:
-        """The files that are loaded: the model's, then those of any Dense modules."""
+        """Download the weights, and list their files: the model's, then any Dense modules'."""
         names = self._model_weights()
         if self.embeds:
             later = self.modules()[1:]
-            # Their configs come too, so that the whole model is then on disk.
-            complete(self.source, self.folder, [f"{each.path}/config.json" for each in later])
+            # Fetch their configs too, so that the whole model is on disk afterwards.
+            configs = [f"{each.path}/config.json" for each in later]
+            download_quietly(self.source, self.folder, configs)
             names += [f"{each.path}/{WEIGHTS}" for each in later if each.kind == "Dense"]
         self.fetch_more(names)
         for name in names:
@@ -139,7 +150,7 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def _model_weights(self) -> list[str]:
-        """As in Transformers: the file that the config names, else the whole one, else shards."""
+        """Choose as Transformers does: the file named in the config, one whole file, or shards."""
         name = read_json(self.folder / "config.json").get("transformers_weights")
         if name is None:
             self.fetch_more([WEIGHTS])
@@ -152,39 +163,47 @@ class Checkpoint:
             raise StartupError(
                 f"transformers_weights names {name!r}: only safetensors weights can be loaded"
             )
-        shards = (self.optional_config(name) or {}).get("weight_map")
+        index = self.optional_config(name) or {}
+        shards = index.get("weight_map")
         if not shards or not isinstance(shards, dict):
             raise StartupError(f"{self.source} has no weight_map in {name}: download it again")
         return sorted(set(map(str, shards.values())))
 
 
 def fetch(model: str, revision: str | None) -> Path:
-    if (folder := Path(model).expanduser()).is_dir():
+    """The folder with a model's config and tokenizer, which are downloaded if need be."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
         return folder.resolve()
     if folder.is_file() or model.startswith((".", "/", "~")):
         raise StartupError(f"{model} is not a folder: give the folder that holds config.json")
     return download_small_files(model, revision)
 
 
-def download_beside(source: str, folder: Path, patterns: list[str]) -> None:
-    """The cache's listing says what there is to get, so an absent file costs no call to the hub."""
+def download_missing(source: str, folder: Path, patterns: list[str]) -> None:
+    """Download the files that match `patterns` and are not yet in `folder`.
+
+    The cache lists the repository's files, so one that does not exist costs no call to the hub.
+    """
     if Path(source).expanduser().is_dir():
         return
-    # The folder is named for its commit, so these files belong to the config.
-    if missing := not_cached(source, folder.name, patterns):
-        download(source, folder.name, missing)
+    # The cache names a folder for its commit. Using that keeps all the files at one revision.
+    commit = folder.name
+    missing = not_cached(source, commit, patterns)
+    if missing:
+        download(source, commit, missing)
 
 
-def complete(source: str, folder: Path, patterns: list[str]) -> None:
-    """For small files, which need no progress bar."""
+def download_quietly(source: str, folder: Path, patterns: list[str]) -> None:
+    """`download_missing` for small files, which need no progress bar."""
     with disable_progress_bars():
-        download_beside(source, folder, patterns)
+        download_missing(source, folder, patterns)
 
 
-def complete_tokenizer(source: str, folder: Path) -> None:
-    complete(source, folder, APPLIED_TO_THE_TOKENIZER)
+def download_tokenizer(source: str, folder: Path) -> None:
+    download_quietly(source, folder, FILES_THAT_AFFECT_TOKENS)
     try:
-        complete(source, folder, TOKENIZER_FILES)
+        download_quietly(source, folder, TOKENIZER_FILES)
     except NotCachedError as error:
         log.warning(
             "This process has another model key, and so other Kafka topics, than one that has all "
@@ -194,7 +213,9 @@ def complete_tokenizer(source: str, folder: Path) -> None:
 
 
 def fetch_adapter(source: str) -> Path:
-    if (folder := Path(source).expanduser()).is_dir():
+    """The folder with a LoRA adapter, which is downloaded if need be."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
         return folder
     if source.startswith((".", "/", "~")):
         raise StartupError(f"{source} is not a folder: give the one that holds adapter_config.json")

@@ -22,7 +22,11 @@ class NotCachedError(StartupError):
 
 
 def download_small_files(repository: str, revision: str | None) -> Path:
-    """Offline, any of them may be missing: Transformers caches only the files that it reads."""
+    """Download a model's config and tokenizer files, and return their folder.
+
+    Offline, some may be missing, since Transformers caches only the files that it reads. The caller
+    must check for those that it needs.
+    """
     try:
         with disable_progress_bars():
             return download(repository, revision, SMALL_FILES, ignored=["*/*"])
@@ -33,7 +37,7 @@ def download_small_files(repository: str, revision: str | None) -> Path:
 def download(
     repository: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None
 ) -> Path:
-    """The folder that holds every file of the repository that matches a pattern."""
+    """Download every file of the repository that matches a pattern, and return their folder."""
     try:
         folder = snapshot_download(
             repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
@@ -46,7 +50,8 @@ def download(
         ) from error
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         is_out_of_reach = isinstance(error, LocalEntryNotFoundError)
-        if is_out_of_reach and (missing := not_cached(repository, revision, patterns)):
+        missing = not_cached(repository, revision, patterns) if is_out_of_reach else []
+        if missing:
             raise NotCachedError(
                 f"the cache lacks {missing[0]} of {repository}, and the hub is out of reach: "
                 "start once online"
@@ -59,7 +64,10 @@ def download(
 
 
 def not_cached(repository: str, revision: str | None, patterns: list[str]) -> list[str]:
-    """Going by the listing that a download leaves in the cache. With none, nothing is known."""
+    """The repository's files that match a pattern and are not in the cache.
+
+    This relies on the listing that a download leaves in the cache. Without one, it returns none.
+    """
     try:
         listed = [file.path for file in get_cached_repo_tree(repository, revision=revision)]
         folder = cached_folder(repository, revision)

@@ -1,4 +1,7 @@
-"""The settings of a sentence-transformers model. Each key is followed, harmless or refused."""
+"""Reads the settings of a sentence-transformers model.
+
+No key is ignored by accident: each one is applied, is known to change nothing, or ends start-up.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,7 +11,7 @@ from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
 
 MODEL_CONFIG = "config_sentence_transformers.json"
-# The first that is not empty counts. Early releases named the file for the encoder.
+# The first of these that is not empty is used. The library once named the file for the encoder.
 TRANSFORMER_CONFIGS = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -22,7 +25,7 @@ MODEL_KEYS = {
     "similarity_fn_name",
     "truncate_dim",
 }
-# Arguments for Transformers' loaders, under their older and newer names, and the keys understood.
+# The sections with arguments for Transformers' loaders: their old and new names, and known keys.
 LOADER_ARGUMENTS = {
     ("model_args", "model_kwargs"): {
         "add_pooling_layer",
@@ -43,7 +46,7 @@ TRANSFORMER_KEYS = {
     "processing_kwargs",
     "transformer_task",
     "unpad_inputs",
-    # `encode` applies none of these three: only `encode_query` and `encode_document` do.
+    # We match the library's `encode`. Only `encode_query` and `encode_document` use these three.
     "document_length",
     "query_expansion",
     "query_length",
@@ -57,7 +60,7 @@ LAST_HIDDEN_STATE = {"method": "forward", "method_output_name": "last_hidden_sta
 class SentenceConfig:
     prompt: str = ""  # goes before every text
     lower_case: bool = False
-    message_format: str | None = None  # flat, structured or auto, if texts go through the template
+    message_format: str | None = None  # flat, structured or auto; None if no template is used
     template_arguments: dict[str, Any] = field(default_factory=dict)
     max_length: int | None = None
     dimensions: int | None = None
@@ -99,8 +102,10 @@ class SentenceConfig:
 
 
 def transformer_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    """The name and the contents of the file that configures the first module."""
     for name in TRANSFORMER_CONFIGS:
-        if config := checkpoint.optional_config(name):
+        config = checkpoint.optional_config(name)
+        if config:
             return name, config
     return TRANSFORMER_CONFIGS[0], {}
 
@@ -122,7 +127,8 @@ def check_transformer(name: str, config: dict[str, Any]) -> None:
         arguments = section(name, processing, group)
         check_known(f"processing_kwargs.{group} in {name}", arguments, SIZE_ARGUMENTS)
 
-    if modalities := section(name, config, "modality_config"):
+    modalities = section(name, config, "modality_config")
+    if modalities:
         used = "message" if "message" in modalities else "text"
         place = f"modality_config.{used} in {name}"
         modality = section(name, modalities, used)
@@ -144,7 +150,7 @@ def default_prompt(config: dict[str, Any]) -> str:
 
 
 def max_length(name: str, config: dict[str, Any]) -> int | None:
-    """The most particular of the places that may set it."""
+    """The limit on a text's tokens. Several keys can set it, and the most specific one wins."""
     processing = section(name, config, "processing_kwargs")
     lengths = [
         count(name, section(name, processing, group), "max_length")
@@ -154,10 +160,12 @@ def max_length(name: str, config: dict[str, Any]) -> int | None:
         count(name, section(name, config, key), "model_max_length")
         for key in ("tokenizer_args", "processor_kwargs")
     ]
-    return next(filter(None, lengths), count(name, config, "max_seq_length"))
+    lengths.append(count(name, config, "max_seq_length"))
+    return next((length for length in lengths if length is not None), None)
 
 
 def check_known(place: str, config: dict[str, Any], known: Collection[str]) -> None:
+    """Refuse any unknown key that has a value. `place` names `config` in the error."""
     for key, value in config.items():
         if key not in known and value not in (None, {}, []):
             raise StartupError(f"{place} sets {key}, which is not supported")
@@ -176,6 +184,7 @@ def section(place: str, config: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def count(place: str, config: dict[str, Any], key: str) -> int | None:
+    """The positive integer under `key`, or None if it is not set."""
     value = config.get(key)
     if value is not None and not (isinstance(value, int) and value > 0):
         raise StartupError(f"{key} in {place} must be a positive integer, not {value!r}")

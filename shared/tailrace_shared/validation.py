@@ -1,7 +1,8 @@
-"""The limits of a request. The gateway checks them, and the engine does again."""
+"""Checks that a request is valid. The gateway does this, and the engine does it again."""
 
 import math
 from collections.abc import Collection
+from http import HTTPStatus
 
 from tailrace_shared.errors import RequestError
 from tailrace_shared.settings import MAX_LOGPROBS
@@ -22,15 +23,20 @@ MAX_LOGIT_BIAS = 100
 
 
 def check_request(request: Request, card: ModelCard) -> None:
-    """Raise a RequestError that names the first field out of its limits."""
+    """Raise a RequestError that names the first invalid field."""
     if request.adapter and request.adapter not in card.adapters:
-        raise RequestError(f"this engine has no adapter {request.adapter!r}", "model", 404)
+        raise RequestError(
+            f"this engine has no adapter {request.adapter!r}",
+            param="model",
+            status=HTTPStatus.NOT_FOUND,
+        )
     check_prompt(request.prompt, card)
     if card.embeds:
         return
     sampling = request.sampling
     check_sampling(sampling, card)
-    if (total := len(request.prompt) + sampling.max_tokens) > card.max_model_len:
+    total = len(request.prompt) + sampling.max_tokens
+    if total > card.max_model_len:
         raise RequestError(
             f"the model's maximum context length is {card.max_model_len} tokens, but the prompt's "
             f"{len(request.prompt)} and max_tokens of {sampling.max_tokens} make {total}",
@@ -41,9 +47,11 @@ def check_request(request: Request, card: ModelCard) -> None:
 def check_prompt(
     prompt: Collection[int], card: ModelCard, param: str = "prompt", *, generates: bool = False
 ) -> None:
+    """With `generates`, the prompt must leave room in the context for one output token."""
     if not prompt:
         raise RequestError(f"{param} must have at least 1 token", param)
-    if len(prompt) + generates > card.max_model_len:
+    max_prompt_tokens = card.max_model_len - 1 if generates else card.max_model_len
+    if len(prompt) > max_prompt_tokens:
         raise RequestError(
             f"the model's maximum context length is {card.max_model_len} tokens, any output "
             f"included, but {param} has {len(prompt)}",
@@ -54,7 +62,8 @@ def check_prompt(
 
 def check_sampling(sampling: SamplingParams, card: ModelCard) -> None:
     for name, (least, most) in RANGES.items():
-        if not least <= (value := getattr(sampling, name)) <= most:
+        value = getattr(sampling, name)
+        if not least <= value <= most:
             limit = f"at least {least}" if most == math.inf else f"from {least} to {most}"
             raise RequestError(f"{name} must be {limit}, not {value}", name)
     if sampling.top_p == 0:
@@ -65,9 +74,8 @@ def check_sampling(sampling: SamplingParams, card: ModelCard) -> None:
             f"not {sampling.min_tokens}",
             "min_tokens",
         )
-    for name in "logit_bias", "stop_token_ids", "allowed_token_ids":
+    for name in "logit_bias", "stop_token_ids", "allowed_token_ids", "thinking":
         check_token_ids(getattr(sampling, name), card, name)
-    check_token_ids(sampling.thinking, card, "thinking")
     for word in sampling.bad_words:
         check_token_ids(word.ids, card, "bad_words")
     if len(sampling.thinking) not in (0, 2) or not all(word.ids for word in sampling.bad_words):
@@ -85,7 +93,9 @@ def check_sampling(sampling: SamplingParams, card: ModelCard) -> None:
 
 
 def check_token_ids(ids: Collection[int], card: ModelCard, param: str) -> None:
-    for token in (min(ids), max(ids)) if ids else ():
+    if not ids:
+        return
+    for token in min(ids), max(ids):
         if not 0 <= token < card.vocab_size:
             raise RequestError(
                 f"{param} has the token id {token}; ids go from 0 to {card.vocab_size - 1}", param

@@ -7,12 +7,13 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+# The buckets of histograms.
 SECONDS = tuple(round(step * 10.0**power, 3) for power in range(-3, 4) for step in (1, 2, 3, 5, 7))
 TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 
 @dataclass(eq=False)
-class Watched(Collector):
+class CallbackMetric(Collector):
     name: str
     about: str
     read: Callable[[], float]
@@ -28,5 +29,5 @@ class Watched(Collector):
 def watch(
     registry: CollectorRegistry, name: str, about: str, read: Callable[[], float], **labels: str
 ) -> None:
-    """A number that is read when it is scraped. A name that ends in _total is a counter's."""
-    registry.register(Watched(name, about, read, labels))
+    """Publish what `read` returns at each scrape: a counter if named *_total, else a gauge."""
+    registry.register(CallbackMetric(name, about, read, labels))

@@ -16,17 +16,20 @@ W3C = TraceContextTextMapPropagator()
 EXPORTERS = {"grpc": "grpc", "http/protobuf": "http"}
 
 
-def variable(name: str) -> str | None:
+def otlp_variable(name: str) -> str | None:
+    """One of the exporter's standard variables. The one for traces wins over the general one."""
     return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
 
 @contextlib.contextmanager
 def configure(service: str, endpoint: str | None) -> Iterator[None]:
+    """Export spans during the block, if the flag or the OTEL_* variables ask for it."""
     exporter = os.getenv("OTEL_TRACES_EXPORTER")
-    if exporter == "none" or not (endpoint or variable("ENDPOINT") or exporter == "otlp"):
+    if exporter == "none" or not (endpoint or otlp_variable("ENDPOINT") or exporter == "otlp"):
         yield
         return
-    if (protocol := variable("PROTOCOL") or "grpc") not in EXPORTERS:
+    protocol = otlp_variable("PROTOCOL") or "grpc"
+    if protocol not in EXPORTERS:
         raise StartupError(
             f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {protocol}"
         )
@@ -39,7 +42,8 @@ def configure(service: str, endpoint: str | None) -> Iterator[None]:
     )
     resource = Resource.create({"service.name": service}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    address = endpoint and endpoint.replace("grpc://", "http://")  # vLLM's way to say no TLS
+    # vLLM accepts grpc:// for a collector without TLS, which the exporter spells http://.
+    address = endpoint.replace("grpc://", "http://") if endpoint else None
     provider.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter(address)))
     trace.set_tracer_provider(provider)
     try:
@@ -49,7 +53,7 @@ def configure(service: str, endpoint: str | None) -> Iterator[None]:
 
 
 def parent(traceparent: str | None, tracestate: str | None = None) -> Context:
-    """A header that is malformed starts a new trace."""
+    """The context that a caller's W3C headers name. Malformed headers start a new trace."""
     return W3C.extract({"traceparent": traceparent or "", "tracestate": tracestate or ""})
 
 
@@ -65,6 +69,7 @@ def trace_id(span: trace.Span) -> str | None:
 
 
 def messaging(operation: str, topic: str, partition: int) -> dict[str, str]:
+    """The standard attributes of a span that sends or receives on the bus."""
     return {
         "messaging.system": "kafka" if "." in topic else "memory",
         "messaging.operation.type": operation,
@@ -74,7 +79,7 @@ def messaging(operation: str, topic: str, partition: int) -> dict[str, str]:
 
 
 def finish(span: trace.Span, status: int) -> None:
-    """Only the status is kept of an error: its message may quote the request."""
+    """End a span. It records an error's status but not its message, which may quote a prompt."""
     if status >= 400:
         span.set_attribute("error.type", str(status))
     if status >= 500:

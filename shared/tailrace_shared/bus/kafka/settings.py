@@ -8,7 +8,7 @@ from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, flag, setting
 
 ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
-# Dots separate the parts of a topic's name. Without them, two deployments' names cannot collide.
+# No dot is allowed. Dots separate the parts of a topic's name, so two deployments could collide.
 NAME_PART = re.compile(r"[A-Za-z0-9_-]{1,80}")
 
 

@@ -94,7 +94,7 @@ class Topics:
             missing = [spec for spec in specs if spec.name not in existing]
             if not missing:
                 return existing
-            # Copy the control topic, so that a broker that is down does not lower the replicas.
+            # Match the control topic, or a broker that is down would mean fewer replicas.
             replicas = self._control_replicas or min(DEFAULT_REPLICAS, len(brokers))
             await self._create(admin, missing, replicas)
             return await wait_for_topics(admin, names)
