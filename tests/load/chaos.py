@@ -1,6 +1,7 @@
 """`make chaos`: streams and jobs through random faults, compared with an undisturbed run.
 
-Processes are killed and frozen, topics are deleted, truncated and grown, and unlike engines join.
+Processes are killed and frozen. Topics are deleted, truncated and grown. Engines with other weights
+or a shorter context join and leave.
 """
 
 import argparse
@@ -8,7 +9,6 @@ import asyncio
 import contextlib
 import json
 import math
-import os
 import random
 import signal
 import tempfile
@@ -20,7 +20,7 @@ from aiokafka.errors import KafkaError
 
 from ops.kafka.cluster import Cluster, free_ports
 from tests.support import checkpoints, jobs, kafka
-from tests.support.deployment import Deployment, connect
+from tests.support.deployment import Deployment, connect, frozen
 from tests.support.processes import Service
 from tests.support.streams import Reader, client, outcome_of_whole, undisturbed, until
 from tests.support.tuning import fine_tune
@@ -55,16 +55,18 @@ def body(index):
 class Chaos:
     def __init__(self, cluster, fleet, tuned, options):
         self.tuned = tuned
-        self.cluster, self.fleet, self.options = cluster, fleet, options
+        self.cluster = cluster
+        self.fleet = fleet
+        self.options = options
         self.random = random.Random(options.seed)
-        self.gateways, self.engines = (
-            [fleet.gateway() for _ in "ab"],
-            [fleet.engine() for _ in "ab"],
-        )
+        self.gateways = [fleet.gateway() for _ in range(2)]
+        self.engines = [fleet.engine() for _ in range(2)]
         self.urls = [connect(gateway, 2).url for gateway in self.gateways]
-        self.readers, self.faults, self.job_count = [], Counter(), 0
+        self.readers = []
+        self.faults = Counter()
+        self.job_count = 0
         self.stalls = defaultdict(list)
-        self.calm = False
+        self.faults_are_over = False
         self.unresumable = 0
         self.deleted_at = -math.inf
         self.jobs_lock = asyncio.Lock()
@@ -81,17 +83,17 @@ class Chaos:
             for fault in self.random.sample(plan, len(plan)):
                 await asyncio.sleep(self.random.uniform(1, 3))
                 await self.inflict(fault)
-            self.calm = True
+            self.faults_are_over = True
 
     async def stream(self, http):
-        while not self.calm or len(self.readers) < self.options.count:
+        while not self.faults_are_over or len(self.readers) < self.options.count:
             await self.may_begin.wait()
-            index, began = len(self.readers), time.monotonic()
-            self.readers.append(reader := Reader(body(index) | {"resumable": True}))
+            began = time.monotonic()
+            reader = Reader(body(len(self.readers)) | {"resumable": True})
+            self.readers.append(reader)
             while not reader.done:
-                await (reader.resume if reader.accepted else reader.start)(
-                    http, self.random.choice(self.urls)
-                )
+                read = reader.resume if reader.accepted else reader.start
+                await read(http, self.random.choice(self.urls))
                 if reader.error and reader.error["code"] in (410, 499):
                     # Its records were deleted, and then it lost the gateway that carried it on.
                     assert began < self.deleted_at + 10, reader.error
@@ -103,17 +105,18 @@ class Chaos:
 
     async def send_jobs(self):
         async with kafka.producer(self.fleet.broker, acks="all") as producer:
-            while not self.calm or self.job_count < self.options.count:
+            while not self.faults_are_over or self.job_count < self.options.count:
                 line = jobs.job(str(self.job_count), **body(self.job_count), return_token_ids=True)
                 async with self.jobs_lock:
                     with contextlib.suppress(KafkaError):
                         await producer.send_and_wait(f"{self.fleet.prefix}.jobs", line)
                         self.job_count += 1
-                await asyncio.sleep(0.02 if self.calm else 0.2)
+                await asyncio.sleep(0.02 if self.faults_are_over else 0.2)
 
     async def inflict(self, fault):
         action, target = fault.split()
-        index, watched = self.random.randrange(2), [r for r in self.readers if not r.done]
+        index = self.random.randrange(2)
+        watched = [reader for reader in self.readers if not reader.done]
         for reader in watched:
             reader.longest_stall = 0
         number = signal.SIGKILL if action == "kill" else signal.SIGTERM
@@ -126,13 +129,11 @@ class Chaos:
         elif target == "core":
             self.engines[index].children()[0].kill()
         elif action == "freeze":
-            os.killpg(self.engines[index].process.pid, signal.SIGSTOP)
-            await asyncio.sleep(9)
-            os.killpg(self.engines[index].process.pid, signal.SIGCONT)
+            with frozen(self.engines[index]):
+                await asyncio.sleep(9)
         else:
-            (self.engines if target == "engine" else self.gateways)[index].process.send_signal(
-                number
-            )
+            services = self.engines if target == "engine" else self.gateways
+            services[index].process.send_signal(number)
         # The replacement starts afterwards, so that its load does not lengthen the stall.
         while not all(reader.done for reader in watched):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
@@ -156,7 +157,7 @@ class Chaos:
         elif action == "truncate":
             await kafka.truncate_topic(broker, topics[0])
         elif kind == "jobs":
-            # A job that is deleted unread is gone by the operator's own hand, so none is left.
+            # A job that is deleted unread is lost for good, so wait for every result first.
             async with self.jobs_lock:
                 await self.results()
                 await kafka.delete_topics(broker, *topics)
