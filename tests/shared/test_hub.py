@@ -1,4 +1,4 @@
-"""Starts by hub name, online and from a cache."""
+"""Finding a model by its name on the hub, both online and from the cache."""
 
 import pytest
 import transformers
@@ -49,7 +49,7 @@ def test_the_template_for_tools_is_downloaded(go_offline):
 
 
 @pytest.mark.parametrize("revision", [None, hub.COMMIT])
-def test_an_offline_start_from_a_cache_that_transformers_filled(folder, go_offline, revision):
+def test_a_cache_that_transformers_filled_is_enough_offline(folder, go_offline, revision):
     fill_the_cache_with_transformers()
     go_offline()
     checkpoint = find(REPOSITORY, revision=revision, served_model_name=("mill",))

@@ -7,21 +7,33 @@ import signal
 from tests.support.api import Api
 from tests.support.processes import Service, wait_for
 
+REQUEST_PARTITIONS = 4
+SHORT_SESSION = "--kafka-session-timeout=2"  # so that a dead service's work moves soon
+
 
 def launcher(core, delay):
+    """Python's arguments for running `tailrace` with another core.
+
+    `core` is "fake" for one that computes nothing, "paced" for the real one with `delay` seconds
+    added to each step, or None for the real one as it is.
+    """
     return ("-m", "tests.support.launcher", core, str(delay)) if core else ("-m", "tailrace")
 
 
 class Deployment(contextlib.ExitStack):
+    """Starts services under a topic prefix of their own, and stops them when it exits."""
+
     def __init__(self, broker, model, *flags, core=None, delay=0.003):
         super().__init__()
-        self.broker, self.model, self.prefix = broker, model, f"t{os.urandom(4).hex()}"
+        self.broker = broker
+        self.model = model
+        self.prefix = f"t{os.urandom(4).hex()}"
         self.flags = (
             "--kafka",
             broker,
             "--topic-prefix",
             self.prefix,
-            "--request-partitions=4",
+            f"--request-partitions={REQUEST_PARTITIONS}",
             *flags,
         )
         self.launcher = launcher(core, delay)
@@ -37,16 +49,29 @@ class Deployment(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def frozen(service):
-    os.killpg(service.process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
+    """Suspend a service's processes for the block. Yields a function that wakes them sooner."""
+
+    def thaw():
         with contextlib.suppress(ProcessLookupError):
             os.killpg(service.process.pid, signal.SIGCONT)
 
+    os.killpg(service.process.pid, signal.SIGSTOP)
+    try:
+        yield thaw
+    finally:
+        thaw()
+
+
+def status_of(api, engine):
+    """What the gateway's /health says about an engine's process, or None if it does not list it."""
+    for status in api.engines():
+        if f"-{engine.process.pid}-" in status["id"]:
+            return status
+    return None
+
 
 def connect(gateway, engines, key=None):
-    """The gateway's API, once it sees so many engines and each has partitions."""
+    """The gateway's API, once it sees exactly this many engines and each has partitions."""
     api = Api(gateway.url)
     if key:
         api.http.headers["authorization"] = f"Bearer {key}"

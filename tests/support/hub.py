@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(folder, cache):
-    """Yields a function that takes the clients offline."""
+    """Point the hub's clients at `folder`. Yields a function that takes them offline."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder = folder
     url = f"http://127.0.0.1:{server.server_port}"

@@ -33,8 +33,11 @@ def text(result):
 
 
 class Pipeline:
+    """Writes a deployment's jobs and reads its results, as a user's own client would."""
+
     def __init__(self, deployment):
-        self.broker, self.prefix = deployment.broker, deployment.prefix
+        self.broker = deployment.broker
+        self.prefix = deployment.prefix
         self.jobs = f"{self.prefix}.jobs"
 
     async def send(self, *values, headers=(), partition=None, **options):
@@ -43,17 +46,19 @@ class Pipeline:
                 await producer.send(self.jobs, value, b"key", partition, headers=list(headers))
 
     async def spread(self, names, partitions=8, **body):
-        """A short job for each name, over all the partitions."""
+        """Send a short job for each name, to each partition in turn."""
         async with kafka.producer(self.broker) as producer:
             for index, name in enumerate(names):
                 line = job(name, **{"max_tokens": 2} | body)
                 await producer.send(self.jobs, line, partition=index % partitions)
 
     async def answers(self, names):
-        """Each job's text. None may have failed."""
-        return {name: text(result) for name, result in (await self.results(*names)).items()}
+        """Wait for the jobs, check that none failed, and return their texts by name."""
+        results = await self.results(*names)
+        return {name: text(result) for name, result in results.items()}
 
     async def records(self, *ids, topic="results"):
+        """Wait for the jobs' final results, and return all their records."""
         ids = set(ids)
 
         def enough(records):
@@ -66,7 +71,10 @@ class Pipeline:
         return finals(await self.records(*ids, **options))
 
     async def dead_letter(self, marker):
-        def ours(records):
+        """Wait for the dead letter that has this `marker` header."""
+
+        def marked(records):
             return [record for record in records if ("marker", marker) in record.headers]
 
-        return ours(await kafka.read(self.broker, f"{self.prefix}.dead-letters", ours))[0]
+        records = await kafka.read(self.broker, f"{self.prefix}.dead-letters", enough=marked)
+        return marked(records)[0]

@@ -15,6 +15,7 @@ def client():
 
 
 def outcome_of_whole(response):
+    """What `Reader.outcome` gives for a stream, from a response that was not streamed."""
     choices = {
         each["index"]: (text_of(each), each["token_ids"], each["finish_reason"])
         for each in response["choices"]
@@ -23,6 +24,7 @@ def outcome_of_whole(response):
 
 
 async def undisturbed(url, bodies):
+    """The outcome of each body, asked for all at once and without streaming."""
     async with client() as http:
         asked = [
             http.post(
@@ -30,7 +32,10 @@ async def undisturbed(url, bodies):
             )
             for body in bodies
         ]
-        return [outcome_of_whole(each.json()) for each in await asyncio.gather(*asked)]
+        responses = await asyncio.gather(*asked)
+    for response in responses:
+        assert response.status_code == 200, response.text
+    return [outcome_of_whole(response.json()) for response in responses]
 
 
 class Reader:
@@ -40,9 +45,13 @@ class Reader:
             "return_token_ids": True,
             "stream_options": {"include_usage": True},
         }
-        self.chunks, self.ids = [], []
-        self.stream_id = self.error = self.last_arrival = None
-        self.accepted = self.done = False
+        self.chunks = []
+        self.ids = []
+        self.stream_id = None
+        self.error = None
+        self.last_arrival = None
+        self.accepted = False
+        self.done = False
         self.longest_stall = 0.0
 
     async def start(self, http, url, limit=None):
@@ -54,14 +63,16 @@ class Reader:
         await self._read(http.stream("GET", address, headers=headers), limit)
 
     async def _read(self, request, limit):
-        """Until the end, a broken connection, or `limit` chunks in all."""
-        self.error = event_id = None
+        """Read until the stream ends, the connection breaks, or there are `limit` chunks in all."""
+        self.error = None
+        event_id = None
         try:
             async with request as response:
                 if response.status_code != 200:
                     self.error = json.loads(await response.aread())["error"]
                     return
-                self.accepted, self.stream_id = True, response.headers.get("x-stream-id")
+                self.accepted = True
+                self.stream_id = response.headers.get("x-stream-id")
                 async for line in response.aiter_lines():
                     if line.startswith("id: "):
                         event_id = line[4:]
@@ -87,6 +98,7 @@ class Reader:
 
     @property
     def outcome(self):
+        """Each choice's text, tokens and finish reason; then the prompt and output lengths."""
         assert self.done, self.error
         parts = defaultdict(list)
         for chunk in self.chunks:

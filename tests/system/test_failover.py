@@ -1,27 +1,83 @@
-"""Faults in real processes around a real broker. Each stream must equal an undisturbed run."""
+"""Faults in real processes around a real broker. Each stream must equal an undisturbed run.
+
+The tests share one fleet, and are ordered so that few processes have to be started for it.
+"""
 
 import asyncio
 import contextlib
-import os
 import signal
+from typing import NamedTuple
 
 import pytest
 
 from ops.kafka.cluster import Cluster, free_ports
-from tests.support.deployment import Deployment, connect
-from tests.support.processes import Service
+from tests.support.api import Api
+from tests.support.deployment import (
+    REQUEST_PARTITIONS,
+    SHORT_SESSION,
+    Deployment,
+    connect,
+    frozen,
+    status_of,
+)
+from tests.support.processes import Service, wait_for
 from tests.support.schemas import closed
 from tests.support.streams import Reader, client, undisturbed, until
 
-QUICK = "--kafka-session-timeout=2"
-LENGTH = 700
-SAMPLED = {"max_tokens": LENGTH, "ignore_eos": True, "temperature": 1.2, "top_p": 0.95}
+SAMPLED = {"max_tokens": 700, "ignore_eos": True, "temperature": 1.2, "top_p": 0.95}
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.1, "repetition_penalty": 1.2}
+WITH_GRAMMARS = slice(5, 7)
+# By default, a broker that was killed cannot come back until its 9 s session has expired.
+QUICK_BROKER_RESTART = {"broker.session.timeout.ms": 3000, "broker.heartbeat.interval.ms": 300}
+
+
+class Case(NamedTuple):
+    body: dict
+    outcome: tuple  # what a server without Kafka answers
+
+
+class Fleet:
+    """Services that pass from one test to the next. Those that a test ended are replaced."""
+
+    def __init__(self, deployment):
+        self.deployment = deployment
+        self.gateways = []
+        self.engines = []
+
+    def resize(self, *, gateways=1, engines=1):
+        self.gateways = with_count(self.gateways, gateways, start=self.deployment.gateway)
+        self.engines = with_count(self.engines, engines, start=self.deployment.engine)
+
+    def connect(self, gateway=None, engines=None):
+        """A gateway's API, once it sees that the engines share all the partitions."""
+        api = Api((gateway or self.gateways[0]).url)
+
+        def is_settled():
+            statuses = [status_of(api, engine) for engine in engines or self.engines]
+            counts = [len(status["partitions"]) if status else 0 for status in statuses]
+            return all(counts) and sum(counts) == REQUEST_PARTITIONS
+
+        wait_for(is_settled, 60, "the engines to share the partitions")
+        return api
+
+
+def with_count(services, count, start):
+    alive = [service for service in services if service.process.poll() is None]
+    for extra in alive[count:]:
+        extra.stop()
+    return alive[:count] + [start() for _ in range(count - len(alive))]
+
+
+@pytest.fixture(scope="module")
+def fleet(broker, tiny):
+    with Deployment(broker, tiny, SHORT_SESSION, core="paced", delay=0.005) as deployment:
+        fleet = Fleet(deployment)
+        fleet.resize()  # they start while `cases` is computed
+        yield fleet
 
 
 @pytest.fixture(scope="module")
 def cases(tiny):
-    """Request bodies, and what an embedded server answers."""
     bodies = [{"prompt": f"{i} to the sea " * 4, "seed": i, **SAMPLED} for i in range(12)]
     bodies[0] |= PENALTIES
     bodies[1] |= {"n": 3}
@@ -32,135 +88,137 @@ def cases(tiny):
     bodies[5] |= {"structured_outputs": {"json": digits}}
     bodies[6] = bodies[3] | {"tools": [tool], "tool_choice": tool, "n": 1}
     with Service("serve", tiny, "--port=0") as server:
-        text = asyncio.run(undisturbed(server.url, [bodies[4]]))[0][0][0][0]
+        text = Api(server.url).ask(**bodies[4])["choices"][0]["text"]
         bodies[4] |= {"stop": text[-60:-50]}
         outcomes = asyncio.run(undisturbed(server.url, bodies))
-    assert outcomes[4][0][0][2] == "stop"
-    return bodies, outcomes
-
-
-@pytest.fixture(scope="module")
-def shared(broker, tiny):
-    with Deployment(broker, tiny, QUICK, core="paced", delay=0.005) as deployment:
-        yield deployment, deployment.gateway(), deployment.engine()
+    choices, _, _ = outcomes[4]
+    _, _, finish_reason = choices[0]
+    assert finish_reason == "stop"
+    return [Case(body, outcome) for body, outcome in zip(bodies, outcomes, strict=True)]
 
 
 @contextlib.asynccontextmanager
-async def midstream(url, cases, **more):
-    """The body runs while every stream is under way."""
-    bodies, outcomes = cases
-    readers = [Reader(body | more) for body in bodies]
+async def midstream(url, cases, **options):
+    """Run the block while every case is streaming, and then check every outcome."""
+    readers = [Reader(case.body | options) for case in cases]
     async with client() as http:
         reading = asyncio.gather(*(reader.start(http, url) for reader in readers))
         await until(lambda: reading.done() or all(len(r.chunks) > 20 for r in readers))
         assert not any(reader.done or reader.error for reader in readers)
         yield http, readers, reading
         await reading
-    assert [reader.outcome for reader in readers] == outcomes
+    assert [reader.outcome for reader in readers] == [case.outcome for case in cases]
 
 
 def is_busy(api, engine):
-    return any(f"-{engine.process.pid}-" in e["id"] and e["running"] for e in api.engines())
+    status = status_of(api, engine)
+    return bool(status and status["running"])
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM], ids=lambda s: s.name)
-async def test_an_engine_is_lost(shared, cases, fault):
-    deployment, gateway, _ = shared
-    with deployment.engine() as victim:
-        api = connect(gateway, 2)
+async def test_an_engine_joins_under_load(fleet, cases):
+    fleet.resize(engines=1)
+    api = fleet.connect()
+    fleet.resize(engines=2)
+    newcomer = fleet.engines[1]
+    newcomer.says("KV cache")
+    with frozen(newcomer) as thaw:  # so that it joins in the middle of the streams
         async with midstream(api.url, cases):
-            await until(lambda: is_busy(api, victim))
-            victim.process.send_signal(fault)
-        assert victim.process.wait(10) == (0 if fault == signal.SIGTERM else -fault)
-        assert "Traceback" not in victim.output
-    connect(gateway, 1)
-
-
-async def test_a_schema_and_a_tool_call_survive_the_kill_of_their_only_engine(broker, tiny, cases):
-    with Deployment(broker, tiny, QUICK, core="paced") as deployment:
-        gateway, victim, heir = deployment.gateway(), deployment.engine(), deployment.engine()
-        connect(gateway, 2)
-        os.killpg(heir.process.pid, signal.SIGSTOP)
-        async with midstream(connect(gateway, 1).url, [each[5:7] for each in cases]):
-            victim.process.kill()
-            os.killpg(heir.process.pid, signal.SIGCONT)
-
-
-async def test_an_engine_is_frozen_past_its_session_and_wakes_as_a_zombie(shared, cases):
-    deployment, gateway, _ = shared
-    with deployment.engine() as victim:
-        api = connect(gateway, 2)
-        async with midstream(api.url, cases) as (_, readers, _):
-            await until(lambda: is_busy(api, victim))
-            os.killpg(victim.process.pid, signal.SIGSTOP)
-            await asyncio.sleep(0.5)
-            counts = [len(reader.chunks) for reader in readers]
-            await until(
-                lambda: all(
-                    r.done or len(r.chunks) > n for r, n in zip(readers, counts, strict=True)
-                )
-            )
-            assert not all(reader.done for reader in readers)
-            os.killpg(victim.process.pid, signal.SIGCONT)
-        assert max(reader.longest_stall for reader in readers) > 1
-        async with midstream(connect(gateway, 2).url, cases):
-            await until(lambda: is_busy(api, victim))
-
-
-async def test_an_engine_joins_under_load(shared, cases):
-    deployment, gateway, _ = shared
-    api = connect(gateway, 1)
-    with deployment.engine() as newcomer:
-        newcomer.says("KV cache")
-        os.killpg(newcomer.process.pid, signal.SIGSTOP)  # to time its arrival
-        async with midstream(api.url, cases):
-            os.killpg(newcomer.process.pid, signal.SIGCONT)
+            thaw()
             await until(lambda: is_busy(api, newcomer), 30)
 
 
-async def test_a_gateway_is_killed_and_another_resumes_its_streams(shared, cases):
-    deployment, survivor, _ = shared
-    with deployment.gateway() as victim:
-        url, other = connect(victim, 1).url, connect(survivor, 1).url
-        async with midstream(url, cases, resumable=True) as (http, readers, reading):
+async def test_an_engine_is_frozen_past_its_session_and_wakes_as_a_zombie(fleet, cases):
+    fleet.resize(engines=2)
+    api = fleet.connect()
+    victim = fleet.engines[1]
+    async with midstream(api.url, cases) as (_, readers, _):
+        await until(lambda: is_busy(api, victim))
+        with frozen(victim):
+            await asyncio.sleep(0.5)  # until its last events have arrived
+            counts = {reader: len(reader.chunks) for reader in readers}
+            await until(lambda: all(r.done or len(r.chunks) > counts[r] for r in readers))
+            assert not all(reader.done for reader in readers)
+    assert max(reader.longest_stall for reader in readers) > 1
+    async with midstream(fleet.connect().url, cases):
+        await until(lambda: is_busy(api, victim))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL], ids=lambda fault: fault.name)
+async def test_an_engine_is_lost(fleet, cases, fault):
+    fleet.resize(engines=2)
+    api = fleet.connect()
+    victim = fleet.engines[1]
+    async with midstream(api.url, cases):
+        await until(lambda: is_busy(api, victim))
+        victim.process.send_signal(fault)
+    assert victim.process.wait(10) == (0 if fault == signal.SIGTERM else -fault)
+    assert "Traceback" not in victim.output
+    await until(lambda: status_of(api, victim) is None)
+
+
+async def test_a_schema_and_a_tool_call_survive_the_kill_of_their_only_engine(fleet, cases):
+    fleet.resize(engines=2)
+    fleet.connect()
+    victim, heir = fleet.engines
+    with frozen(heir) as thaw:
+        api = fleet.connect(engines=[victim])
+        async with midstream(api.url, cases[WITH_GRAMMARS]) as (_, readers, _):
             victim.process.kill()
-            await reading
-            assert not any(reader.done for reader in readers)
-            await asyncio.gather(*(reader.resume(http, other) for reader in readers))
+            victim.process.wait()
+            thaw()
+    assert all(reader.longest_stall > 1 for reader in readers)
+
+
+async def test_a_gateway_is_killed_and_another_resumes_its_streams(fleet, cases):
+    fleet.resize(gateways=2)
+    survivor, victim = fleet.gateways
+    other_url = fleet.connect(survivor).url
+    url = fleet.connect(victim).url
+    async with midstream(url, cases, resumable=True) as (http, readers, reading):
+        victim.process.kill()
+        await reading
+        assert not any(reader.done for reader in readers)
+        await asyncio.gather(*(reader.resume(http, other_url) for reader in readers))
     for reader in readers:
         assert reader.ids == [str(i + 1) for i in range(len(reader.chunks))]
 
 
-async def test_a_gateway_drains_on_sigterm(shared, cases):
-    with shared[0].gateway() as leaving:
-        api = connect(leaving, 1)
-        async with midstream(api.url, cases):
-            leaving.process.terminate()
-            await until(lambda: api.http.get("/health").status_code == 503)
-        assert leaving.process.wait(10) == 0
-        assert "Traceback" not in leaving.output
+async def test_a_gateway_drains_on_sigterm(fleet, cases):
+    fleet.resize()
+    [gateway] = fleet.gateways
+    api = fleet.connect()
+    async with midstream(api.url, cases):
+        gateway.process.terminate()
+        await until(lambda: api.http.get("/health").status_code == 503)
+    assert gateway.process.wait(10) == 0
+    assert "Traceback" not in gateway.output
 
 
 async def test_a_broker_that_comes_late_is_killed_and_comes_back(tiny, cases, tmp_path):
-    cluster = Cluster(tmp_path, free_ports(1))
+    cluster = Cluster(tmp_path, free_ports(1), QUICK_BROKER_RESTART)
     with contextlib.ExitStack() as stack:
-        stack.push(cluster)
+        stack.push(cluster)  # stops it at the end, without starting it now
         deployment = stack.enter_context(Deployment(cluster.address, tiny, core="paced"))
-        gateway, engine = deployment.gateway(), deployment.engine()
-        api = connect(gateway, 0)
+        gateway = deployment.gateway()
+        engine = deployment.engine()
+        api = connect(gateway, engines=0)
 
-        def refuses():
+        def reports_the_outage():
             error = api.post(prompt="a", max_tokens=1).json().get("error", {})
             health = api.http.get("/health")
-            named = "connection refused" in error.get("message", "") and "refused" in health.text
-            return named and (error["code"], health.status_code) == (503, 503)
+            return (
+                error.get("code") == 503
+                and "connection refused" in error["message"]
+                and health.status_code == 503
+                and "refused" in health.text
+            )
 
-        await until(refuses)
+        await until(reports_the_outage)
         [node] = cluster.nodes
         node.launch()
-        async with midstream(connect(gateway, 1).url, cases):
+        async with midstream(connect(gateway, engines=1).url, cases):
             node.stop()
-            await until(refuses)
+            await until(reports_the_outage)
             node.launch()
-        assert connect(gateway, 1).ask(prompt="a", seed=1)["usage"]["completion_tokens"]
+        assert connect(gateway, engines=1).ask(prompt="a", seed=1)["usage"]["completion_tokens"]
         assert "Traceback" not in gateway.output + engine.output

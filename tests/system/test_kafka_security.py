@@ -1,6 +1,7 @@
 """TLS and SASL, against a broker that demands them."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +13,14 @@ from tests.support.deployment import connect, launcher
 from tests.support.processes import Service
 from tests.support.streams import Reader, client
 
-USER, PASSWORD = "mill", "wheel-secret"
-LOGIN = "org.apache.kafka.common.security.{}LoginModule required{};"
+USER = "mill"
+PASSWORD = "wheel-secret"
+SECURITY = "org.apache.kafka.common.security"
+LOGINS = {
+    "plain": f'{SECURITY}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";',
+    "scram-sha-256": f"{SECURITY}.scram.ScramLoginModule required;",
+    "scram-sha-512": f"{SECURITY}.scram.ScramLoginModule required;",
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +38,15 @@ def secured(tmp_path_factory):
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
     }
     for name in "sasl_ssl", "sasl_plaintext":
-        config = f"listener.name.{name}.{{}}.sasl.jaas.config".format
-        properties[config("plain")] = LOGIN.format("plain.Plain", f' user_{USER}="{PASSWORD}"')
-        for bits in 256, 512:
-            properties[config(f"scram-sha-{bits}")] = LOGIN.format("scram.Scram", "")
+        for mechanism, login in LOGINS.items():
+            properties[f"listener.name.{name}.{mechanism}.sasl.jaas.config"] = login
     cluster = Cluster(folder, [plain], properties, listeners)
     cluster.nodes[0].format_options = [
         f"--add-scram=SCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]" for bits in (256, 512)
     ]
     with cluster:
-        yield (
-            {name: f"127.0.0.1:{port}" for name, port in listeners.items()},
-            str(ca),
-            str(identity),
-        )
+        addresses = {name: f"127.0.0.1:{port}" for name, port in listeners.items()}
+        yield SimpleNamespace(addresses=addresses, ca=str(ca), identity=str(identity))
 
 
 def problem(address, **settings):
@@ -53,29 +55,36 @@ def problem(address, **settings):
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])
 def test_only_the_right_password_gets_in(secured, mechanism):
-    address = secured[0]["SASL_PLAINTEXT"]
+    address = secured.addresses["SASL_PLAINTEXT"]
     login = {"kafka_sasl_mechanism": mechanism, "kafka_username": USER}
     assert problem(address, **login, kafka_password=PASSWORD) is None
     assert "check the TLS and SASL flags" in problem(address, **login, kafka_password="wrong")
 
 
 def test_certificates_are_checked_both_ways(secured):
-    addresses, ca, identity = secured
-    assert problem(addresses["SSL"], kafka_ca_file=ca, kafka_cert_file=identity) is None
-    assert problem(addresses["SSL"], kafka_ca_file=ca)
-    assert "CERTIFICATE_VERIFY_FAILED" in problem(addresses["SSL"], kafka_cert_file=identity)
-    assert problem(addresses["SSL"])
+    address = secured.addresses["SSL"]
+    ca = secured.ca
+    identity = secured.identity
+    assert problem(address, kafka_ca_file=ca, kafka_cert_file=identity) is None
+    assert problem(address, kafka_ca_file=ca)
+    assert "CERTIFICATE_VERIFY_FAILED" in problem(address, kafka_cert_file=identity)
+    assert problem(address)
 
 
 async def test_every_client_of_a_server_logs_in_over_tls(secured, tiny):
-    flags = (
-        f"--kafka={secured[0]['SASL_SSL']} --kafka-ca-file={secured[1]} --kafka-username={USER} "
-        f"--kafka-password={PASSWORD} --kafka-sasl-mechanism=SCRAM-SHA-512 --max-reply-topics=1"
-    ).split()
+    flags = [
+        f"--kafka={secured.addresses['SASL_SSL']}",
+        f"--kafka-ca-file={secured.ca}",
+        f"--kafka-username={USER}",
+        f"--kafka-password={PASSWORD}",
+        "--kafka-sasl-mechanism=SCRAM-SHA-512",
+        "--max-reply-topics=1",
+    ]
     with Service("serve", tiny, "--port=0", *flags, launcher=launcher("fake", 0)) as server:
         reader = Reader({"prompt": "a", "min_tokens": 16, "resumable": True})
         async with client() as http:
             await reader.start(http, connect(server, 1).url, limit=1)
             await reader.resume(http, server.url)
-        assert reader.outcome[2] == 16
+        _, _, completion_tokens = reader.outcome
+        assert completion_tokens == 16
         assert PASSWORD not in server.output

@@ -8,7 +8,7 @@ import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from tests.support import kafka
-from tests.support.deployment import Deployment, connect
+from tests.support.deployment import SHORT_SESSION, Deployment, connect
 from tests.support.jobs import Pipeline, finals, job, text
 from tests.support.processes import Service
 from tests.support.streams import until
@@ -17,7 +17,8 @@ from tests.support.streams import until
 @pytest.fixture(scope="module")
 def deployed(broker, tiny):
     with Deployment(broker, tiny, core="fake", delay=0.002) as deployment:
-        gateway, _ = deployment.gateway(), deployment.engine()
+        gateway = deployment.gateway()
+        deployment.engine()
         yield Pipeline(deployment), connect(gateway, 1)
         assert "Traceback" not in gateway.output
 
@@ -34,21 +35,21 @@ def api(deployed):
 
 @pytest.mark.parametrize("codec", [None, "gzip", "lz4", "snappy", "zstd"])
 async def test_a_result_equals_the_http_answer_and_keeps_the_headers(pipeline, api, codec):
-    name, body = f"é-{codec}", {"prompt": "the sea " * 200, "seed": 5}
+    name = f"é-{codec}"
+    body = {"prompt": "the sea " * 200, "seed": 5}
     await pipeline.send(job(name, **body), headers=[("mine", b"\xff")], compression_type=codec)
     [record] = await pipeline.records(name)
     assert text(json.loads(record.value)) == api.ask(**body)["choices"][0]["text"]
-    assert (record.headers[0], dict(record.headers)["tailrace-version"]) == (
-        ("mine", b"\xff"),
-        b"1",
-    )
+    assert record.headers[0] == ("mine", b"\xff")
+    assert dict(record.headers)["tailrace-version"] == b"1"
 
 
 async def test_a_streamed_job_gets_its_chunks_on_its_own_topic(pipeline):
     topic = f"{pipeline.prefix}.results.team"
     await kafka.create_topic(pipeline.broker, topic)
     await pipeline.send(job("chunks", stream=True), headers=[("reply-topic", topic.encode())])
-    *chunks, whole = records = await pipeline.records("chunks", topic="results.team")
+    records = await pipeline.records("chunks", topic="results.team")
+    *chunks, whole = records
     assert [int(dict(each.headers)["seq"]) for each in records] == list(range(len(records)))
     assert "".join(text(json.loads(c.value)) for c in chunks) == text(json.loads(whole.value))
 
@@ -92,7 +93,8 @@ async def test_a_job_that_cannot_be_answered_becomes_a_dead_letter(pipeline, val
     await pipeline.send(value, headers=headers, partition=0)
     await pipeline.send(job(marker), partition=0)
     letter = await pipeline.dead_letter(marker.encode())
-    assert (letter.value, cause in dict(letter.headers)["reason"].decode()) == (value or b"", True)
+    assert letter.value == (value or b"")
+    assert cause in dict(letter.headers)["reason"].decode()
     assert text((await pipeline.results(marker))[marker])
 
 
@@ -107,17 +109,14 @@ async def test_a_result_that_its_topic_refuses_becomes_an_error(pipeline):
 
 async def test_an_aborted_transaction_never_runs(pipeline):
     async with kafka.producer(pipeline.broker, transactional_id=pipeline.prefix) as producer:
-        for name, end in (
-            ("aborted", producer.abort_transaction),
-            ("kept", producer.commit_transaction),
-        ):
-            await producer.begin_transaction()
-            await producer.send_and_wait(
-                pipeline.jobs,
-                job(name, max_tokens=1 + 99 * (name == "kept"), ignore_eos=True),
-                partition=1,
-            )
-            await end()
+        await producer.begin_transaction()
+        await producer.send_and_wait(pipeline.jobs, job("aborted", max_tokens=1), partition=1)
+        await producer.abort_transaction()
+        # This job is longer, so the aborted one would end before it if it ran.
+        kept = job("kept", max_tokens=100, ignore_eos=True)
+        await producer.begin_transaction()
+        await producer.send_and_wait(pipeline.jobs, kept, partition=1)
+        await producer.commit_transaction()
     topic = f"{pipeline.prefix}.results"
     records = await kafka.read(pipeline.broker, topic, lambda found: "kept" in finals(found))
     assert "aborted" not in finals(records)
@@ -131,15 +130,16 @@ async def test_a_header_name_that_is_not_text_blocks_nothing(pipeline):
     assert all(answers.values())
 
 
-def test_the_example(pipeline):
+def test_the_example_prints_its_three_answers(pipeline):
     with Service(pipeline.broker, pipeline.prefix, launcher=["examples/pipeline.py"]) as example:
         assert example.process.wait(60) == 0
         assert example.output.count("assistant") == 3
 
 
 async def test_jobs_wait_for_an_engine_and_outlive_their_gateway_with_their_seeds(broker, tiny):
-    with Deployment(broker, tiny, "--kafka-session-timeout=2", core="fake", delay=0.01) as fleet:
-        pipeline, first = Pipeline(fleet), fleet.gateway()
+    with Deployment(broker, tiny, SHORT_SESSION, core="fake", delay=0.01) as fleet:
+        pipeline = Pipeline(fleet)
+        first = fleet.gateway()
         second = fleet.gateway()
         assert first.url != second.url
         names = [str(i) for i in range(16)]
@@ -154,7 +154,8 @@ async def test_jobs_wait_for_an_engine_and_outlive_their_gateway_with_their_seed
         records = await pipeline.records(*names)
     attempts = {}
     for record in records:
-        if (headers := dict(record.headers))["final"] == b"false":
+        headers = dict(record.headers)
+        if headers["final"] == b"false":
             key = record.key.decode(), headers["attempt"]
             attempts[key] = attempts.get(key, "") + text(json.loads(record.value))
     assert len(attempts) > len(names)
@@ -165,7 +166,8 @@ async def test_jobs_wait_for_an_engine_and_outlive_their_gateway_with_their_seed
 
 async def test_an_interactive_request_passes_a_backlog_of_10_000_jobs(broker, tiny):
     with Deployment(broker, tiny, core="fake", delay=0.01) as fleet:
-        gateway, _ = fleet.gateway(), fleet.engine("--max-num-seqs=4", "--read-ahead=32")
+        gateway = fleet.gateway()
+        fleet.engine("--max-num-seqs=4", "--read-ahead=32")
         api = connect(gateway, 1)
         async with kafka.producer(broker) as producer:
             for i in range(10_000):
@@ -175,7 +177,7 @@ async def test_an_interactive_request_passes_a_backlog_of_10_000_jobs(broker, ti
         answer = await asyncio.to_thread(api.ask, prompt="a", min_tokens=16)
         assert answer["usage"]["completion_tokens"] == 16
         assert sum(api.load()[:2]) <= 33
-        # It did not wait for a job to end: none has.
+        # No job has ended, so the request cannot have waited for one.
         async with AIOKafkaConsumer(bootstrap_servers=broker) as consumer:
             partitions = [TopicPartition(f"{fleet.prefix}.results", i) for i in range(8)]
             assert not any((await consumer.end_offsets(partitions)).values())

@@ -1,4 +1,4 @@
-"""Topics that are deleted, made again, truncated or grown under running services."""
+"""Topics that are deleted, recreated, truncated or grown under running services."""
 
 import asyncio
 import contextlib
@@ -44,22 +44,30 @@ async def topics_of(fleet, kind):
     return await kafka.topics(fleet.broker, f"{fleet.prefix}.{kind}")
 
 
-async def make_again(fleet, topic, partitions, **config):
+async def recreate(fleet, topic, partitions, **config):
     await kafka.delete_topics(fleet.broker, topic)
     await kafka.create_topic(fleet.broker, topic, partitions, **config)
 
 
+async def truncate_all(fleet, kind):
+    for topic in await topics_of(fleet, kind):
+        await kafka.truncate_topic(fleet.broker, topic)
+
+
 @contextlib.asynccontextmanager
 async def reports_loss(fleet, topic):
-    before, said = scrape(f"{fleet.api.url}/metrics")[LOSSES], len(fleet.gateway.output)
+    """Check that the gateway counts and logs a loss in this topic during or after the block."""
+    before = scrape(f"{fleet.api.url}/metrics")[LOSSES]
+    log_length = len(fleet.gateway.output)
     yield
     await until(lambda: scrape(f"{fleet.api.url}/metrics")[LOSSES] > before, 20)
-    lines = fleet.gateway.output[said:].splitlines()
+    lines = fleet.gateway.output[log_length:].splitlines()
     assert any("Kafka lost records" in line and topic in line for line in lines)
 
 
 @contextlib.asynccontextmanager
 async def midstream(fleet, chunks=20):
+    """Run the block once every stream has this many chunks, and then check their outcomes."""
     readers = [Reader(body) for body in BODIES]
     async with client() as http:
         reading = asyncio.gather(*(reader.start(http, fleet.api.url) for reader in readers))
@@ -77,14 +85,16 @@ async def test_new_topics_fit_the_cap_of_managed_services(fleet):
     assert settings["max.message.bytes"] == "8388608"
 
 
-async def test_a_jobs_topic_that_is_made_again_is_read_from_its_start(fleet):
-    await fleet.pipeline.spread(before := names("before", 400))
+async def test_a_jobs_topic_that_is_recreated_is_read_from_its_start(fleet):
+    before = names("before", 400)
+    await fleet.pipeline.spread(before)
     await fleet.pipeline.answers(before)
     async with reports_loss(fleet, fleet.pipeline.jobs):
         # The new log is longer than the old one by the time that the gateway sees it.
         with frozen(fleet.gateway):
-            await make_again(fleet, fleet.pipeline.jobs, 8)
-            await fleet.pipeline.spread(after := names("after", 600))
+            await recreate(fleet, fleet.pipeline.jobs, 8)
+            after = names("after", 600)
+            await fleet.pipeline.spread(after)
         await fleet.pipeline.answers(after)
 
 
@@ -94,8 +104,9 @@ async def test_running_jobs_outlive_their_topic_and_commit_nothing_to_the_next(f
         line = job(name, max_tokens=150 + 3 * index, ignore_eos=True)
         await fleet.pipeline.send(line, partition=index % 8)
     await until(lambda: sum(fleet.api.load()[:2]) >= 20)
-    await make_again(fleet, fleet.pipeline.jobs, 8)
-    await fleet.pipeline.spread(later := names("later", 100))
+    await recreate(fleet, fleet.pipeline.jobs, 8)
+    later = names("later", 100)
+    await fleet.pipeline.spread(later)
     await fleet.pipeline.answers(running[:20] + later)
 
 
@@ -110,17 +121,20 @@ async def test_a_commit_beyond_the_end_of_the_log_skips_no_job(fleet):
         await consumer.commit({TopicPartition(topic, 0): (500, "1:")})
     pipeline = Pipeline(fleet.deployment)
     pipeline.jobs = topic
-    await pipeline.spread(skipped := names("stale", 20), partitions=1)
+    skipped = names("stale", 20)
+    await pipeline.spread(skipped, partitions=1)
     with fleet.deployment.gateway("--jobs-topic", topic) as gateway:
         await pipeline.answers(skipped)
         assert "the log ends before the committed offset" in gateway.output
 
 
-async def test_a_gateway_that_cannot_make_a_topic_again_turns_unready_and_says_why(fleet):
-    jobs, replies = f"{fleet.prefix}-own", f"{fleet.prefix}.replies.h.shared"
+async def test_a_gateway_that_cannot_recreate_a_topic_turns_unready_and_says_why(fleet):
+    jobs = f"{fleet.prefix}-own"
+    replies = f"{fleet.prefix}.replies.h.shared"
     for topic in jobs, replies:
         await kafka.create_topic(fleet.broker, topic)
     flags = "--gateway-id=h", "--reply-topics=shared", "--jobs-topic", jobs
+    # One broker cannot hold three replicas, so the gateway cannot create any topic.
     with fleet.deployment.gateway(*flags, "--replication-factor=3") as gateway:
         api = connect(gateway, 1)
         for topic in jobs, replies:
@@ -134,7 +148,8 @@ async def test_a_gateway_that_cannot_make_a_topic_again_turns_unready_and_says_w
 
 async def test_new_partitions_are_read(fleet):
     await kafka.grow_topic(fleet.broker, fleet.pipeline.jobs, 16)
-    await fleet.pipeline.spread(grown := names("grown", 32), partitions=16)
+    grown = names("grown", 32)
+    await fleet.pipeline.spread(grown, partitions=16)
     await fleet.pipeline.answers(grown)
     [requests] = await topics_of(fleet, "requests")
     async with midstream(fleet):
@@ -156,10 +171,12 @@ async def test_jobs_that_are_deleted_unread_are_counted(fleet):
 
 
 async def test_results_and_dead_letters_wait_for_their_topics(fleet):
-    results, letters = f"{fleet.prefix}.results", f"{fleet.prefix}.dead-letters"
+    results = f"{fleet.prefix}.results"
+    letters = f"{fleet.prefix}.dead-letters"
     async with reports_loss(fleet, results):
         await kafka.delete_topics(fleet.broker, results, letters)
-        await fleet.pipeline.spread(waiting := names("homeless", 50))
+        waiting = names("homeless", 50)
+        await fleet.pipeline.spread(waiting)
         await fleet.pipeline.send(b"not json", headers=[("marker", b"m")])
         await fleet.pipeline.answers(waiting)
         await fleet.pipeline.dead_letter(b"m")
@@ -168,11 +185,11 @@ async def test_results_and_dead_letters_wait_for_their_topics(fleet):
 
 async def test_a_topic_that_refuses_records_makes_the_gateway_unready_and_loses_none(fleet):
     letters = f"{fleet.prefix}.dead-letters"
-    await make_again(fleet, letters, 1, max_message_bytes=10)
+    await recreate(fleet, letters, 1, max_message_bytes=10)
     await fleet.pipeline.send(b"not json")
     await until(lambda: fleet.api.http.get("/health").status_code == 503, 20)
     assert letters in fleet.api.http.get("/health").json()["error"]
-    await make_again(fleet, letters, 1)
+    await recreate(fleet, letters, 1)
     [letter] = await kafka.read(fleet.broker, letters, 1)
     assert letter.value == b"not json"
     await until(lambda: fleet.api.http.get("/health").status_code == 200, 20)
@@ -188,56 +205,59 @@ async def test_streams_go_on_and_the_next_call_works_when_a_topic_is_deleted(fle
 
 
 @pytest.mark.parametrize("kind", ["replies.g", "requests", "control"])
-async def test_a_topic_is_made_again_at_once_with_one_partition(fleet, kind):
+async def test_streams_go_on_when_a_topic_is_recreated_at_once_with_one_partition(fleet, kind):
     async with midstream(fleet):
         for topic in await topics_of(fleet, kind):
-            await make_again(fleet, topic, 1)
+            await recreate(fleet, topic, 1)
     async with client() as http:
         endless = Reader({"prompt": "a", "max_tokens": 8000, "ignore_eos": True})
         await endless.start(http, fleet.api.url, limit=150)
-    await until(lambda: fleet.api.load()[:2] == (0, 0), 10)  # so cancels arrive too
+    await until(lambda: fleet.api.load()[:2] == (0, 0), 10)  # which shows that cancels work too
 
 
-@pytest.mark.parametrize(("kind", "reader"), [("replies.g", "gateway"), ("requests", "engine")])
-async def test_records_that_are_deleted_unread_are_made_again(fleet, kind, reader):
-    with contextlib.ExitStack() as thaw:
-        if reader == "engine":
-            thaw.enter_context(frozen(fleet.engine))
-            await asyncio.sleep(0.5)
-        async with midstream(fleet, chunks=20 if reader == "gateway" else 0):
-            if reader == "gateway":
-                thaw.enter_context(frozen(fleet.gateway))
-                await asyncio.sleep(0.7)
-            for topic in await topics_of(fleet, kind):
-                await kafka.truncate_topic(fleet.broker, topic)
-            thaw.close()
+async def test_events_that_are_deleted_unread_are_generated_again(fleet):
+    async with midstream(fleet):
+        with frozen(fleet.gateway):
+            await asyncio.sleep(0.7)  # until there are events that the gateway has not fetched
+            await truncate_all(fleet, "replies.g")
+
+
+async def test_requests_that_are_deleted_unread_are_sent_again(fleet):
+    with frozen(fleet.engine) as thaw:
+        await asyncio.sleep(0.5)  # until its last fetch has been answered
+        async with midstream(fleet, chunks=0):
+            await truncate_all(fleet, "requests")
+            thaw()
 
 
 async def test_a_stream_whose_events_were_deleted_cannot_be_resumed(fleet):
     async with client() as http:
-        await (reader := Reader(BODIES[1] | {"resumable": True})).start(http, fleet.api.url, 5)
+        reader = Reader(BODIES[1] | {"resumable": True})
+        await reader.start(http, fleet.api.url, limit=5)
         for topic in await topics_of(fleet, "replies.g"):
-            await make_again(fleet, topic, 1)
+            await recreate(fleet, topic, 1)
         await asyncio.wait_for(reader.resume(http, fleet.api.url), 20)
     assert reader.error["code"] == 410
 
 
 async def test_events_are_split_to_fit_their_topic_and_one_too_large_gets_413(fleet):
     for topic in await topics_of(fleet, "replies.g"):
-        await make_again(fleet, topic, 1, max_message_bytes=1000)
+        await recreate(fleet, topic, 1, max_message_bytes=1000)
     assert len(fleet.api.ask(prompt="a", n=64)["choices"]) == 64
     response = fleet.api.post(prompt=[7] * 400, prompt_logprobs=0)
-    assert (response.status_code, "output cannot be sent" in response.text) == (413, True)
+    assert response.status_code == 413
+    assert "output cannot be sent" in response.text
 
 
 async def test_a_request_too_large_for_its_topic_gets_413_and_others_go_on(fleet):
     for topic in await topics_of(fleet, "requests") + await topics_of(fleet, "batch"):
-        await make_again(fleet, topic, 4, max_message_bytes=100_000)
+        await recreate(fleet, topic, 4, max_message_bytes=100_000)
     await until(lambda: fleet.api.post(prompt="a").status_code == 200)
-    for size in 150_000, 600_000:  # refused by the broker, and before it is sent
+    for size in 150_000, 600_000:  # the broker refuses the first, and the gateway the second
         large = {"prompt": "a", "guided_regex": "a" * size}
         response = fleet.api.post(**large)
-        assert (response.status_code, "max.message.bytes" in response.text) == (413, True)
+        assert response.status_code == 413
+        assert "max.message.bytes" in response.text
         await fleet.pipeline.send(job(f"large-{size}", **large))
         [result] = (await fleet.pipeline.results(f"large-{size}")).values()
         assert result["response"]["status_code"] == 413

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
@@ -24,7 +25,9 @@ from tailrace_shared.v1 import events_pb2 as pb
 from tests.support.fakes import CRASH_SEED, HANG_SEED, FakeCoreFactory, expected_output
 from tests.support.streams import until
 
-KEY, VOCAB, POOL = "fake-0", 301, 4
+KEY = "fake-0"
+VOCAB = 301
+POOL_SIZE = 4
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
@@ -47,12 +50,14 @@ def expected(each):
 
 class Call:
     def __init__(self, bus, *requests):
-        self.bus, self.requests = bus, requests
+        self.bus = bus
+        self.requests = requests
         self.folds = {each.id: HistoryFold() for each in requests}
         self.finals = {}
 
     def sink(self, event):
-        if fold := self.folds.get(event.request_id):
+        fold = self.folds.get(event.request_id)
+        if fold:
             fold.accept(event)
             if fold.fold.ended:
                 self.finals.setdefault(event.request_id, event)
@@ -80,49 +85,75 @@ def is_served(bus):
         return bus.engines(KEY)
 
 
-@pytest_asyncio.fixture(
-    scope="module", loop_scope="module", params=["memory", "per-request", "shared"]
-)
-async def parts(request):
-    lifetime, stop, ready = LifetimeSettings(), asyncio.Event(), asyncio.Future()
-    if request.param == "memory":
-        front = back = MemoryBus(lifetime)
-    else:
-        broker, prefix = request.getfixturevalue("broker"), f"t{os.urandom(4).hex()}"
-        settings = KafkaSettings(broker, prefix, request_partitions=2, kafka_session_timeout=10)
-        pool = POOL if request.param == "per-request" else 0
-        front = KafkaGatewayBus(Connection(settings), lifetime, [KEY], "gateway", pool)
-        back = KafkaEngineBus(Connection(settings), lifetime, IntakeSettings())
+@contextlib.asynccontextmanager
+async def serving(gateway_bus, engine_bus):
+    """Yields the gateway's end of a bus and the worker behind it, once requests can be served."""
+    ready = asyncio.Future()
+    stop = asyncio.Event()
 
-    async def serve():
-        card, settings = pb.ModelCard(key=KEY), EngineSettings(step_timeout=0.5)
-        worker = EngineWorker(back, FakeCoreFactory(), card, settings)
+    async def serve():  # one task, since a fixture's set-up and tear-down run in different ones
+        settings = EngineSettings(step_timeout=0.5)
+        worker = EngineWorker(engine_bus, FakeCoreFactory(), pb.ModelCard(key=KEY), settings)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(worker.close)
             await worker.ready()
             await stack.enter_async_context(running(worker.run()))
-            if front is not back:
-                await stack.enter_async_context(running(front.run()))
-            await until(lambda: is_served(front))
+            if gateway_bus is not engine_bus:
+                await stack.enter_async_context(running(gateway_bus.run()))
+            await until(lambda: is_served(gateway_bus))
             ready.set_result(worker)
             await stop.wait()
 
     task = asyncio.create_task(serve())
     await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)
     if not task.done():
-        yield front, ready.result()
+        yield SimpleNamespace(bus=gateway_bus, worker=ready.result())
     stop.set()
     await task
 
 
-@pytest.fixture
-def bus(parts):
-    return parts[0]
+def serving_on_kafka(broker, pool_size):
+    prefix = f"t{os.urandom(4).hex()}"
+    settings = KafkaSettings(broker, prefix, request_partitions=2, kafka_session_timeout=10)
+    lifetime = LifetimeSettings()
+    return serving(
+        KafkaGatewayBus(Connection(settings), lifetime, [KEY], "gateway", pool_size),
+        KafkaEngineBus(Connection(settings), lifetime, IntakeSettings()),
+    )
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def memory():
+    bus = MemoryBus(LifetimeSettings())
+    async with serving(bus, bus) as served:
+        yield served
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def kafka_per_request(broker):
+    async with serving_on_kafka(broker, POOL_SIZE) as served:
+        yield served
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def kafka_shared(broker):
+    async with serving_on_kafka(broker, pool_size=0) as served:
+        yield served
+
+
+@pytest.fixture(params=["memory", "kafka_per_request", "kafka_shared"])
+def served(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
-def worker(parts):
-    return parts[1]
+def bus(served):
+    return served.bus
+
+
+@pytest.fixture
+def worker(served):
+    return served.worker
 
 
 async def test_engines_publish_their_cards(bus):
@@ -135,20 +166,26 @@ async def test_engines_publish_their_cards(bus):
 
 
 async def test_more_calls_than_reply_topics_each_get_their_own_tokens(bus):
-    calls = [Call(bus, request(seed=i), request(30, seed=i, prompt=[i])) for i in range(POOL * 8)]
+    seeds = range(POOL_SIZE * 8)
+    calls = [Call(bus, request(seed=i), request(30, seed=i, prompt=[i])) for i in seeds]
     await asyncio.gather(*(call.submit() for call in calls))
     for call in calls:
         await call.check()
 
 
-async def test_a_stall_of_the_event_loop_is_not_taken_for_an_outage(bus):
-    call = Call(bus, request())
-    submitting = asyncio.create_task(call.submit())
+async def test_a_stall_of_the_event_loop_is_not_taken_for_an_outage(
+    memory, kafka_per_request, kafka_shared
+):
+    """The buses share one event loop, so one stall tests them all."""
+    calls = [Call(each.bus, request()) for each in (memory, kafka_per_request, kafka_shared)]
+    submitting = asyncio.gather(*(call.submit() for call in calls))
     await asyncio.sleep(0)
     time.sleep(5.2)  # noqa: ASYNC251 - as a burst of requests would
-    assert bus.engines(KEY)
+    for call in calls:
+        assert call.bus.engines(KEY)
     await submitting
-    await call.check()
+    for call in calls:
+        await call.check()
 
 
 async def test_a_cancel_ends_only_its_request(bus, worker):
@@ -161,7 +198,7 @@ async def test_a_cancel_ends_only_its_request(bus, worker):
     await until(lambda: worker.load == pb.Load())
 
 
-async def test_a_cancel_that_overtakes_its_request(bus):
+async def test_a_cancel_that_arrives_before_its_request_still_ends_it(bus):
     call = Call(bus, request(8000))
     bus.cancel(call.requests[0], "too soon")
     await call.submit()
@@ -170,7 +207,9 @@ async def test_a_cancel_that_overtakes_its_request(bus):
 
 async def test_an_expired_request_is_never_computed(bus):
     call = await Call(bus, request(seconds=-1)).submit()
-    assert ((await call.end())[0].error.status, call.tokens()) == (504, [])
+    [final] = await call.end()
+    assert final.error.status == 504
+    assert call.tokens() == []
 
 
 async def test_a_deadline_ends_a_running_request(bus):
@@ -180,17 +219,19 @@ async def test_a_deadline_ends_a_running_request(bus):
 
 async def test_a_bad_request_fails_alone(bus):
     good = await Call(bus, request(100)).submit()
-    [final] = await (await Call(bus, request(prompt=[VOCAB])).submit()).end()
-    assert (final.error.status, final.error.param) == (400, "prompt")
+    bad = await Call(bus, request(prompt=[VOCAB])).submit()
+    [final] = await bad.end()
+    assert final.error.status == 400
+    assert final.error.param == "prompt"
     await good.check()
 
 
 async def test_a_released_call_gets_no_more_events(bus):
-    gone, other = Call(bus, request(200)), Call(bus, request(250))
-    await gone.submit()
+    gone = await Call(bus, request(200)).submit()
     bus.release(gone.requests)
     count = len(gone.tokens())
-    await (await other.submit()).check()
+    longer = await Call(bus, request(250)).submit()
+    await longer.check()
     assert len(gone.tokens()) == count < 200
 
 
@@ -209,7 +250,7 @@ async def test_a_resumable_call_is_replayed_while_it_runs_and_afterwards(bus):
         assert again.folds == call.folds
 
 
-async def test_a_position_that_holds_nothing(bus):
+async def test_a_lookup_of_a_position_that_holds_nothing_gets_404(bus):
     call = await Call(bus, request()).submit()
     await call.check()
     for wrong in pb.Position(topic=call.position.topic, offset=10**9), pb.Position(topic="x/y"):
@@ -228,6 +269,8 @@ async def test_requests_outlive_their_core(bus, worker):
 @pytest.mark.parametrize("seed", [CRASH_SEED, HANG_SEED])
 async def test_a_request_that_keeps_killing_cores_fails_and_its_batch_mates_do_not(bus, seed):
     mates = await Call(bus, request(500), request(500, seed=2)).submit()
-    [final] = await (await Call(bus, request(seed=seed)).submit()).end()
-    assert (final.error.status, "killed its engine" in final.error.message) == (500, True)
+    killer = await Call(bus, request(seed=seed)).submit()
+    [final] = await killer.end()
+    assert final.error.status == 500
+    assert "killed its engine" in final.error.message
     await mates.check()

@@ -40,7 +40,7 @@ def test_every_field_of_a_released_context_is_kept(stored):
         assert differences(json.loads(context), read) == []
 
 
-def test_commits_of_version_1_and_of_a_later_one():
+def test_a_commit_of_version_1_is_read_and_a_later_version_is_refused():
     assert Commit(40, "1:1,1e").open_offsets() == [39, 9]
     with pytest.raises(StartupError, match="format '2'"):
         Commit(40, "2:1").open_offsets()

@@ -14,7 +14,7 @@ from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1 import events_pb2 as pb
 
 
-async def test_ended_streams_go_before_running_ones_and_a_live_reader_loses_nothing():
+async def test_ended_streams_are_evicted_first_and_a_live_reader_loses_nothing():
     bus = MemoryBus(LifetimeSettings(max_resume_bytes=100_000))
     worker = SimpleNamespace(card=pb.ModelCard(key="m"), start=lambda *_: None)
     received = []
@@ -44,4 +44,5 @@ async def test_ended_streams_go_before_running_ones_and_a_live_reader_loses_noth
         with pytest.raises(RequestError, match="--max-resume-bytes"):
             await waiting
         emit(large, 1)
-        assert (await bus.lookup(small_at), len(received)) == (small, 4)
+        assert await bus.lookup(small_at) == small
+        assert len(received) == 4

@@ -384,8 +384,11 @@ async def disturb(world):
 
 
 def is_settled(world):
-    done = {p: Commit.of(len(log), []) for p, log in world.requests.items()}
-    return world.commits == done and world.num_replies_read == len(world.replies)
+    """Whether every reply has been read, and every request is committed as done."""
+    return world.num_replies_read == len(world.replies) and all(
+        world.commits.get(partition) == Commit.of(len(log), open_offsets=[])
+        for partition, log in world.requests.items()
+    )
 
 
 async def simulate(seed):
