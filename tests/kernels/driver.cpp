@@ -1,7 +1,6 @@
-// Runs every kernel on fixed numbers and prints the results, which no instruction set may change.
-#include <cmath>
+// Runs every kernel on fixed inputs and prints the results, so that builds for different CPUs can
+// be compared. It needs no Python, so it also runs under an emulator.
 #include <cstdio>
-#include <cstdlib>
 #include <vector>
 
 #include "kernels.cpp"
@@ -9,13 +8,17 @@
 using namespace tailrace;
 using namespace tailrace::TAILRACE_ISA;
 
-// A multiple of 1/64 from -2 to 2, which every type holds exactly.
+constexpr int kInputs = 128;
+constexpr int kOutputs = 75;
+constexpr int kPanels = 20;  // enough for twice kOutputs channels, even with the narrowest vectors
+
+// A pseudo-random multiple of 1/64 between -2 and 2, which every float type holds exactly.
 float number(unsigned a, unsigned b) { return int(mix(a * 7919ull + b) % 255) / 64.f - 127 / 64.f; }
 
 std::vector<float> numbers(int count, int seed) {
-  std::vector<float> made(count);
-  for (int i = 0; i < count; ++i) made[i] = number(seed, i);
-  return made;
+  std::vector<float> values(count);
+  for (int i = 0; i < count; ++i) values[i] = number(seed, i);
+  return values;
 }
 
 template <class T>
@@ -25,122 +28,212 @@ T narrow(float value) {
   return lanes[0];
 }
 
-void show(const std::vector<float>& values) {
+void print(const std::vector<float>& values) {
   for (float value : values) printf("%.7g\n", value);
 }
 
-constexpr int kInputs = 128, kOutputs = 75, kPanels = 20;
-alignas(64) unsigned char packed[kPanels * kInputs * kPanel * 4];
-
-// The matrix's row that a panel's channel holds.
-int row_of(int panel, int channel, bool gated) {
-  return gated ? 2 * (panel * kLanes + channel % kLanes) + channel / kLanes : panel * kPanel + channel;
-}
-
-template <class T>
-void pack(Dtype dtype, bool gated) {
-  for (int p = 0; p < kPanels; ++p)
-    for (int k = 0; k < kInputs; ++k)
-      for (int c = 0; c < kPanel; ++c) {
-        const int at = dtype == Dtype::bfloat16 ? c % kLanes * 2 + c / kLanes : c;
-        const T value = narrow<T>(number(row_of(p, c, gated), k) / 8);
-        memcpy(packed + ((p * kInputs + k) * kPanel + at) * sizeof value, &value, sizeof value);
-      }
-}
-
-void pack_quantized(int bits, bool gated) {
-  const int group = bits == 8 ? kGroup<8> : kGroup<4>, pairs = 8 / bits;
-  uint16_t* at = static_cast<uint16_t*>(memset(packed, 0, sizeof packed));
-  for (int p = 0; p < kPanels; ++p)
-    for (int g = 0; g < kInputs / group; ++g, at += kPanel * (1 + group / 2 / pairs))
-      for (int c = 0; c < kPanel; ++c) {
-        const int row = row_of(p, c, gated), lane = c % kLanes, vector = c / kLanes;
-        at[lane * 2 + vector] = narrow<Bfloat>(number(row, g) / (4 << bits)).bits;
-        for (int k = 0; k < group; ++k) {
-          const int value = mix(row * 1000 + g * group + k) % (1 << bits), pair = k / 2;
-          at[(1 + pair / pairs) * kPanel + lane * 2 + k % 2] |= value << (pair % pairs * 2 + vector) * bits;
-        }
-      }
-}
-
-void products(Pool& pool, Dtype dtype, int bits) {
-  for (Activation activation : {Activation::swiglu, Activation::gelu}) {
-    const bool gated = activation == Activation::swiglu;
-    if (bits) pack_quantized(bits, gated);
-    else with_type(dtype, [&]<class T>(T) { pack<T>(dtype, gated); });
-    const Weight weight = {packed, nullptr, dtype, activation, bits, kInputs, kOutputs};
-    for (int tokens : {1, 2, 3, 6, 9, 17}) {
-      std::vector<float> x = numbers(tokens * kInputs, tokens), out(tokens * kOutputs);
-      kernels.linear(pool, {x.data(), weight, out.data()}, tokens);
-      show(out);
+// A pseudo-random matrix whose values do not depend on the vector width, in packed form.
+struct Matrix {
+  Matrix(Dtype dtype, int bits, Activation activation, int inputs = kInputs, int outputs = kOutputs)
+      : weight{.panels = bytes,
+               .dtype = dtype,
+               .activation = activation,
+               .bits = bits,
+               .inputs = inputs,
+               .outputs = outputs} {
+    if (bits) {
+      fill_quantized();
+    } else {
+      with_type(dtype, [&]<class T>(T) { fill_plain<T>(); });
     }
-    if (bits || gated) continue;
-    const int32_t ids[] = {0, 37, 74};
-    std::vector<float> out(3 * kInputs);
-    kernels.embed(pool, {ids, weight, out.data()}, 3);
-    show(out);
+  }
+
+  // The row of the matrix that a panel's channel holds.
+  int row_of(int panel, int channel) const {
+    if (weight.activation != Activation::swiglu) return panel * kPanel + channel;
+    return 2 * (panel * kLanes + channel % kLanes) + channel / kLanes;
+  }
+
+  template <class T>
+  void fill_plain() {
+    const bool is_interleaved = weight.dtype == Dtype::bfloat16;
+    for (int panel = 0; panel < kPanels; ++panel)
+      for (int k = 0; k < weight.inputs; ++k)
+        for (int c = 0; c < kPanel; ++c) {
+          const int slot = is_interleaved ? c % kLanes * 2 + c / kLanes : c;
+          const int index = (panel * weight.inputs + k) * kPanel + slot;
+          const T value = narrow<T>(number(row_of(panel, c), k) / 8);
+          memcpy(bytes + index * sizeof value, &value, sizeof value);
+        }
+  }
+
+  void fill_quantized() {
+    const int bits = weight.bits;
+    const int group_size = bits == 8 ? kGroup<8> : kGroup<4>;
+    const int pairs = 8 / bits;
+    uint16_t* words = reinterpret_cast<uint16_t*>(bytes);
+    for (int panel = 0; panel < kPanels; ++panel)
+      for (int group = 0; group < weight.inputs / group_size; ++group) {
+        for (int c = 0; c < kPanel; ++c) {
+          const int row = row_of(panel, c);
+          const int lane = c % kLanes;
+          const int vector = c / kLanes;
+          words[lane * 2 + vector] = narrow<Bfloat>(number(row, group) / (4 << bits)).bits;
+          for (int k = 0; k < group_size; ++k) {
+            const int value = mix(row * 1000 + group * group_size + k) % (1 << bits);
+            const int pair = k / 2;
+            const int shift = (pair % pairs * 2 + vector) * bits;
+            words[(1 + pair / pairs) * kPanel + lane * 2 + k % 2] |= value << shift;
+          }
+        }
+        words += kPanel * (1 + group_size / 2 / pairs);
+      }
+  }
+
+  alignas(kCacheLine) unsigned char bytes[kPanels * kInputs * kPanel * sizeof(float)] = {};
+  Weight weight;
+};
+
+void run_linear(Pool& pool, Dtype dtype, int bits) {
+  for (Activation activation : {Activation::swiglu, Activation::gelu}) {
+    const Matrix matrix(dtype, bits, activation);
+    for (int tokens : {1, 2, 3, 6, 9, 17}) {
+      const std::vector<float> x = numbers(tokens * kInputs, tokens);
+      std::vector<float> out(tokens * kOutputs);
+      kernels.linear(pool, {.x = x.data(), .weight = matrix.weight, .out = out.data()}, tokens);
+      print(out);
+    }
   }
 }
 
-// Adapter 2 has rank 37, adapter 1 leaves the matrix alone, and 3 is past the table's end.
-void adapted_products(Pool& pool) {
-  constexpr int kTokens = 17, kRank = 37;
-  alignas(64) static float a[kPanels * kInputs * kPanel], b[2 * kPanels * kRank * kPanel];
-  for (int p = 0; p < kPanels; ++p)
-    for (int c = 0; c < kPanel; ++c) {
-      for (int k = 0; k < kInputs; ++k) a[(p * kInputs + k) * kPanel + c] = number(p * kPanel + c, k + 500) / 8;
-      for (int k = 0; k < kRank; ++k) b[(p * kRank + k) * kPanel + c] = number(p * kPanel + c, k + 900) / 8;
-    }
+void run_embed(Pool& pool, Dtype dtype) {
+  const Matrix table(dtype, 0, Activation::none);
+  const int32_t ids[] = {0, 37, 74};
+  std::vector<float> out(3 * kInputs);
+  kernels.embed(pool, {.ids = ids, .table = table.weight, .out = out.data()}, 3);
+  print(out);
+}
+
+// Adapter 2 has rank 37, adapter 1 leaves the matrix alone, and adapter 3 is past the table's end.
+void run_lora(Pool& pool, Dtype dtype, Activation activation) {
+  constexpr int kTokens = 17;
+  constexpr int kRank = 37;
+  const int width = activation == Activation::swiglu ? 2 * kOutputs : kOutputs;
+  const Matrix base(dtype, 0, activation);
+  const Matrix a(dtype, 0, Activation::none, kInputs, kRank);
+  const Matrix b(dtype, 0, Activation::none, kRank, width);
+  const Adapter adapters[] = {{}, {}, {a.weight, b.weight}};
   const int32_t adapter_of_row[] = {2, 0, 1, 3};
   const int32_t rows[kTokens] = {0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 2, 3, 0, 0, 0, 1, 1};
-  for (Activation activation : {Activation::swiglu, Activation::gelu}) {
-    const bool gated = activation == Activation::swiglu;
-    const int width = gated ? 2 * kOutputs : kOutputs;
-    Adapter adapters[3] = {};
-    adapters[2].a = {a, nullptr, Dtype::float32, Activation::none, 0, kInputs, kRank};
-    adapters[2].b = {b, nullptr, Dtype::float32, Activation::none, 0, kRank, width};
-    std::vector<float> x = numbers(kTokens * kInputs, 6), add(kTokens * width), out(kTokens * kOutputs);
-    kernels.lora(pool, {x.data(), {adapters, 3, kRank, width}, rows, adapter_of_row, add.data()}, kTokens);
-    pack<float>(Dtype::float32, gated);
-    const Weight weight = {packed, nullptr, Dtype::float32, activation, 0, kInputs, kOutputs};
-    kernels.linear(pool, {x.data(), weight, out.data(), nullptr, add.data()}, kTokens);
-    show(add);
-    show(out);
+  const std::vector<float> x = numbers(kTokens * kInputs, 6);
+  std::vector<float> update(kTokens * width);
+  std::vector<float> out(kTokens * kOutputs);
+  const Lora lora_op = {
+      .x = x.data(),
+      .table = {.adapters = adapters, .size = 3, .max_rank = kRank, .outputs = width},
+      .rows = rows,
+      .adapter_of_row = adapter_of_row,
+      .out = update.data(),
+  };
+  kernels.lora(pool, lora_op, kTokens);
+  const Linear linear_op = {
+      .x = x.data(), .weight = base.weight, .out = out.data(), .add = update.data()};
+  kernels.linear(pool, linear_op, kTokens);
+  print(update);
+  print(out);
+}
+
+// A prefill, and then one decode.
+void run_attention(Pool& pool, Dtype dtype, int sliding_window) {
+  constexpr int kTokens = 90;
+  constexpr int kDim = 72;
+  constexpr int kPaddedDim = 80;
+  const int32_t block_table[] = {4, 0, 5, 2, 1, 3};
+  const std::vector<int32_t> rows(kTokens);
+  std::vector<int32_t> positions(kTokens);
+  for (int i = 0; i < kTokens; ++i) positions[i] = i;
+  const std::vector<float> rope = numbers(kTokens * kDim, 1);
+  const std::vector<float> norm_weight = numbers(kDim, 2);
+  std::vector<float> cache(6 * 2 * 16 * kPaddedDim);
+  for (auto [start, count] : {std::pair{0, kTokens - 1}, {kTokens - 1, 1}}) {
+    std::vector<float> qkv = numbers(count * 5 * kDim, 3);
+    std::vector<float> out(count * 3 * kDim);
+    const Attention op = {
+        .qkv = qkv.data(),
+        .out = out.data(),
+        .cache = cache.data(),
+        .dtype = dtype,
+        .positions = &positions[start],
+        .rows = rows.data(),
+        .block_tables = block_table,
+        .rope = rope.data(),
+        .q_norm = norm_weight.data(),
+        .k_norm = norm_weight.data(),
+        .max_blocks = 6,
+        .block_size = 16,
+        .num_heads = 3,
+        .num_kv_heads = 1,
+        .head_dim = kDim,
+        .padded_dim = kPaddedDim,
+        .sliding_window = sliding_window,
+        .scale = 0.02f,
+        .eps = 1e-6f,
+    };
+    kernels.attention(pool, op, count);
+    print(out);
   }
 }
 
-void attend(Pool& pool, Dtype dtype, int window) {
-  constexpr int kTokens = 90, kDim = 72, kPadded = 80;
-  const int32_t table[] = {4, 0, 5, 2, 1, 3};
-  std::vector<int32_t> positions(kTokens), rows(kTokens);
-  for (int i = 0; i < kTokens; ++i) positions[i] = i;
-  std::vector<float> cache(6 * 2 * 16 * kPadded), rope = numbers(kTokens * kDim, 1), weights = numbers(kDim, 2);
-  for (auto [start, count] : {std::pair{0, kTokens - 1}, {kTokens - 1, 1}}) {
-    std::vector<float> qkv = numbers(count * 5 * kDim, 3), out(count * 3 * kDim);
-    kernels.attention(pool,
-                      {qkv.data(), out.data(), cache.data(), dtype, &positions[start], rows.data(), table,
-                       rope.data(), weights.data(), weights.data(), 6, 16, 3, 1, kDim, kPadded, window, 0.02f, 1e-6f},
-                      count);
-    show(out);
-  }
+// The norm's output serves as logits.
+void run_norm_and_sample(Pool& pool) {
+  constexpr int kWidth = 301;
+  std::vector<float> x = numbers(3 * kWidth, 4);
+  const std::vector<float> other = numbers(3 * kWidth, 5);
+  std::vector<float> logits(3 * kWidth);
+  const Norm norm_op = {
+      .x = x.data(),
+      .add = other.data(),
+      .weight = other.data(),
+      .bias = other.data(),
+      .out = logits.data(),
+      .width = kWidth,
+      .eps = 1e-5f,
+  };
+  kernels.norm(pool, norm_op, 3);
+  print(logits);
+
+  const int32_t rows[] = {0, 1, 2};
+  const float temperature[] = {0, 1, 2};
+  const float top_p[] = {1, 0.9f, 1};
+  const float min_p[] = {0, 0, 0.01f};
+  const int32_t top_k[] = {0, 0, 40};
+  const int64_t seeds[] = {1, 2, -3};
+  int32_t tokens[3];
+  const Sample sample_op = {
+      .logits = logits.data(),
+      .rows = rows,
+      .positions = rows,
+      .temperature = temperature,
+      .top_p = top_p,
+      .min_p = min_p,
+      .top_k = top_k,
+      .seed = seeds,
+      .out = tokens,
+      .vocab_size = kWidth,
+  };
+  kernels.sample(pool, sample_op, 3);
+  print({tokens, tokens + 3});
 }
 
 int main() {
   Pool pool(2);
   for (Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16}) {
-    products(pool, dtype, 0);
-    for (int window : {0, 37}) attend(pool, dtype, window);
+    run_linear(pool, dtype, 0);
+    run_embed(pool, dtype);
+    for (Activation activation : {Activation::swiglu, Activation::gelu})
+      run_lora(pool, dtype, activation);
+    for (int sliding_window : {0, 37}) run_attention(pool, dtype, sliding_window);
   }
-  for (int bits : {8, 4}) products(pool, Dtype::float32, bits);
-  adapted_products(pool);
-
-  std::vector<float> x = numbers(3 * 301, 4), add = numbers(3 * 301, 5), out(3 * 301);
-  kernels.norm(pool, {x.data(), add.data(), add.data(), add.data(), out.data(), 301, 1e-5f}, 3);
-  show(out);
-  const int32_t rows[] = {0, 1, 2}, top_k[] = {0, 0, 40};
-  const float temperature[] = {0, 1, 2}, top_p[] = {1, 0.9f, 1}, min_p[] = {0, 0, 0.01f};
-  const int64_t seeds[] = {1, 2, -3};
-  int32_t drawn[3];
-  kernels.sample(pool, {out.data(), rows, rows, temperature, top_p, min_p, top_k, seeds, drawn, 301}, 3);
-  show({drawn, drawn + 3});
+  for (int bits : {8, 4}) run_linear(pool, Dtype::float32, bits);
+  run_norm_and_sample(pool);
 }
