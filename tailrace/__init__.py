@@ -30,6 +30,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "LLM":  # on demand, so that the command line starts without it
+    """Import `LLM` only when it is asked for, so that the command line starts quickly."""
+    if name == "LLM":
         return import_module("tailrace.llm").LLM
     raise AttributeError(f"module 'tailrace' has no attribute {name!r}")

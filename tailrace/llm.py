@@ -3,52 +3,45 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from tailrace.outputs import (
-    CompletionOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    Logprob,
-    RequestOutput,
+from tailrace.offline_api import (
+    EmbeddingWriter,
+    GenerationWriter,
+    Prompt,
+    embedding_request,
+    generation_request,
+    option_fields,
+    parse_prompt,
 )
+from tailrace.outputs import EmbeddingRequestOutput, RequestOutput
 from tailrace.runtime.background import BackgroundStack
 from tailrace.sampling_params import SamplingParams
-from tailrace_gateway.apis.openai.logprobs import ranked
-from tailrace_gateway.apis.openai.requests import CompletionBody
-from tailrace_gateway.apis.openai.responses import tool_call
-from tailrace_gateway.frontend.call import Call, Caller
+from tailrace_gateway.apis.base import ResponseWriter
+from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.options import EmbeddingOptions, Options
-from tailrace_gateway.frontend.input.prompts import Source
-from tailrace_gateway.frontend.output.delta import Delta
+from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_shared.errors import RequestError
-from tailrace_shared.v1.events_pb2 import Score
 
-T = TypeVar("T")
-Prompt = str | dict[str, Any]
+Output = TypeVar("Output")
 Conversation = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-OPEN_AT_ONCE = 2048
-
-
-class OfflineOptions(Options):
-    fills_context: ClassVar[bool] = True
+MAX_OPEN_PROMPTS = 2048
 
 
 class LLM:
-    """A model in a process of its own, which ends with this object. `flags` are `serve`'s.
+    """Runs a model in a process of its own, which ends when this object is closed or freed.
 
-    Results come in the order of the prompts. A bad prompt or option raises ValueError.
+    `flags` are those of `tailrace serve`, as keywords. Results come in the order of the prompts.
+    A bad prompt or option raises ValueError.
     """
 
     def __init__(self, model: str, **flags: Any) -> None:
-        self._engine = BackgroundStack(str(model), flags)
-        self._finalizer = weakref.finalize(self, self._engine.close)
+        self._stack = BackgroundStack(str(model), flags)
+        self._finalizer = weakref.finalize(self, self._stack.close)
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +53,8 @@ class LLM:
         self._finalizer()
 
     def get_tokenizer(self) -> Any:
-        return self._engine.checkpoint.load_tokenizer()
+        """The model's tokenizer, as Transformers loads it."""
+        return self._stack.checkpoint.load_tokenizer()
 
     def generate(
         self,
@@ -70,14 +64,18 @@ class LLM:
         *,
         adapter: str | None = None,
     ) -> list[RequestOutput]:
-        given = listed(prompts)
-        fields = options_for(sampling_params, len(given), adapter)
-        return self._run(
-            lambda i: (source_of(given[i]), OfflineOptions.parse(fields[i])),
-            len(given),
-            generation,
-            use_tqdm,
-        )
+        """Complete each prompt, which is a string or {"prompt_token_ids": [...]}.
+
+        `sampling_params` is one object for all prompts, or one for each. `adapter` is the name
+        of a LoRA adapter that was loaded with `lora_modules`.
+        """
+        prompt_list = as_list(prompts)
+        fields = fields_for_each(sampling_params, len(prompt_list), adapter)
+
+        def parse(index: int) -> FrontendRequest:
+            return generation_request(parse_prompt(prompt_list[index]), fields[index])
+
+        return self._run(len(prompt_list), parse, GenerationWriter, use_tqdm=use_tqdm)
 
     def chat(
         self,
@@ -88,20 +86,25 @@ class LLM:
         adapter: str | None = None,
         **chat_fields: Any,
     ) -> list[RequestOutput]:
-        """`chat_fields` are the HTTP API's: tools, tool_choice, chat_template_kwargs and so on."""
-        for name in chat_fields.keys() - Chat.model_fields.keys():
-            raise TypeError(f"chat() does not support {name}")
-        given = [messages] if messages and isinstance(messages[0], dict) else list(messages)
-        fields = options_for(sampling_params, len(given), adapter)
-        if not self._engine.frontend.catalog.models[0].tool_format:
+        """Answer one conversation, or each of a list of them.
+
+        `chat_fields` are those of the HTTP API: tools, tool_choice, chat_template_kwargs and so on.
+        """
+        unknown = chat_fields.keys() - Chat.model_fields.keys()
+        if unknown:
+            raise TypeError(f"chat() does not support {min(unknown)}")
+        is_one_conversation = messages and isinstance(messages[0], dict)
+        conversations = [messages] if is_one_conversation else list(messages)
+        fields = fields_for_each(sampling_params, len(conversations), adapter)
+        if not self._stack.frontend.catalog.models[0].tool_format:
+            # We could not parse this model's calls, so the tools only reach its template.
             chat_fields.setdefault("tool_choice", "none")
 
-        def parse(index: int) -> tuple[Source, Options]:
-            return Chat.parse({"messages": given[index], **chat_fields}), OfflineOptions.parse(
-                fields[index]
-            )
+        def parse(index: int) -> FrontendRequest:
+            chat = Chat.parse({"messages": conversations[index], **chat_fields})
+            return generation_request(chat, fields[index])
 
-        return self._run(parse, len(given), generation, use_tqdm)
+        return self._run(len(conversations), parse, GenerationWriter, use_tqdm=use_tqdm)
 
     def embed(
         self,
@@ -110,106 +113,64 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
     ) -> list[EmbeddingRequestOutput]:
-        given, fields = listed(prompts), {"truncate_prompt_tokens": truncate_prompt_tokens}
+        """Embed each prompt. The model must be an embedding model."""
+        prompt_list = as_list(prompts)
+
+        def parse(index: int) -> FrontendRequest:
+            return embedding_request(prompt_list[index], truncate_prompt_tokens)
+
         return self._run(
-            lambda i: (source_of(given[i]), EmbeddingOptions.parse(fields)),
-            len(given),
-            embedding,
-            use_tqdm,
+            len(prompt_list), parse, lambda call, _: EmbeddingWriter(call), use_tqdm=use_tqdm
         )
 
     def _run(
         self,
-        parse: Callable[[int], tuple[Source, Options]],
         count: int,
-        present: Callable[[Source, Call, list[Delta]], T],
+        parse: Callable[[int], FrontendRequest],
+        make_writer: Callable[[Call, FrontendRequest], ResponseWriter[Output]],
+        *,
         use_tqdm: bool,
-    ) -> list[T]:
-        frontend, results, todo = self._engine.frontend, dict[int, T](), iter(range(count))
+    ) -> list[Output]:
+        """Answer the requests that `parse` makes of indexes 0 to count - 1. One error ends all."""
+        frontend = self._stack.frontend
+        outputs: dict[int, Output] = {}
+        remaining = iter(range(count))  # The tasks share it, and each takes the next index.
 
-        async def work() -> None:
-            for index in todo:
+        async def answer_remaining() -> None:
+            for index in remaining:
                 try:
-                    source, options = parse(index)
-                    with await frontend.open(source, options, Caller()) as stream:
-                        results[index] = present(source, stream.call, await stream.collect())
+                    request = parse(index)
+                    with await frontend.open(request, Caller()) as stream:
+                        choices = await stream.collect()
                 except RequestError as error:
-                    kind = ValueError if error.status < 500 else RuntimeError
-                    raise kind(f"prompt {index}: {error.message}") from None
+                    error_type = ValueError if error.status < 500 else RuntimeError
+                    raise error_type(f"prompt {index}: {error.message}") from None
+                outputs[index] = make_writer(stream.call, request).whole(choices)
                 progress.update()
 
-        async def all_work() -> None:
+        async def answer_all() -> None:
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    for _ in range(min(count, OPEN_AT_ONCE)):
-                        tasks.create_task(work())
+                    for _ in range(min(count, MAX_OPEN_PROMPTS)):
+                        tasks.create_task(answer_remaining())
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
 
         with tqdm(total=count, unit=" prompts", disable=not use_tqdm) as progress:
-            self._engine.call(all_work)
-        return [results[index] for index in range(count)]
+            self._stack.call(answer_all)
+        return [outputs[index] for index in range(count)]
 
 
-def listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     return [prompts] if isinstance(prompts, str | dict) else list(prompts)
 
 
-def source_of(prompt: Prompt) -> Source:
-    value = (
-        prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, dict) else prompt
-    )
-    return CompletionBody.parse({"prompt": [value]}).source()
-
-
-def options_for(params: Params, count: int, adapter: str | None) -> list[dict[str, Any]]:
-    """With no parameters, the model's own defaults hold."""
+def fields_for_each(params: Params, count: int, adapter: str | None) -> list[dict[str, Any]]:
+    """The options of each of `count` prompts."""
     if params is None or isinstance(params, SamplingParams):
-        return [(asdict(params) if params else {"max_tokens": 16}) | {"model": adapter}] * count
+        return [option_fields(params, adapter)] * count
     if len(params) != count:
         raise ValueError(
             f"{len(params)} sampling_params for {count} prompts: give one, or one each"
         )
-    return [asdict(each) | {"model": adapter} for each in params]
-
-
-def generation(source: Source, call: Call, wholes: list[Delta]) -> RequestOutput:
-    tokenizer, shown, [prompt] = call.model.tokenizer, call.presentation, call.prompts
-
-    def logprobs(token: int, score: Score) -> dict[int, Logprob]:
-        return {
-            t: Logprob(*each, tokenizer.token_text(t)) for t, each in ranked(token, score).items()
-        }
-
-    outputs = [
-        CompletionOutput(
-            whole.index,
-            whole.text,
-            whole.token_ids,
-            sum(score.logprob for score in whole.scores) if shown.with_logprobs else None,
-            list(map(logprobs, whole.token_ids, whole.scores)) if shown.with_logprobs else None,
-            whole.finish_reason,
-            whole.stop_reason,
-            whole.reasoning,
-            [tool_call(each, indexed=False) for each in whole.tool_calls],
-        )
-        for whole in wholes
-    ]
-    given = tokenizer.decode(prompt) if isinstance(source, Chat) else source[0]
-    scored = [None, *map(logprobs, prompt[1:], wholes[0].prompt_scores)]
-    return RequestOutput(
-        shown.request_id,
-        given if isinstance(given, str) else None,
-        prompt,
-        scored if shown.with_prompt_logprobs else None,
-        outputs,
-        finished=True,
-        num_cached_tokens=wholes[0].num_cached_tokens,
-    )
-
-
-def embedding(source: Source, call: Call, wholes: list[Delta]) -> EmbeddingRequestOutput:
-    vector = EmbeddingOutput(list(wholes[0].embedding))
-    return EmbeddingRequestOutput(
-        call.presentation.request_id, vector, call.prompts[0], finished=True
-    )
+    return [option_fields(each, adapter) for each in params]

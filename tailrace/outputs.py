@@ -1,4 +1,4 @@
-"""What `LLM` returns."""
+"""What `LLM` returns, under vLLM's names."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,19 +7,21 @@ from typing import Any
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int
+    rank: int  # 1 for the likeliest token
     decoded_token: str
 
 
 @dataclass
 class CompletionOutput:
+    """One of a prompt's n samples."""
+
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
+    logprobs: list[dict[int, Logprob]] | None  # for each token, by token id
     finish_reason: str | None
-    stop_reason: str | int | None
+    stop_reason: str | int | None  # the stop string or stop token; None for the model's own EOS
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in the OpenAI API
 
@@ -27,9 +29,9 @@ class CompletionOutput:
 @dataclass
 class RequestOutput:
     request_id: str
-    prompt: str | None
+    prompt: str | None  # None if it was given as token ids
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # The first token's is None.
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int

@@ -1,4 +1,4 @@
-"""What `LLM` is asked for. The fields mean what they do in the HTTP API."""
+"""The options of the `LLM` class. Each field means what the HTTP option of that name does."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
+    """Set at most one of json, json_object, regex, choice and grammar."""
+
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -25,7 +27,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    max_tokens: int | None = 16  # None is the rest of the context
+    max_tokens: int | None = 16  # None allows the rest of the context.
     min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None

@@ -11,7 +11,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from ops.kafka.cluster import free_ports
-from tailrace_gateway.frontend.input.options import Options
 from tailrace_shared.v1 import inference_pb2 as pb
 from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
 from tests.support.api import Api, text_of
@@ -51,11 +50,6 @@ def texts(responses):
     indexes = sorted({choice.index for choice in choices})
     assert sorted(choice.index for choice in choices if choice.finish_reason) == indexes
     return ["".join(c.text for c in choices if c.index == index) for index in indexes]
-
-
-def test_every_option_of_http_is_in_the_proto():
-    own = {"model", "stream", "stream_options"}
-    assert set(Options.model_fields) - own == set(pb.Options.DESCRIPTOR.fields_by_name)
 
 
 @pytest.mark.parametrize(

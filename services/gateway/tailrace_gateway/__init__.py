@@ -1,1 +1,1 @@
-"""The gateway: one Frontend, and a door for each protocol."""
+"""The gateway: one Frontend, the APIs that it serves, and the transports that carry them."""

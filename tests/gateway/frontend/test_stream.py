@@ -1,43 +1,39 @@
 """A reader that falls behind."""
 
-from types import SimpleNamespace
-
 import pytest
 
-from tailrace_gateway.frontend import stream as streams
-from tailrace_gateway.frontend.call import Call
-from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
+from tailrace_gateway.frontend.stream import MAX_UNREAD, MAX_UNREAD_RESUMABLE
 from tailrace_shared.errors import UnavailableError
-from tailrace_shared.v1 import events_pb2 as pb
+from tests.support.frontends import SilentBus, make_frontend, open_stream, token_event
 
-COUNT = 20_000
-
-
-def flooded(context):
-    """A stream that has been sent COUNT tokens and read none, and what it cancelled."""
-    tokenizer = SimpleNamespace(special_ids=frozenset(), token_bytes=lambda token: b"x")
-    cancelled = []
-    bus = SimpleNamespace(cancel=lambda request, _: cancelled.append(request), release=len)
-    request = pb.Request(id=b"1", context=context)
-    call = Call(Model("m", ("m",), tokenizer), [[1]], [request], DetokenizeOptions(), None, 60)
-    stream = streams.Stream(bus, call, lambda _: None)
-    for start in range(COUNT):
-        finish = pb.FINISH_REASON_LENGTH if start == COUNT - 1 else 0
-        stream.receive(pb.Event(request_id=b"1", start=start, tokens={"ids": [1]}, finish=finish))
-    return stream, cancelled
+NUM_TOKENS = 20_000
 
 
-async def test_its_deltas_merge_and_nothing_is_lost():
-    stream, cancelled = flooded(b"")
+async def unread_stream(model, bus, *, resumable):
+    """A stream that has received NUM_TOKENS tokens of "x", and whose reader has read none."""
+    frontend = make_frontend(model, bus)
+    stream = await open_stream(frontend, prompt="a", stream=True, resumable=resumable)
+    [request] = stream.call.requests
+    [x] = model.tokenizer.ids_of("x")
+    for start in range(NUM_TOKENS):
+        is_last = start == NUM_TOKENS - 1
+        stream.receive(token_event(request, start=start, token_id=x, is_last=is_last))
+    return stream
+
+
+async def test_unread_deltas_merge_and_nothing_is_lost(model):
+    bus = SilentBus()
+    stream = await unread_stream(model, bus, resumable=False)
     [deltas] = [each async for each in stream]
-    assert len(deltas) == streams.MAX_UNREAD
-    assert ("".join(delta.text for delta in deltas), cancelled) == ("x" * COUNT, [])
+    assert len(deltas) == MAX_UNREAD
+    assert "".join(part for delta in deltas for part in delta.parts) == "x" * NUM_TOKENS
+    assert not bus.cancelled
 
 
-async def test_a_resumable_one_is_told_to_resume_and_its_call_runs_on():
-    stream, cancelled = flooded(b"context")
-    assert [delta.text for delta in await anext(stream)] == ["x"] * streams.MAX_UNREAD_RESUMABLE
+async def test_a_resumable_streams_reader_is_told_to_resume_and_its_call_runs_on(model):
+    bus = SilentBus()
+    stream = await unread_stream(model, bus, resumable=True)
+    assert [delta.parts for delta in await anext(stream)] == [["x"]] * MAX_UNREAD_RESUMABLE
     with pytest.raises(UnavailableError, match="resume"):
         await anext(stream)
-    assert not cancelled
+    assert not bus.cancelled

@@ -1,1 +1,1 @@
-"""Wire formats. Each has a parser for its requests and a writer for its responses."""
+"""The APIs that speak JSON. Each has parsers for its requests and writers for its responses."""

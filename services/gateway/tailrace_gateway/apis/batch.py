@@ -1,106 +1,138 @@
-"""OpenAI batch lines and their results, for files and for Kafka pipelines."""
+"""Runs one line of OpenAI's batch format, for a batch file or a Kafka job.
+
+A line's url may be any route of any JSON API.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
-from tailrace_gateway.apis.encoding import Json, one_line
+from tailrace_gateway.apis.base import ResponseWriter
+from tailrace_gateway.apis.encoding import Json, one_line, parse_json
 from tailrace_gateway.apis.openai.errors import error_body
-from tailrace_gateway.apis.openai.requests import BODIES, parse_json
-from tailrace_gateway.apis.openai.responses import Answer
-from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.apis.registry import APIS, Registry
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.limits.checks import check_depth
-from tailrace_gateway.frontend.output.delta import Delta, Wholes
+from tailrace_gateway.frontend.limits.checks import check_json_shape
+from tailrace_gateway.frontend.output.delta import Delta
+from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError
 
 RESULT_VERSION = 1
-MAX_ID_LENGTH = 1024
+MAX_CUSTOM_ID_LENGTH = 1024
 
 ChunkSink = Callable[[Json], Awaitable[None]]
 
 
 def read_line(raw: bytes | None) -> tuple[str, Json]:
-    """The line's custom_id, and all of it. Raises RequestError if it cannot be told apart."""
+    """Return the line's custom_id and the parsed line. Raise RequestError if it has no valid id."""
     if not raw or not raw.strip():
         raise RequestError("the job is empty")
-    if not isinstance(line := parse_json(raw), dict):
+    line = parse_json(raw)
+    if not isinstance(line, dict):
         raise RequestError("the job must be a JSON object")
     custom_id = line.get("custom_id")
-    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_ID_LENGTH:
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_CUSTOM_ID_LENGTH:
         raise RequestError(
-            f"custom_id must be a string of 1 to {MAX_ID_LENGTH} characters", "custom_id"
+            f"custom_id must be a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters", "custom_id"
         )
     return custom_id, line
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """Names a job. `digest` is the same each time that it runs, and gives it its id and seed."""
+@dataclass(frozen=True, kw_only=True)
+class LineIdentity:
+    """What identifies a line in its results.
 
-    custom_id: str | None
+    Its ids and its default seed come from `digest`, which is the same each time that the line
+    runs. So a line that is run again gives the same result.
+    """
+
     digest: bytes
-    made_with: Json | None = None  # in a batch file, what else its answer depends on
+    custom_id: str | None = None  # None if the line could not be read
+    made_with: Json | None = None  # in a batch file, hashes of what else the answer depends on
 
     @property
-    def id(self) -> str:
-        return f"batch_req_{self.digest[:16].hex()}"
+    def request_id(self) -> str:
+        return self.digest[:16].hex()
 
-    def result(self, body: Json, status: int = 200) -> bytes:
-        line: Json = {
-            "id": self.id,
+    @property
+    def result_id(self) -> str:
+        return f"batch_req_{self.request_id}"
+
+    @property
+    def seed(self) -> int:
+        return int.from_bytes(self.digest[-8:])
+
+    def encode_result(self, body: Json, status: int = 200) -> bytes:
+        result: Json = {
+            "id": self.result_id,
             "custom_id": self.custom_id,
-            "response": {"status_code": status, "request_id": self.digest[:16].hex(), "body": body},
+            "response": {"status_code": status, "request_id": self.request_id, "body": body},
             "error": body.get("error"),
             "format_version": RESULT_VERSION,
         }
         if self.made_with:
-            line["made_with"] = self.made_with
-        return one_line(line)
+            result["made_with"] = self.made_with
+        return one_line(result)
 
-    def failure(self, error: RequestError, place: str = "") -> bytes:
-        located = RequestError(place + error.message, error.param, error.status)
-        return self.result(error_body(located), error.status)
+    def encode_error(self, error: RequestError, *, prefix: str = "") -> bytes:
+        prefixed = RequestError(prefix + error.message, error.param, error.status)
+        return self.encode_result(error_body(prefixed), error.status)
 
 
 async def run_line(
     frontend: Frontend,
-    ticket: Ticket,
+    identity: LineIdentity,
     line: Json,
     caller: Caller,
+    *,
     on_chunk: ChunkSink | None = None,
+    apis: Registry = APIS,
 ) -> Json:
-    """The whole response, or RequestError. `on_chunk` gets the chunks of a streamed job first."""
-    url, data = line.get("url"), line.get("body")
+    """Return the line's whole response, or raise RequestError.
+
+    If the line asks for a stream, `on_chunk` gets each of its chunks first.
+    """
+    url = line.get("url")
+    body = line.get("body")
     if line.get("method") not in (None, "POST"):
         raise RequestError("method must be POST", "method")
-    if not isinstance(url, str) or url not in BODIES:
-        raise RequestError(f"url must be one of: {', '.join(BODIES)}", "url")
-    if not isinstance(data, dict):
+    if not isinstance(url, str) or url not in apis.routes:
+        raise RequestError(f"url must be one of: {', '.join(apis.routes)}", "url")
+    if not isinstance(body, dict):
         raise RequestError("body must be a JSON object", "body")
-    if data.get("resumable"):
-        raise RequestError("a job cannot be resumable: it is run again by itself", "resumable")
-    check_depth(data, frontend.limits)
-    own: dict[str, Any] = {
-        "seed": int.from_bytes(ticket.digest[-8:]),
-        "request_id": ticket.digest[:16].hex(),
-    }
-    body = BODIES[url].parse(data | {k: v for k, v in own.items() if data.get(k) is None})
-    with await frontend.open(body.source(), body, caller) as stream:
-        wholes = await (relay(stream, on_chunk) if body.stream and on_chunk else stream.collect())
-        return Answer(stream.call).whole(wholes)
+    if body.get("resumable"):  # Say this before the parser asks for `stream` too.
+        raise resumable_job_error()
+    check_json_shape(body, frontend.limits)
+    route = apis.routes[url]
+    request = route.body.parse(body).to_request()
+    if request.options.resumable:
+        raise resumable_job_error()
+    if request.options.seed is None:
+        request.options.seed = identity.seed
+    if request.options.request_id is None:
+        request.options.request_id = identity.request_id
+    with await frontend.open(request, caller) as stream:
+        if request.options.stream and on_chunk:
+            choices = await send_chunks(stream, route.api.make_writer(stream.call), on_chunk)
+        else:
+            choices = await stream.collect()
+        return route.api.make_writer(stream.call).whole(choices)
 
 
-async def relay(stream: Stream, on_chunk: ChunkSink) -> list[Delta]:
-    answer = Answer(stream.call)
-    wholes = Wholes(len(stream.call.requests))
-    for chunk in answer.opening():
-        await on_chunk(chunk)
-    async for deltas in stream:
-        wholes.add(deltas)
-        for chunk in answer.chunks(deltas):
+def resumable_job_error() -> RequestError:
+    return RequestError("a job cannot be resumable: it is run again by itself", "resumable")
+
+
+async def send_chunks(
+    stream: Stream, writer: ResponseWriter[Json], on_chunk: ChunkSink
+) -> list[Delta]:
+    """Pass on the stream's chunks as they come, and return its whole choices."""
+
+    async def send(chunks: list[Json]) -> None:
+        for chunk in chunks:
             await on_chunk(chunk)
-    for chunk in answer.closing():
-        await on_chunk(chunk)
-    return wholes.choices
+
+    await send(writer.opening())
+    choices = await stream.collect(lambda deltas: send(writer.chunks(deltas)))
+    await send(writer.closing())
+    return choices

@@ -1,1 +1,1 @@
-"""The door for files of batch lines."""
+"""Runs a file of batch lines, for `tailrace run-batch`."""

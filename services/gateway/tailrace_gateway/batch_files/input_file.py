@@ -11,43 +11,51 @@ from typing import NamedTuple, TextIO
 from tailrace_gateway.apis.batch import read_line
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
+# What editors and other tools may leave around a line.
 PADDING = " \t\r\n\f\v\ufeff\xa0\x00\x1a"
-# A lone surrogate cannot be encoded again, so bytes that are not text fail only their own line.
-codecs.register_error("tailrace.mark", lambda error: ("\udcff", error.end))
+# Bytes that cannot be decoded become a lone surrogate. That cannot be encoded again, so such
+# bytes fail only their own line.
+MARK_BAD_BYTES = "tailrace.mark"
+codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
 class Line(NamedTuple):
     number: int
-    raw: bytes
-    problem: str | None  # why it could not be read as text
+    raw: bytes  # in UTF-8, whatever the file's encoding
+    problem: str | None = None  # why it could not be read as text
 
 
-def read_lines(text: TextIO, longest: int) -> Iterator[Line]:
+def read_lines(file: TextIO, max_length: int) -> Iterator[Line]:
+    """Yield the lines that are not blank. A line that is too long is never held whole."""
     number = 0
-    while piece := text.readline(longest + 1):
+    while text := file.readline(max_length + 1):
         number += 1
-        if len(piece) > longest:
-            while piece and not piece.endswith("\n"):
-                piece = text.readline(longest)
-            yield Line(number, b"", f"it is longer than {longest} characters")
-        elif piece := piece.strip(PADDING):
-            try:
-                yield Line(number, piece.encode(), None)
-            except UnicodeEncodeError:
-                yield Line(number, b"", f"it is not valid {text.encoding}; save the file as UTF-8")
+        if len(text) > max_length:
+            while text and not text.endswith("\n"):
+                text = file.readline(max_length)
+            yield Line(number, b"", f"it is longer than {max_length} characters")
+            continue
+        text = text.strip(PADDING)
+        if not text:
+            continue
+        try:
+            yield Line(number, text.encode())
+        except UnicodeEncodeError:
+            yield Line(number, b"", f"it is not valid {file.encoding}; save the file as UTF-8")
 
 
 class InputFile:
     """The whole file is checked and copied to a temporary database first, so it may be a pipe."""
 
-    def __init__(self, path: Path, longest: int) -> None:
+    def __init__(self, path: Path, max_length: int) -> None:
         self._db = sqlite3.connect("")
         self._db.execute("create table lines (number integer primary key, raw, problem, id unique)")
         self.count = 0
         try:
             with path.open("rb") as file:
                 encoding = json.detect_encoding(file.peek(4)[:4])
-                for line in read_lines(io.TextIOWrapper(file, encoding, "tailrace.mark"), longest):
+                text_file = io.TextIOWrapper(file, encoding, errors=MARK_BAD_BYTES)
+                for line in read_lines(text_file, max_length):
                     self._add(line)
         except (OSError, sqlite3.Error) as error:
             raise StartupError(f"cannot read {path}: {first_line(error)}") from error
@@ -60,10 +68,11 @@ class InputFile:
         self._db.close()
 
     def _add(self, line: Line) -> None:
+        custom_id: str | None
         try:
-            custom_id: str | None = read_line(line.raw)[0]
+            custom_id, _ = read_line(line.raw)
         except RequestError:
-            custom_id = None
+            custom_id = None  # The line gets its error as its result, when it is run.
         try:
             self._db.execute("insert into lines values (?, ?, ?, ?)", (*line, custom_id))
         except sqlite3.IntegrityError:

@@ -1,4 +1,4 @@
-"""A batch's output file, which is also the record of how far it came."""
+"""A batch's output file, which is also the record of how far the batch has got."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,8 @@ import orjson
 from tailrace_gateway.apis.encoding import Json
 from tailrace_shared.errors import StartupError
 
-OPENING = b'{"id":"batch_req_'
+RESULT_PREFIX = b'{"id":"batch_req_'
+# The keys of a result's `made_with`, and what it means when one differs.
 CAUSES = {
     "weights": "other weights or adapters, or another dtype or quantization",
     "template": "another chat template or parser",
@@ -20,34 +21,40 @@ CAUSES = {
 
 class Results:
     def __init__(self, path: Path) -> None:
-        self.made_with: Json = {}  # of the last result that says; the first release's do not
+        # From the last result that has the field. Those of release 920afdb do not.
+        self.made_with: Json = {}
         self._path = path
-        self._is_file = path.is_file() or not path.exists()  # and not a pipe or a terminal
-        with self._errors():
+        self._is_file = path.is_file() or not path.exists()  # as opposed to a pipe or a terminal
+        with self._translate_errors():
             self._file = path.open("ab", buffering=0)
             if self._is_file:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def resume(self, ids: Iterator[str]) -> int:
-        """Count the results of an earlier run, which must be for `ids`. Drops a line cut short."""
-        done = size = 0
+    def resume(self, result_ids: Iterator[str]) -> int:
+        """Count an earlier run's results, which must have the first of `result_ids`, in order.
+
+        A last result that was cut short is removed.
+        """
         if not self._is_file:
-            return done
-        with self._errors(), self._path.open("rb") as file:
+            return 0
+        num_results = 0
+        size = 0
+        with self._translate_errors(), self._path.open("rb") as file:
             for line in file:
-                if not line.endswith(b"\n") and OPENING.startswith(line[: len(OPENING)]):
+                begins_like_result = RESULT_PREFIX.startswith(line[: len(RESULT_PREFIX)])
+                if begins_like_result and not line.endswith(b"\n"):
                     break
                 result = parse_result(line)
-                if result.get("id") != next(ids, ""):
+                if result.get("id") != next(result_ids, ""):
                     raise StartupError(
-                        f"line {done + 1} of {self._path} is not a result of this input and model: "
-                        "remove the file, or name another with -o"
+                        f"line {num_results + 1} of {self._path} is not a result of this input "
+                        "and model: remove the file, or name another with -o"
                     )
                 self.made_with = result.get("made_with", self.made_with)
-                done += 1
+                num_results += 1
                 size += len(line)
             self._file.truncate(size)
-        return done
+        return num_results
 
     def check(self, made_with: Json) -> None:
         """Refuse to put the answers of two models in one file."""
@@ -60,7 +67,7 @@ class Results:
 
     def write(self, result: bytes) -> None:
         rest = memoryview(result + b"\n")
-        with self._errors():
+        with self._translate_errors():
             while rest:
                 rest = rest[self._file.write(rest) :]
 
@@ -68,7 +75,7 @@ class Results:
         self._file.close()
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except BlockingIOError:

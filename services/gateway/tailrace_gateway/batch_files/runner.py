@@ -4,64 +4,72 @@ import asyncio
 import hashlib
 import itertools
 from collections import deque
+from dataclasses import replace
 
 from tqdm import tqdm
 
-from tailrace_gateway.apis.batch import Ticket, read_line, run_line
+from tailrace_gateway.apis.batch import LineIdentity, read_line, run_line
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.batch_files.input_file import InputFile, Line
 from tailrace_gateway.batch_files.results import Results
-from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.request import Caller
 from tailrace_shared.errors import RequestError
 
-WINDOW_LINES, WINDOW_BYTES = 1024, 16 << 20
+# Limits on the lines that have started, and whose results are not yet written.
+MAX_OPEN_LINES = 1024
+MAX_OPEN_BYTES = 16 << 20
 
 
 class BatchRun:
     """A line's id and seed come from its text, so a run that is continued gives the same file."""
 
     def __init__(
-        self, source: InputFile, results: Results, model_key: str, seed: int | None
+        self, lines: InputFile, results: Results, model_key: str, seed: int | None
     ) -> None:
-        self._source, self._results = source, results
+        self._lines = lines
+        self._results = results
         self._salt = f"{model_key}:{seed}:".encode()
-        self.done = results.resume(Ticket(None, self._digest(line)).id for line in source)
+        # `done` includes the results of an earlier run, and `failed` does not.
+        self.done = results.resume(self._identify(line).result_id for line in lines)
         self.failed = 0
 
     async def run(self, frontend: Frontend, made_with: Json) -> None:
-        window: deque[tuple[asyncio.Task[bytes], int]] = deque()
-        size = 0
+        """Run the lines that have no result yet. `made_with` goes into each new result."""
+        open_lines: deque[tuple[Line, asyncio.Task[bytes]]] = deque()
+        open_bytes = 0
 
-        async def write_oldest() -> int:
-            task, length = window.popleft()
+        async def write_oldest() -> None:
+            nonlocal open_bytes
+            line, task = open_lines.popleft()
             self._results.write(await task)
+            open_bytes -= len(line.raw)
             self.done += 1
             progress.update()
-            return length
 
-        with tqdm(total=self._source.count, initial=self.done, unit=" lines") as progress:
+        with tqdm(total=self._lines.count, initial=self.done, unit=" lines") as progress:
             async with asyncio.TaskGroup() as tasks:
-                for line in itertools.islice(self._source, self.done, None):
+                for line in itertools.islice(self._lines, self.done, None):
                     task = tasks.create_task(self._answer(frontend, line, made_with))
-                    window.append((task, len(line.raw)))
-                    size += len(line.raw)
-                    while len(window) >= WINDOW_LINES or size > WINDOW_BYTES:
-                        size -= await write_oldest()
-                while window:
+                    open_lines.append((line, task))
+                    open_bytes += len(line.raw)
+                    while len(open_lines) >= MAX_OPEN_LINES or open_bytes > MAX_OPEN_BYTES:
+                        await write_oldest()
+                while open_lines:
                     await write_oldest()
 
     async def _answer(self, frontend: Frontend, line: Line, made_with: Json) -> bytes:
-        ticket = Ticket(None, self._digest(line), made_with)
+        identity = self._identify(line, made_with)
         try:
             if line.problem:
                 raise RequestError(line.problem)
-            custom_id, job = read_line(line.raw)
-            ticket = Ticket(custom_id, ticket.digest, made_with)
-            return ticket.result(await run_line(frontend, ticket, job, Caller()))
+            custom_id, parsed = read_line(line.raw)
+            identity = replace(identity, custom_id=custom_id)
+            return identity.encode_result(await run_line(frontend, identity, parsed, Caller()))
         except RequestError as error:
             self.failed += 1
-            return ticket.failure(error, f"line {line.number}: ")
+            return identity.encode_error(error, prefix=f"line {line.number}: ")
 
-    def _digest(self, line: Line) -> bytes:
-        return hashlib.sha256(self._salt + line.raw).digest()
+    def _identify(self, line: Line, made_with: Json | None = None) -> LineIdentity:
+        digest = hashlib.sha256(self._salt + line.raw).digest()
+        return LineIdentity(digest=digest, made_with=made_with)

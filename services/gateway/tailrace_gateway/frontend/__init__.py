@@ -1,1 +1,1 @@
-"""Text in, token ids to the bus, text out."""
+"""Turns a request of any API into token ids for the bus, and tokens back into text."""

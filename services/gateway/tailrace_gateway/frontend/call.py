@@ -1,53 +1,44 @@
-"""One API call, checked and ready for the bus."""
+"""A request to the Frontend, once it has been checked and is ready for the bus."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
+from tailrace_gateway.frontend.request import WriterSpec
 from tailrace_shared.v1.events_pb2 import Request
 
 
-@dataclass(frozen=True)
-class Caller:
-    """Who asks, and through which door."""
-
-    door: Literal["http", "grpc", "kafka", "local"] = "local"
-    tenant: str = ""
-    traceparent: str | None = None
-    tracestate: str | None = None
-    is_job: bool = False
-    is_capped: bool = False  # it shares the gateway with other tenants
-    seconds_left: float | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResponseOptions:
-    """What a door needs to write the answer, beside the deltas."""
+    """What every ResponseWriter may need, besides the deltas.
+
+    It is stored with a resumable call, so never rename a field, and give a new one a default.
+    """
 
     request_id: str
-    created: int
-    model_name: str
-    is_chat: bool
+    created: int  # Unix time
+    model_name: str  # as the caller spelt it
+    is_chat: bool  # The input was a conversation.
     with_token_ids: bool
-    final_usage: bool
-    running_usage: bool
     with_logprobs: bool = False
     with_prompt_logprobs: bool = False
-    echoes: tuple[str, ...] = ()  # each prompt's text, if it opens the answer
-    embedding_format: str | None = None
+    echoes: tuple[str, ...] = ()  # each prompt's text, if its answers are to begin with it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Call:
-    """One API call. Choice i is requests[i], a sample of prompts[i // n]."""
+    """One API call, which has a request on the bus for each choice.
+
+    Choice i is requests[i], and is one of the n samples of prompts[i // n].
+    """
 
     model: Model
     prompts: list[list[int]]
     requests: list[Request]
-    decoding: DetokenizeOptions
-    presentation: ResponseOptions
-    timeout: float
+    detokenize_options: DetokenizeOptions
+    response_options: ResponseOptions
+    writer: WriterSpec
+    timeout: float  # in seconds
 
     @property
     def resumable(self) -> bool:
@@ -56,3 +47,8 @@ class Call:
     @property
     def n(self) -> int:
         return len(self.requests) // len(self.prompts)
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """Each prompt counts once, however many samples it has."""
+        return sum(map(len, self.prompts))

@@ -1,7 +1,6 @@
-"""The models that a gateway fronts, and what their engines say of them."""
+"""The models that a gateway serves, and what their engines report about them."""
 
 import asyncio
-import contextlib
 import random
 import time
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import structlog
 
-from tailrace_gateway.frontend.output.parsers.tool_calls import SIGNS_IN_TEMPLATES
+from tailrace_gateway.frontend.output.parsers.tool_calls import detect_tool_format
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.interface import GatewayBus
@@ -23,87 +22,86 @@ from tailrace_shared.v1.events_pb2 import EngineStatus, ModelCard
 log = structlog.get_logger()
 
 SHUTTING_DOWN = "the server is shutting down"
-LOOK_SECONDS = 0.5
-MEMORY_SECONDS = 900  # for which an engine that is gone is expected back
+POLL_SECONDS = 0.5
+REMEMBER_SECONDS = 900  # An engine that has gone is expected back for this long.
 
 
 @dataclass(frozen=True)
 class Model:
-    key: str
-    names: tuple[str, ...]
+    key: str  # identifies the model on the bus
+    names: tuple[str, ...]  # that clients may use
     tokenizer: Tokenizer
-    tool_format: str | None = None
+    tool_format: str | None = None  # how the model writes tool calls, if that is known
     parses_reasoning: bool = False
 
 
 class Listing(NamedTuple):
+    """A name that clients may ask for: a model's or an adapter's."""
+
     name: str
     max_model_len: int | None  # None while no engine serves it
-    parent: str | None = None  # of an adapter
+    parent: str | None = None  # an adapter's base model
+
+
+class Sighting(NamedTuple):
+    """The last time that an engine was seen alive, and its card at that time."""
+
+    card: ModelCard
+    time: float
 
 
 def load_model(checkpoint: Checkpoint, settings: FrontendSettings) -> Model:
     tokenizer = Tokenizer(checkpoint, settings.chat_template)
-    shown = (name for sign, name in SIGNS_IN_TEMPLATES.items() if sign in tokenizer.template)
-    detected = next(shown, None)
-    tools = settings.tool_call_parser or detected
     return Model(
-        checkpoint.key(), checkpoint.names, tokenizer, tools, bool(settings.reasoning_parser)
+        key=checkpoint.key(),
+        names=checkpoint.names,
+        tokenizer=tokenizer,
+        tool_format=settings.tool_call_parser or detect_tool_format(tokenizer.template),
+        parses_reasoning=bool(settings.reasoning_parser),
     )
 
 
 class Catalog:
+    """Each engine publishes a ModelCard with its limits. One model's cards need not be equal."""
+
     def __init__(self, bus: GatewayBus, models: Sequence[Model]) -> None:
         self.models = models
         self.draining = False
         self._bus = bus
-        # By model key and engine id: the engine's card, and when it was last heard.
-        self._heard: dict[str, dict[str, tuple[ModelCard, float]]] = {m.key: {} for m in models}
+        # By model key, and then by engine id.
+        self._sightings: dict[str, dict[str, Sighting]] = {model.key: {} for model in models}
 
     async def watch(self) -> None:
-        """Remember engines, and log when those of a model begin or cease to differ."""
+        """Remember the engines that are seen, and log when a model's start or stop differing."""
         logged: dict[str, list[str]] = {model.key: [] for model in self.models}
         while True:
             for model in self.models:
-                self._remember(model)
+                self._remember_engines(model)
                 found = self.differences(model)
                 if found and found != logged[model.key]:
                     log.warning("a model's engines differ", model=model.names[0], differ_in=found)
                 elif logged[model.key] and not found:
                     log.info("a model's engines no longer differ", model=model.names[0])
                 logged[model.key] = found
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     def find(self, name: str | None) -> tuple[Model, str]:
-        """The model, and the adapter if the name is one's."""
+        """Return the model that has this name, and the adapter's name if it is an adapter."""
         if not name and len(self.models) == 1:
             return self.models[0], ""
+        if not name:
+            raise RequestError(f"model must be one of: {self._known_names()}", "model")
         for model in self.models:
             if name in model.names:
                 return model, ""
-        for cards_of in self._cards, self._recent_cards:
+        for cards_of in self._live_cards, self._recent_cards:
             for model in self.models:
-                if name and any(name in card.adapters for card in cards_of(model)):
+                if any(name in card.adapters for card in cards_of(model)):
                     return model, name
-        known = ", ".join(each.name for each in self.listings())
-        if not name:
-            raise RequestError(f"model must be one of: {known}", "model")
-        for model in self.models:
-            try:
-                self.engines(model)
-            except UnavailableError as error:
-                raise UnavailableError(
-                    f"the model {name[:300]!r} is unknown, and may be an adapter of "
-                    f"{model.names[0]}: {error.message}"
-                ) from error
-        raise RequestError(
-            f"the model {name[:300]!r} does not exist; this server has: {known}",
-            "model",
-            HTTPStatus.NOT_FOUND,
-        )
+        raise self._unknown_name_error(name)
 
     def engines(self, model: Model, adapter: str = "") -> Sequence[EngineStatus]:
-        """Raises UnavailableError, with the cause, if the model cannot be served now."""
+        """Return the live engines, or raise UnavailableError with the reason why there are none."""
         if self.draining:
             raise UnavailableError(SHUTTING_DOWN)
         engines = self._bus.engines(model.key)
@@ -114,59 +112,83 @@ class Catalog:
         return engines
 
     def card(self, model: Model, adapter: str = "", *, can_wait: bool = False) -> ModelCard:
-        """The widest limits, since a request goes only to an engine that can serve it.
+        """The card with the longest context. The bus sends a request to an engine that fits it.
 
         A caller that can wait may also count on an engine that is expected back.
         """
         cards = [engine.card for engine in self.engines(model, adapter)]
-        random.shuffle(cards)  # a call may be tied to this card's weights, and all should get some
+        # A call may be tied to this card's weights, so break ties at random to spread the load.
+        random.shuffle(cards)
         if can_wait:
-            cards += [c for c in self._recent_cards(model) if not adapter or adapter in c.adapters]
+            for card in self._recent_cards(model):
+                if not adapter or adapter in card.adapters:
+                    cards.append(card)
         return max(cards, key=lambda card: card.max_model_len)
 
     def usual_context(self, model: Model, adapter: str) -> int:
-        """The context that an answer with no max_tokens may fill.
+        """The context length that an answer with no max_tokens may fill.
 
-        The longest would send all such calls to one engine, and the shortest might cut them short.
+        It is the shortest that is at least half of the longest. The longest would send all such
+        calls to one engine, and the very shortest might cut their answers short.
         """
         lengths = [engine.card.max_model_len for engine in self.engines(model, adapter)]
         return min(length for length in lengths if 2 * length >= max(lengths))
 
     def differences(self, model: Model) -> list[str]:
-        return differences(self._cards(model))
+        """The aspects, such as "weights", in which the model's live engines differ."""
+        return differences(self._live_cards(model))
 
     def is_ready(self, model: Model, adapter: str = "") -> bool:
-        with contextlib.suppress(UnavailableError):
-            return not all(engine.load.stalled for engine in self.engines(model, adapter))
-        return False
+        return any(not engine.load.stalled for engine in self._live_engines(model, adapter))
 
     def listings(self) -> list[Listing]:
-        found = []
+        listings = []
         for model in self.models:
-            cards = self._cards(model)
-            length = max((card.max_model_len for card in cards), default=None)
-            found += [Listing(name, length) for name in model.names]
-            for adapter in sorted({name for card in cards for name in card.adapters}):
-                found.append(
-                    Listing(adapter, self.card(model, adapter).max_model_len, model.names[0])
+            cards = self._live_cards(model)
+            longest = max((card.max_model_len for card in cards), default=None)
+            listings += [Listing(name, longest) for name in model.names]
+            adapters = {name for card in cards for name in card.adapters}
+            for adapter in sorted(adapters):
+                max_model_len = self.card(model, adapter).max_model_len
+                listings.append(Listing(adapter, max_model_len, parent=model.names[0]))
+        return listings
+
+    def _known_names(self) -> str:
+        return ", ".join(listing.name for listing in self.listings())
+
+    def _unknown_name_error(self, name: str) -> RequestError:
+        """Only engines know the adapters, so the name may be right if a model has no engine."""
+        for model in self.models:
+            try:
+                self.engines(model)
+            except UnavailableError as error:
+                return UnavailableError(
+                    f"the model {name[:300]!r} is unknown, and may be an adapter of "
+                    f"{model.names[0]}: {error.message}"
                 )
-        return found
+        return RequestError(
+            f"the model {name[:300]!r} does not exist; this server has: {self._known_names()}",
+            "model",
+            HTTPStatus.NOT_FOUND,
+        )
 
-    def _live(self, model: Model) -> Sequence[EngineStatus]:
-        with contextlib.suppress(UnavailableError):
-            return self.engines(model)
-        return []
+    def _live_engines(self, model: Model, adapter: str = "") -> Sequence[EngineStatus]:
+        try:
+            return self.engines(model, adapter)
+        except UnavailableError:
+            return []
 
-    def _cards(self, model: Model) -> list[ModelCard]:
-        return [engine.card for engine in self._live(model)]
+    def _live_cards(self, model: Model) -> list[ModelCard]:
+        return [engine.card for engine in self._live_engines(model)]
 
     def _recent_cards(self, model: Model) -> list[ModelCard]:
-        return [card for card, _ in self._heard[model.key].values()]
+        return [sighting.card for sighting in self._sightings[model.key].values()]
 
-    def _remember(self, model: Model) -> None:
+    def _remember_engines(self, model: Model) -> None:
         now = time.monotonic()
-        heard = self._heard[model.key]
-        heard.update((engine.engine_id, (engine.card, now)) for engine in self._live(model))
-        for engine_id, (_, last_heard) in list(heard.items()):
-            if now > last_heard + MEMORY_SECONDS:
-                del heard[engine_id]
+        sightings = self._sightings[model.key]
+        for engine in self._live_engines(model):
+            sightings[engine.engine_id] = Sighting(engine.card, now)
+        for engine_id, sighting in list(sightings.items()):
+            if now > sighting.time + REMEMBER_SECONDS:
+                del sightings[engine_id]

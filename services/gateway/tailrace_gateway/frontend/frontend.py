@@ -1,4 +1,4 @@
-"""The one way in, for every door."""
+"""The one way in to the engines, for every API."""
 
 import asyncio
 import contextlib
@@ -10,22 +10,22 @@ import structlog
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry
 
-from tailrace_gateway.frontend.call import Call, Caller
+from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.catalog import SHUTTING_DOWN, Catalog, Model
-from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.options import Options
-from tailrace_gateway.frontend.input.prepare import Preparation
-from tailrace_gateway.frontend.input.prompts import Source
+from tailrace_gateway.frontend.continuation import LiveStream
+from tailrace_gateway.frontend.input.prepare import CallBuilder
 from tailrace_gateway.frontend.limits.admission import Admission, Reservation
 from tailrace_gateway.frontend.limits.checks import check_counts
-from tailrace_gateway.frontend.metrics import GatewayMetrics, Observation
+from tailrace_gateway.frontend.metrics import CallObserver, GatewayMetrics
+from tailrace_gateway.frontend.replay import ReplayedStream
+from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_gateway.frontend.resume import (
-    context_of,
+    encode_context,
     format_stream_id,
     parse_stream_id,
     rebuild_call,
 )
-from tailrace_gateway.frontend.stream import ReplayedStream, Stream, cancelled
+from tailrace_gateway.frontend.stream import Stream, cancelled
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.errors import (
@@ -34,15 +34,18 @@ from tailrace_shared.errors import (
     UnknownStreamError,
     internal_error,
 )
-from tailrace_shared.fleet import fingerprint_for
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.telemetry import tracing
 from tailrace_shared.telemetry.metrics import watch
 
 log = structlog.get_logger()
 
+DRAIN_POLL_SECONDS = 0.02
+
 
 class Frontend:
+    """Takes a FrontendRequest and gives back a Stream of deltas. It knows no wire format."""
+
     def __init__(
         self,
         bus: GatewayBus,
@@ -51,49 +54,61 @@ class Frontend:
         lifetime: LifetimeSettings,
         registry: CollectorRegistry | None = None,
     ) -> None:
-        self.catalog, self.limits = Catalog(bus, models), settings.limits
-        self._bus, self._settings, self._lifetime = bus, settings, lifetime
+        self.catalog = Catalog(bus, models)
+        self.limits = settings.limits
+        self._bus = bus
+        self._settings = settings
+        self._lifetime = lifetime
         self._seeds = random.Random(settings.seed)
         self._admission = Admission(self.catalog, self.limits)
         self._reservations: dict[Stream, Reservation] = {}
-        self._metrics = GatewayMetrics(registry := registry or CollectorRegistry())
+        registry = registry or CollectorRegistry()
+        self._metrics = GatewayMetrics(registry)
         watch(
-            registry, "tailrace:open_streams", "Calls in this gateway.", lambda: len(self.streams)
+            registry,
+            "tailrace:open_streams",
+            "Calls that are open in this gateway.",
+            lambda: len(self.streams),
         )
 
     @property
     def streams(self) -> Collection[Stream]:
         return self._reservations.keys()
 
-    async def open(self, source: Source, options: Options, caller: Caller) -> Stream:
-        """Returns once the call is accepted. Until then a door can still refuse it cleanly."""
-        operation = "chat" if isinstance(source, Chat) else "text_completion"
-        operation = "embeddings" if options.embeds else operation
-        seen = Observation(self._metrics, caller, operation, logs=self._settings.log_requests)
+    async def open(self, request: FrontendRequest, caller: Caller) -> Stream:
+        """Check a request and send it to the bus, or raise RequestError.
+
+        It returns once the bus has accepted the call. An API sends nothing before that, so it
+        can report any refusal with a proper status.
+        """
+        observer = CallObserver(self._metrics, request, caller, logs=self._settings.log_requests)
         try:
-            call, reservation = await self._prepare(source, options, caller)
+            call, reservation = await self._prepare(request, caller)
         except RequestError as error:
-            seen.end(error)
+            observer.on_end(error)
             raise
         except Exception as error:
             log.exception("a request could not be prepared")
-            seen.end(failure := internal_error())
+            failure = internal_error()
+            observer.on_end(failure)
             raise failure from error
-        return await self._start(call, reservation, seen)
+        return await self._submit(call, reservation, observer)
 
     async def resume(self, stream_id: str, caller: Caller) -> Stream:
-        """A resumable call's deltas from the first, whichever gateway began it."""
+        """Read a resumable call again from its first delta, whichever gateway began it."""
         if self.catalog.draining:
             raise UnavailableError(SHUTTING_DOWN)
         call = await self._find_call(stream_id, caller)
         reservation = await self._admission.reserve(call.model, caller, len(call.requests))
-        stream = ReplayedStream(self._bus, call, self._forget)
+        stream = ReplayedStream(self._bus, call, on_end=self._forget)
         stream.id = stream_id
         self._reservations[stream] = reservation
         return stream
 
     async def cancel(self, stream_id: str, caller: Caller) -> None:
-        for request in (await self._find_call(stream_id, caller)).requests:
+        """Cancel a resumable call, whichever gateway began it."""
+        call = await self._find_call(stream_id, caller)
+        for request in call.requests:
             self._bus.cancel(request, "the client cancelled it")
 
     async def drain(self, seconds: float) -> None:
@@ -102,78 +117,79 @@ class Frontend:
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    while any(s.has_reader for s in self.streams):  # noqa: ASYNC110 - once, at exit
-                        await asyncio.sleep(0.02)
+                    # Polling is good enough, since this runs once, at exit.
+                    while any(stream.has_reader for stream in self.streams):  # noqa: ASYNC110
+                        await asyncio.sleep(DRAIN_POLL_SECONDS)
         finally:
             for stream in list(self.streams):
                 stream.leave(UnavailableError(SHUTTING_DOWN))
 
-    async def _prepare(
-        self, source: Source, options: Options, caller: Caller
-    ) -> tuple[Call, Reservation]:
-        """Room is reserved first, so a call that has none costs no tokenizing."""
-        model, adapter = self.catalog.find(options.model)
-        prompts = 1 if isinstance(source, Chat) else len(source)
-        check_counts(options, prompts, self.limits)
-        reservation = await self._admission.reserve(model, caller, prompts * options.n)
+    async def _prepare(self, request: FrontendRequest, caller: Caller) -> tuple[Call, Reservation]:
+        """Reserve room in the queue first, so that nothing is tokenized for a call with none."""
+        model, adapter = self.catalog.find(request.options.model)
+        check_counts(request, self.limits)
+        num_sequences = request.num_prompts * request.options.n
+        reservation = await self._admission.reserve(model, caller, num_sequences)
         try:
-            return await self._make_call(model, adapter, source, options, caller), reservation
+            builder = CallBuilder(
+                request,
+                caller,
+                catalog=self.catalog,
+                model=model,
+                adapter=adapter,
+                limits=self.limits,
+            )
+            timeout = self._timeout(request, caller)
+            call = await builder.build(seeds=self._seeds, timeout_seconds=timeout)
+            if request.options.resumable:
+                call.requests[0].context = encode_context(call)
         except BaseException:
             self._admission.release(reservation)
             raise
+        return call, reservation
 
-    async def _make_call(
-        self, model: Model, adapter: str, source: Source, options: Options, caller: Caller
-    ) -> Call:
-        timeout = self._lifetime.max_request_time
-        if caller.seconds_left is not None and not options.resumable:
-            timeout = min(timeout, caller.seconds_left)
-        card = self.catalog.card(model, adapter, can_wait=caller.is_job)
-        context = self.catalog.usual_context(model, adapter)
-        preparation = Preparation(model, adapter, card, source, options, caller, context)
-        call = await preparation.call(self.limits, self._seeds, timeout)
-        if "generation_config" in self.catalog.differences(model):
-            # The call has this card's defaults and stop tokens, so it needs its weights too.
-            for request in call.requests:
-                request.fingerprint = fingerprint_for(request, card)
-        if options.resumable:
-            call.requests[0].context = context_of(call)
-        return call
+    def _timeout(self, request: FrontendRequest, caller: Caller) -> float:
+        """A resumable call outlives its connection, so the connection's deadline does not apply."""
+        if caller.seconds_left is None or request.options.resumable:
+            return self._lifetime.max_request_time
+        return min(self._lifetime.max_request_time, caller.seconds_left)
 
-    async def _start(self, call: Call, reservation: Reservation, seen: Observation) -> Stream:
+    async def _submit(self, call: Call, reservation: Reservation, observer: CallObserver) -> Stream:
         def on_end(stream: Stream) -> None:
             self._forget(stream)
-            seen.end(stream.error)
+            observer.on_end(stream.error)
 
-        seen.accepted(call)
-        stream = Stream(self._bus, call, on_end)
-        stream.on_delta = seen.delta
+        observer.on_accepted(call)
+        stream = LiveStream(self._bus, call, on_end=on_end)
+        stream.listeners.append(observer.on_delta)
         self._reservations[stream] = reservation
-        parent = trace.set_span_in_context(seen.span)
-        sending = tracing.tracer.start_span("send requests", parent, trace.SpanKind.PRODUCER)
-        if traceparent := tracing.traceparent(sending):
+        parent = trace.set_span_in_context(observer.span)
+        span = tracing.tracer.start_span("send requests", parent, trace.SpanKind.PRODUCER)
+        traceparent = tracing.traceparent(span)
+        if traceparent:
             for request in call.requests:
                 request.traceparent = traceparent
         try:
             position = await self._bus.submit(call.model.key, call.requests, stream.receive)
-            sending.set_attributes(tracing.messaging("send", position.topic, position.partition))
+            span.set_attributes(tracing.messaging("send", position.topic, position.partition))
         except BaseException as error:
             stream.close(error if isinstance(error, RequestError) else cancelled())
             raise
         finally:
-            sending.end()
+            span.end()
         if call.resumable:
             stream.id = format_stream_id(position, call.requests[0])
         return stream
 
     def _forget(self, stream: Stream) -> None:
-        if reservation := self._reservations.pop(stream, None):
+        reservation = self._reservations.pop(stream, None)
+        if reservation:
             self._admission.release(reservation)
 
     async def _find_call(self, stream_id: str, caller: Caller) -> Call:
-        parts = parse_stream_id(stream_id)
-        first = await self._bus.lookup(parts.position)
+        parsed = parse_stream_id(stream_id)
+        first = await self._bus.lookup(parsed.position)
         # Positions are easy to guess. The request's random id is what proves ownership.
-        if not hmac.compare_digest(first.id, parts.request_id) or first.tenant != caller.tenant:
+        if not hmac.compare_digest(first.id, parsed.request_id) or first.tenant != caller.tenant:
             raise UnknownStreamError
         return rebuild_call(first, self.catalog.models)

@@ -1,13 +1,15 @@
 """A call's span, metrics and log line, as its client saw it. None of them holds its text."""
 
 import time
+from http import HTTPStatus
 
 import structlog
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from tailrace_gateway.frontend.call import Call, Caller
+from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.output.delta import Delta
+from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST
 from tailrace_shared.errors import RequestError
 from tailrace_shared.telemetry import tracing
@@ -18,89 +20,131 @@ log = structlog.get_logger()
 
 class GatewayMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(
-                f"vllm:{name}", about, ["model_name"], registry=registry, buckets=buckets
-            )
+        def histogram(name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, description, ["model_name"], registry=registry, buckets=buckets)
 
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival.", SECONDS)
-        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the end.", SECONDS)
-        self.prompt = histogram("request_prompt_tokens", "Of each sequence.", TOKENS)
-        self.generated = histogram("request_generation_tokens", "Of each sequence.", TOKENS)
-        labels = ["model_name", "finished_reason"]
-        self.finished = Counter("vllm:request_success", "Sequences.", labels, registry=registry)
-        self.calls = Counter("tailrace:calls", "By outcome.", ["door", "status"], registry=registry)
+        self.time_to_first_token = histogram(
+            "vllm:time_to_first_token_seconds",
+            "Time from a call's arrival to the first token of each sequence.",
+            SECONDS,
+        )
+        self.latency = histogram(
+            "vllm:e2e_request_latency_seconds",
+            "Time from a call's arrival to the end of each sequence.",
+            SECONDS,
+        )
+        self.prompt_tokens = histogram(
+            "vllm:request_prompt_tokens", "Prompt tokens of each finished sequence.", TOKENS
+        )
+        self.generation_tokens = histogram(
+            "vllm:request_generation_tokens", "Generated tokens of each finished sequence.", TOKENS
+        )
+        self.finished_sequences = Counter(
+            "vllm:request_success",
+            "Finished sequences, by the reason why they finished.",
+            ["model_name", "finished_reason"],
+            registry=registry,
+        )
+        self.calls = Counter(
+            "tailrace:calls",
+            "Finished calls, by how they arrived (door) and by their HTTP status.",
+            ["door", "status"],
+            registry=registry,
+        )
 
 
-class Observation:
+def operation_name(request: FrontendRequest) -> str:
+    """The request's kind, in the words of OpenTelemetry's gen_ai conventions."""
+    if request.task == "embed":
+        return "embeddings"
+    return "chat" if request.chat else "text_completion"
+
+
+class CallObserver:
+    """Follows one call from its arrival. A call that is refused goes straight to `on_end`."""
+
     def __init__(
-        self, metrics: GatewayMetrics, caller: Caller, operation: str, *, logs: bool
+        self, metrics: GatewayMetrics, request: FrontendRequest, caller: Caller, *, logs: bool
     ) -> None:
-        self._metrics, self._caller, self._operation, self._logs = metrics, caller, operation, logs
-        self._began, self._counts = time.monotonic(), dict[int, int]()
+        self._metrics = metrics
+        self._caller = caller
+        self._operation = operation_name(request)
+        self._logs = logs
+        self._arrival_time = time.monotonic()
         self._call: Call | None = None
-        self._reasons: list[str] = []
+        self._model_name = ""
+        self._num_output_tokens: dict[int, int] = {}  # by choice index
+        self._finish_reasons: list[str] = []
         self.span = tracing.tracer.start_span(
-            operation,
+            self._operation,
             tracing.parent(caller.traceparent, caller.tracestate),
-            trace.SpanKind.CONSUMER if caller.door == "kafka" else trace.SpanKind.SERVER,
-            {"gen_ai.operation.name": operation, "tailrace.door": caller.door},
+            trace.SpanKind.CONSUMER if caller.transport == "kafka" else trace.SpanKind.SERVER,
+            {"gen_ai.operation.name": self._operation, "tailrace.door": caller.transport},
         )
 
-    def accepted(self, call: Call) -> None:
-        self._call, self._model = call, call.model.names[0]
-        if self.span.is_recording():
-            sampling = call.requests[0].sampling
-            self.span.update_name(f"{self._operation} {self._model}")
-            self.span.set_attributes(
-                {
-                    "gen_ai.provider.name": "tailrace",
-                    "gen_ai.request.model": call.presentation.model_name,
-                    "gen_ai.request.max_tokens": sampling.max_tokens,
-                    "gen_ai.request.temperature": sampling.temperature,
-                    "gen_ai.request.top_p": sampling.top_p,
-                    "gen_ai.request.choice.count": call.n,
-                    "gen_ai.response.id": call.presentation.request_id,
-                    "gen_ai.usage.input_tokens": sum(map(len, call.prompts)),
-                }
-            )
+    def on_accepted(self, call: Call) -> None:
+        self._call = call
+        self._model_name = call.model.names[0]
+        if not self.span.is_recording():
+            return
+        sampling = call.requests[0].sampling
+        self.span.update_name(f"{self._operation} {self._model_name}")
+        self.span.set_attributes(
+            {
+                "gen_ai.provider.name": "tailrace",
+                "gen_ai.request.model": call.response_options.model_name,
+                "gen_ai.request.max_tokens": sampling.max_tokens,
+                "gen_ai.request.temperature": sampling.temperature,
+                "gen_ai.request.top_p": sampling.top_p,
+                "gen_ai.request.choice.count": call.n,
+                "gen_ai.response.id": call.response_options.request_id,
+                "gen_ai.usage.input_tokens": call.num_prompt_tokens,
+            }
+        )
 
-    def delta(self, delta: Delta) -> None:
-        if (count := self._counts.get(delta.index)) is None:
-            self._metrics.first_token.labels(self._model).observe(time.monotonic() - self._began)
-        self._counts[delta.index] = count = (count or 0) + len(delta.token_ids)
+    def on_delta(self, delta: Delta) -> None:
+        if delta.index not in self._num_output_tokens:
+            self._num_output_tokens[delta.index] = 0
+            self._metrics.time_to_first_token.labels(self._model_name).observe(self._elapsed())
+        self._num_output_tokens[delta.index] += len(delta.token_ids)
         if delta.finish_reason and self._call:
-            metrics, model = self._metrics, self._model
-            self._reasons.append(delta.finish_reason)
-            reason = "length" if delta.finish_reason == "length" and not delta.embedding else "stop"
-            metrics.finished.labels(model, reason).inc()
-            metrics.latency.labels(model).observe(time.monotonic() - self._began)
-            metrics.prompt.labels(model).observe(len(self._call.requests[delta.index].prompt))
-            metrics.generated.labels(model).observe(count)
+            self._finish_reasons.append(delta.finish_reason)
+            self._count_finished(self._call, delta)
 
-    def end(self, error: RequestError | None) -> None:
-        call, span, made = self._call, self.span, sum(self._counts.values())
-        status = (
-            error.status
-            if error and not (call and len(self._reasons) == len(call.requests))
-            else 200
-        )
-        self._metrics.calls.labels(self._caller.door, status).inc()
+    def on_end(self, error: RequestError | None) -> None:
+        call = self._call
+        num_unfinished = len(call.requests) - len(self._finish_reasons) if call else 0
+        # A resumable call whose client left still succeeds if all of its choices finish.
+        is_complete = call is not None and num_unfinished == 0
+        status = error.status if error and not is_complete else HTTPStatus.OK.value
+        num_output_tokens = sum(self._num_output_tokens.values())
+        self._metrics.calls.labels(self._caller.transport, status).inc()
         if call and status == CLIENT_CLOSED_REQUEST:
-            self._metrics.finished.labels(self._model, "abort").inc(
-                len(call.requests) - len(self._reasons)
-            )
-        span.set_attribute("gen_ai.usage.output_tokens", made)
-        span.set_attribute("gen_ai.response.finish_reasons", self._reasons)
-        tracing.finish(span, status)
+            self._metrics.finished_sequences.labels(self._model_name, "abort").inc(num_unfinished)
+        self.span.set_attribute("gen_ai.usage.output_tokens", num_output_tokens)
+        self.span.set_attribute("gen_ai.response.finish_reasons", self._finish_reasons)
+        tracing.finish(self.span, status)
         if self._logs:
             log.info(
                 "request ended",
-                request_id=call and call.presentation.request_id,
-                trace_id=tracing.trace_id(span),
-                door=self._caller.door,
+                request_id=call.response_options.request_id if call else None,
+                trace_id=tracing.trace_id(self.span),
+                door=self._caller.transport,
                 tenant=self._caller.tenant,
                 status=status,
-                output_tokens=made,
-                seconds=round(time.monotonic() - self._began, 3),
+                output_tokens=num_output_tokens,
+                seconds=round(self._elapsed(), 3),
             )
+
+    def _count_finished(self, call: Call, delta: Delta) -> None:
+        metrics = self._metrics
+        model_name = self._model_name
+        # As in vLLM, an embedding and a tool call both count as "stop".
+        reason = "length" if delta.finish_reason == "length" and not delta.embedding else "stop"
+        metrics.finished_sequences.labels(model_name, reason).inc()
+        metrics.latency.labels(model_name).observe(self._elapsed())
+        metrics.prompt_tokens.labels(model_name).observe(len(call.requests[delta.index].prompt))
+        metrics.generation_tokens.labels(model_name).observe(self._num_output_tokens[delta.index])
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._arrival_time

@@ -1,110 +1,133 @@
-"""Chat templates and text to token ids, and each token id to its bytes."""
+"""A model's tokenizer: conversations and text to token ids, and each token id to its bytes."""
 
 import asyncio
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates, read_template
-from tailrace_gateway.frontend.templates.sentences import SentenceFrame
+from tailrace_gateway.frontend.templates.sentences import SentenceTemplate
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.sentence_config import SentenceConfig
 
-OFF_LOOP_CHARACTERS = 4096
+MAX_CHARACTERS_ON_LOOP = 4096  # Longer text goes to a thread, so that it holds up no stream.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 up."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    alphabet = {chr(byte): byte for byte in printable}
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+    for offset, byte in enumerate(others):
+        alphabet[chr(0x100 + offset)] = byte
+    return alphabet
 
 
-BYTE_OF = byte_level_alphabet()
+BYTE_OF_CHARACTER = byte_level_alphabet()
+
+
+def decoder_types(backend: Any) -> set[str]:
+    """The names of the steps by which a `tokenizers.Tokenizer` turns tokens into text."""
+    if not backend.decoder:
+        return set()
+    decoder = json.loads(backend.decoder.__getstate__())
+    steps = [decoder, *decoder.get("decoders", ())]
+    return {step.get("type") for step in steps}
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        own_template = read_template(chat_template)
-        wrapper = checkpoint.load_tokenizer()
-        self._templates = ChatTemplates(wrapper, own_template)
-        self._backend = backend = wrapper.backend_tokenizer
+        override = read_template(chat_template)
+        hf_tokenizer = checkpoint.load_tokenizer()
+        self._templates = ChatTemplates(hf_tokenizer, override)
+        backend = hf_tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
-        self._added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
-        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-        self._decoders = {each.get("type") for each in (decoder, *decoder.get("decoders", ()))}
-        self._anchor = backend.encode("a", add_special_tokens=False).ids
-        self.size: int = backend.get_vocab_size()
-        self._bytes: dict[int, bytes] = {}
-        self._frame: SentenceFrame | None = None
-        self._closing: list[int] = []
+        self._backend = backend
+        self._added_tokens = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(
+            token_id for token_id, token in self._added_tokens.items() if token.special
+        )
+        self._decoder_types = decoder_types(backend)
+        self._letter_ids = backend.encode("a", add_special_tokens=False).ids
+        self._token_bytes: dict[int, bytes] = {}
+        self._sentence_template: SentenceTemplate | None = None
+        self._template_closing: list[int] = []
         if checkpoint.embeds:
             config = SentenceConfig.read(checkpoint)
             config.adapt(backend)
-            self._frame = SentenceFrame(config, self._templates)
-            self._closing = self._frame.closing(backend)
+            self._sentence_template = SentenceTemplate(config, self._templates)
+            self._template_closing = self._sentence_template.closing_tokens(backend)
 
-    async def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
-        """A text to embed gets the model's default prompt, and its template if it uses one."""
-        frame = self._frame
-        special = add_special_tokens and not (frame and frame.is_chat)
-
-        def run() -> list[list[int]]:
-            framed = [frame.around(text) for text in texts] if frame else texts
-            encodings = self._backend.encode_batch_fast(framed, add_special_tokens=special)
-            return [encoding.ids for encoding in encodings]
-
-        long = sum(map(len, texts)) > OFF_LOOP_CHARACTERS
-        return await asyncio.to_thread(run) if long else run()
+    @property
+    def template(self) -> str:
+        """The text of every template that a conversation, or a text to embed, may go through."""
+        around_sentences = self._sentence_template.empty if self._sentence_template else ""
+        return self._templates.source + around_sentences
 
     def render(self, chat: Chat) -> str:
         return self._templates.render(chat)
 
-    @property
-    def template(self) -> str:
-        """Every template that a chat may go through, and any frame around a text to embed."""
-        return self._templates.source + (str(self._frame) if self._frame else "")
+    async def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """An embedding model's texts also get its default prompt and its template, if any."""
+        if sum(map(len, texts)) > MAX_CHARACTERS_ON_LOOP:
+            return await asyncio.to_thread(self._encode, texts, add_special_tokens)
+        return self._encode(texts, add_special_tokens)
 
-    def closing_tokens(self, ids: Sequence[int]) -> list[int]:
-        """The last tokens of a text to embed, which must stay when its end is cut."""
-        if self._closing and list(ids[-len(self._closing) :]) == self._closing:
-            return list(self._closing)
-        return [ids[-1]] if ids[-1] in self.special_ids else []
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
+
+    def closing_tokens(self, token_ids: Sequence[int]) -> list[int]:
+        """The last tokens of a text to embed, which must be kept when the text is truncated."""
+        closing = self._template_closing
+        if closing and list(token_ids[-len(closing) :]) == closing:
+            return list(closing)
+        return [token_ids[-1]] if token_ids[-1] in self.special_ids else []
 
     def ids_of(self, *tokens: str) -> list[int]:
-        """Of those that the vocabulary has."""
-        return [found for found in map(self._backend.token_to_id, tokens) if found is not None]
+        """The ids of those tokens that are in the vocabulary."""
+        token_ids = map(self._backend.token_to_id, tokens)
+        return [token_id for token_id in token_ids if token_id is not None]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(list(ids), skip_special_tokens=False))
-
-    def token_text(self, token: int) -> str:
-        """Part of a character is spelt as OpenAI spells it, so that no two tokens look alike."""
+    def token_text(self, token_id: int) -> str:
+        """A name for the token. Part of a character is escaped, so that no two look alike."""
+        raw = self.token_bytes(token_id)
         try:
-            return self.token_bytes(token).decode() or f"token_id:{token}"
+            return raw.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token))
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text that has begun. It may be part of a character."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token)
-        return known
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes that the token adds in the middle of a text. They may split a character."""
+        raw = self._token_bytes.get(token_id)
+        if raw is None:
+            raw = self._find_token_bytes(token_id)
+            self._token_bytes[token_id] = raw
+        return raw
 
-    def _spell(self, token: int) -> bytes:
-        piece: str | None = self._backend.id_to_token(token)
-        if piece is None:  # models pad their vocabulary past the tokenizer's
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if self._sentence_template:
+            texts = [self._sentence_template.apply(text) for text in texts]
+            if self._sentence_template.is_chat:
+                add_special_tokens = False  # A chat template writes its own.
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def _find_token_bytes(self, token_id: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token_id)
+        if piece is None:  # Models pad their vocabulary past the tokenizer's.
             return b""
-        if token in self._added:
-            return str(self._added[token].content).encode()
-        if "ByteLevel" in self._decoders and BYTE_OF.keys() >= set(piece):
-            return bytes(BYTE_OF[character] for character in piece)
-        if "ByteFallback" in self._decoders and (byte := BYTE_TOKEN.fullmatch(piece)):
-            return bytes.fromhex(byte[1])
-        # After an anchor, because decoders drop the space that opens a text.
-        before, after = (self._backend.decode(self._anchor + ids) for ids in ([], [token]))
+        if token_id in self._added_tokens:
+            return str(self._added_tokens[token_id].content).encode()
+        if "ByteLevel" in self._decoder_types and set(piece) <= BYTE_OF_CHARACTER.keys():
+            return bytes(BYTE_OF_CHARACTER[character] for character in piece)
+        byte_token = BYTE_TOKEN.fullmatch(piece)
+        if "ByteFallback" in self._decoder_types and byte_token:
+            return bytes.fromhex(byte_token[1])
+        # Decoders drop the space that opens a text, so decode the token after a letter.
+        before = self._backend.decode(self._letter_ids)
+        after = self._backend.decode([*self._letter_ids, token_id])
         return str(after[len(before) :]).encode()

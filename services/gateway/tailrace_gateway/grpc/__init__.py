@@ -1,1 +1,1 @@
-"""The gRPC door."""
+"""The gRPC API, and the server that carries it."""

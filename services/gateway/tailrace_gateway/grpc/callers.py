@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Finds out who is calling, and refuses an RPC that has no valid API key."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,24 +7,27 @@ import grpc
 from grpc.aio import ServerInterceptor, ServicerContext
 
 from tailrace_gateway.access import Access
-from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.frontend.request import Caller
 from tailrace_shared.errors import RequestError
 
 Context = ServicerContext[Any, Any]
-OPEN_SERVICE = "/grpc.health.v1.Health/"
+HEALTH_SERVICE = "/grpc.health.v1.Health/"
 
 
 def caller_of(context: Context, access: Access) -> Caller:
-    sent: dict[str, Any] = dict(context.invocation_metadata() or ())
-    trace = sent.get("traceparent"), sent.get("tracestate")
-    tenant = access.tenant(sent.get("authorization"))
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     return Caller(
-        "grpc", tenant, *trace, is_capped=access.is_shared, seconds_left=context.time_remaining()
+        transport="grpc",
+        tenant=access.tenant(metadata.get("authorization")),
+        traceparent=metadata.get("traceparent"),
+        tracestate=metadata.get("tracestate"),
+        shares_gateway=access.is_shared,
+        seconds_left=context.time_remaining(),
     )
 
 
 class KeyCheck(ServerInterceptor):
-    """Guards reflection too."""
+    """Every service needs a key, reflection included. Only health checks do not."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -32,16 +35,17 @@ class KeyCheck(ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        try:
-            if not handler_call_details.method.startswith(OPEN_SERVICE):
-                self._access.tenant(
-                    dict(handler_call_details.invocation_metadata).get("authorization")
-                )
-        except RequestError as error:
-            message = error.message
-
-            async def refuse(requests: object, context: Any) -> None:
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-
-            return grpc.stream_stream_rpc_method_handler(refuse)
+        if not handler_call_details.method.startswith(HEALTH_SERVICE):
+            metadata = dict(handler_call_details.invocation_metadata)
+            try:
+                self._access.tenant(metadata.get("authorization"))
+            except RequestError as error:
+                return unauthenticated_handler(error.message)
         return await continuation(handler_call_details)
+
+
+def unauthenticated_handler(message: str) -> Any:
+    async def refuse(requests: object, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)

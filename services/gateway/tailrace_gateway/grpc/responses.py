@@ -1,21 +1,22 @@
-"""Deltas and errors in inference.proto's terms."""
+"""Writes deltas and errors as inference.proto's messages and gRPC's statuses."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import asdict
 from http import HTTPStatus
 
 from grpc import StatusCode
 
+from tailrace_gateway.apis.base import ResponseWriter
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.limits.budget import Claim
 from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_gateway.frontend.output.usage import Usage
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST, Stream
 from tailrace_shared.errors import RequestError
-from tailrace_shared.v1.inference_pb2 import GenerateResponse
+from tailrace_shared.v1 import inference_pb2 as pb
 
-MESSAGE_LENGTH = 600  # escaped, it must fit the 8 KiB of metadata that clients accept
-CODES: dict[int, StatusCode] = {
+MAX_DETAILS_LENGTH = 600  # Once escaped, it must fit the 8 KiB of metadata that clients accept.
+STATUS_CODES: dict[int, StatusCode] = {
     HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
     HTTPStatus.UNAUTHORIZED: StatusCode.UNAUTHENTICATED,
     HTTPStatus.NOT_FOUND: StatusCode.NOT_FOUND,
@@ -31,31 +32,47 @@ CODES: dict[int, StatusCode] = {
 
 
 def status_of(error: RequestError) -> tuple[StatusCode, str]:
-    return CODES.get(error.status, StatusCode.INTERNAL), error.message[:MESSAGE_LENGTH]
+    return STATUS_CODES.get(error.status, StatusCode.INTERNAL), error.message[:MAX_DETAILS_LENGTH]
 
 
-class Answer:
-    """Writes one call's messages."""
+def write_usage(message: pb.Usage, usage: Usage) -> None:
+    message.prompt_tokens = usage.prompt_tokens
+    message.completion_tokens = usage.completion_tokens
+    message.cached_tokens = usage.cached_tokens
+
+
+class GenerateWriter(ResponseWriter[pb.GenerateResponse]):
+    """One message holds any number of deltas, so event ids count deltas and not messages."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._opened = call, False
-        self.usage, self._begun = Usage(call), set[int]()
+        super().__init__(call)
+        self._is_first_message = True
+        self._begun_choices: set[int] = set()
 
-    def skip(self, delta: Delta) -> None:
+    def whole(self, choices: Sequence[Delta]) -> pb.GenerateResponse:
+        return self.message(choices)
+
+    def chunks(self, deltas: Sequence[Delta]) -> list[pb.GenerateResponse]:
+        return [self.message(deltas)] if deltas else []
+
+    def count(self, delta: Delta) -> None:
+        """Take note of a delta without writing it."""
         self.usage.add(delta)
-        self._begun.add(delta.index)
+        self._begun_choices.add(delta.index)
 
-    def message(self, deltas: Iterable[Delta]) -> GenerateResponse:
-        shown, usage = self._call.presentation, self.usage
-        response = GenerateResponse(request_id=shown.request_id, model=shown.model_name)
+    def message(self, deltas: Sequence[Delta]) -> pb.GenerateResponse:
+        options = self.options
+        response = pb.GenerateResponse(request_id=options.request_id, model=options.model_name)
         for delta in deltas:
-            echo = shown.echoes[0] if shown.echoes and delta.index not in self._begun else ""
-            self.skip(delta)
+            text, reasoning, tool_calls = delta.by_kind()
+            if options.echoes and delta.index not in self._begun_choices:
+                text = options.echoes[0] + text
+            self.count(delta)
             choice = response.choices.add(
                 index=delta.index,
-                text=echo + delta.text,
-                reasoning=delta.reasoning,
-                tool_calls=map(asdict, delta.tool_calls),
+                text=text,
+                reasoning=reasoning,
+                tool_calls=map(asdict, tool_calls),
                 logprobs=delta.scores,
                 prompt_logprobs=delta.prompt_scores,
                 token_ids=delta.token_ids,
@@ -65,30 +82,40 @@ class Answer:
                 choice.stop_string = delta.stop_reason
             elif delta.stop_reason is not None:
                 choice.stop_token_id = delta.stop_reason
-        response.usage.prompt_tokens = usage.prompt_tokens
-        response.usage.completion_tokens = usage.completion_tokens
-        response.usage.cached_tokens = usage.cached_tokens
-        if shown.with_token_ids and not self._opened:
-            response.prompt_token_ids.extend(self._call.prompts[0])
-        self._opened = True
+        write_usage(response.usage, self.usage)
+        if options.with_token_ids and self._is_first_message:
+            response.prompt_token_ids.extend(self.call.prompts[0])
+        self._is_first_message = False
         return response
 
 
-async def responses(
-    stream: Stream, claim: Claim, seen: int = 0
-) -> AsyncGenerator[GenerateResponse, None]:
-    """A resumable stream's event id is its count of deltas; the first `seen` are left out."""
-    answer, count = Answer(stream.call), 0
+class EmbedWriter(ResponseWriter[pb.EmbedResponse]):
+    def whole(self, choices: Sequence[Delta]) -> pb.EmbedResponse:
+        response = pb.EmbedResponse()
+        for choice in choices:
+            self.usage.add(choice)
+            response.embeddings.add(values=choice.embedding)
+        write_usage(response.usage, self.usage)
+        return response
+
+
+async def stream_responses(
+    stream: Stream, claim: Claim, *, last_event_id: int = 0
+) -> AsyncGenerator[pb.GenerateResponse, None]:
+    """Yield a stream's messages. The client already has the first `last_event_id` deltas."""
+    writer = GenerateWriter(stream.call)
     if stream.id:
-        opening = answer.message([])
-        opening.stream_id, opening.event_id = stream.id, seen
+        opening = writer.message([])
+        opening.stream_id = stream.id
+        opening.event_id = last_event_id
         yield opening
+    num_deltas = 0
     async for deltas in claim.read(stream):
-        old = max(0, seen - count)
-        count += len(deltas)
-        for delta in deltas[:old]:
-            answer.skip(delta)
-        if new := deltas[old:]:
-            response = answer.message(new)
-            response.event_id = count if stream.id else 0
+        num_old = max(0, last_event_id - num_deltas)
+        num_deltas += len(deltas)
+        for delta in deltas[:num_old]:
+            writer.count(delta)
+        for response in writer.chunks(deltas[num_old:]):
+            if stream.id:
+                response.event_id = num_deltas
             yield response

@@ -1,4 +1,4 @@
-"""Many requests on one bidirectional stream."""
+"""The Session RPC: many requests on one bidirectional stream, each under a tag of the client's."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,13 +8,13 @@ from http import HTTPStatus
 import structlog
 from grpc.aio import ServicerContext
 
-from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
+from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import Stream
-from tailrace_gateway.grpc.exchange import write
-from tailrace_gateway.grpc.requests import admit, open_request
-from tailrace_gateway.grpc.responses import responses, status_of
+from tailrace_gateway.grpc.responses import status_of, stream_responses
+from tailrace_gateway.grpc.streams import claim_memory_to_parse, open_stream, resume_stream
+from tailrace_gateway.grpc.timeouts import write
 from tailrace_shared.errors import RequestError, internal_error
 from tailrace_shared.v1.inference_pb2 import End, SessionRequest, SessionResponse
 
@@ -22,21 +22,22 @@ log = structlog.get_logger()
 
 
 @dataclass(slots=True)
-class Slot:
+class OpenRequest:
     claim: Claim
-    stream: Stream | None = None
-    cancelled: bool = False
+    stream: Stream | None = None  # None until the Frontend has accepted it
+    is_cancelled: bool = False
 
 
-def ending(tag: str, error: RequestError | None) -> SessionResponse:
-    end = End()
-    if error:
-        code, end.message = status_of(error)
-        end.code = code.value[0]
-    return SessionResponse(tag=tag, end=end)
+def end_message(tag: str, error: RequestError | None) -> SessionResponse:
+    if not error:
+        return SessionResponse(tag=tag, end=End())
+    code, details = status_of(error)
+    return SessionResponse(tag=tag, end=End(code=code.value[0], message=details))
 
 
 class Session:
+    """A bad request ends alone. Only a client that stops reading ends the whole session."""
+
     def __init__(
         self,
         frontend: Frontend,
@@ -45,22 +46,25 @@ class Session:
         caller: Caller,
         client_timeout: float,
     ) -> None:
-        self._frontend, self._context, self._caller = frontend, context, caller
+        self._frontend = frontend
         self._budget = budget
+        self._context = context
+        self._caller = caller
         self._client_timeout = client_timeout
-        self._slots: dict[str, Slot] = {}
-        self._writing = asyncio.Lock()  # gRPC allows one write at a time
-        self._stall: RequestError | None = None  # the client reads nothing, which ends it all
+        self._open_requests: dict[str, OpenRequest] = {}  # by tag
+        self._write_lock = asyncio.Lock()  # gRPC allows one write at a time.
+        self._write_error: RequestError | None = None
 
     async def run(self, requests: AsyncIterator[SessionRequest]) -> None:
-        """Returns once the client has no more to send and every request has ended."""
+        """Return once the client has no more to send and every request has ended."""
         try:
             await self._serve(requests)
         except ExceptionGroup:
-            if not self._stall:
+            if not self._write_error:
                 raise
-        if self._stall:  # a copy, since the first holds the requests' frames
-            raise RequestError(self._stall.message, status=self._stall.status)
+        if self._write_error:
+            # Raise a copy, since the original's traceback keeps every request in memory.
+            raise RequestError(self._write_error.message, status=self._write_error.status)
 
     async def _serve(self, requests: AsyncIterator[SessionRequest]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -70,66 +74,73 @@ class Session:
                         self._cancel(request.tag)
                     continue
                 try:
-                    self._take(request, tasks)
+                    self._start(request, tasks)
                 except RequestError as refusal:
-                    await self._write(ending(request.tag, refusal))
+                    await self._write(end_message(request.tag, refusal))
 
-    def _take(self, request: SessionRequest, tasks: asyncio.TaskGroup) -> None:
+    def _start(self, request: SessionRequest, tasks: asyncio.TaskGroup) -> None:
+        limits = self._frontend.limits
         if not request.WhichOneof("action"):
             raise RequestError("set one of generate, resume and cancel")
-        if request.tag in self._slots:
+        if request.tag in self._open_requests:
             raise RequestError("an open request has this tag", status=HTTPStatus.CONFLICT)
-        if len(self._slots) >= (most := self._frontend.limits.max_session_streams):
+        if len(self._open_requests) >= limits.max_session_streams:
             raise RequestError(
-                f"a session holds at most {most} open requests (--max-session-streams)",
+                f"a session holds at most {limits.max_session_streams} open requests "
+                "(--max-session-streams)",
                 status=HTTPStatus.TOO_MANY_REQUESTS,
             )
         caller = replace(self._caller, seconds_left=self._context.time_remaining())
         claim = self._budget.claim(caller)
-        admit(request, claim, self._frontend.limits)
-        self._slots[request.tag] = Slot(claim)
-        tasks.create_task(self._answer(request)).add_done_callback(lambda _: claim.release())
+        claim_memory_to_parse(request, claim, limits)
+        self._open_requests[request.tag] = OpenRequest(claim)
+        task = tasks.create_task(self._answer(request))
+        task.add_done_callback(lambda _: claim.release())
 
     def _cancel(self, tag: str) -> None:
-        if slot := self._slots.get(tag):
-            slot.cancelled = True
-            if slot.stream:
-                slot.stream.close()
+        opened = self._open_requests.get(tag)
+        if not opened:
+            return
+        opened.is_cancelled = True
+        if opened.stream:
+            opened.stream.close()
 
     async def _answer(self, request: SessionRequest) -> None:
-        slot, failure = self._slots[request.tag], None
+        opened = self._open_requests[request.tag]
+        failure = None
         try:
-            slot.stream = stream = await self._open(request, slot.claim)
-            if slot.cancelled:
-                stream.close()
-            async for response in responses(stream, slot.claim, request.resume.last_event_id):
+            opened.stream = await self._open(request, opened.claim)
+            if opened.is_cancelled:
+                opened.stream.close()
+            responses = stream_responses(
+                opened.stream, opened.claim, last_event_id=request.resume.last_event_id
+            )
+            async for response in responses:
                 await self._write(SessionResponse(tag=request.tag, response=response))
         except RequestError as error:
             failure = error
         except Exception:
-            if self._context.done():  # a write to a client that has left
+            if self._context.done():  # A write failed because the client has left.
                 return
             log.exception("a request failed")
             failure = internal_error()
         finally:
-            if slot.stream:
-                slot.stream.leave()
-        del self._slots[request.tag]
-        await self._write(ending(request.tag, failure))
+            if opened.stream:
+                opened.stream.leave()
+        del self._open_requests[request.tag]
+        await self._write(end_message(request.tag, failure))
 
     async def _open(self, request: SessionRequest, claim: Claim) -> Stream:
-        if not request.HasField("resume"):
-            return await open_request(self._frontend, request.generate, claim, stream=True)
-        stream = await self._frontend.resume(request.resume.stream_id, self._caller)
-        claim.follow(stream)
-        return stream
+        if request.HasField("resume"):
+            return await resume_stream(self._frontend, request.resume, claim)
+        return await open_stream(self._frontend, request.generate, claim, stream=True)
 
     async def _write(self, response: SessionResponse) -> None:
-        async with self._writing:
-            if self._stall:
-                raise self._stall
+        async with self._write_lock:
+            if self._write_error:
+                raise self._write_error
             try:
                 await write(self._context, response, self._client_timeout)
             except RequestError as error:
-                self._stall = error
+                self._write_error = error
                 raise

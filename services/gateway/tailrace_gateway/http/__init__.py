@@ -1,1 +1,1 @@
-"""The HTTP door."""
+"""Serves the JSON APIs over HTTP."""

@@ -9,52 +9,94 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tailrace_gateway.access import Access
-from tailrace_gateway.apis.openai.requests import BODIES, DetokenizeBody, TokenizeBody, parse_json
-from tailrace_gateway.frontend.call import Caller
+from tailrace_gateway.apis.encoding import parse_json
+from tailrace_gateway.apis.registry import APIS, Registry
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.long_texts import detokenize
-from tailrace_gateway.frontend.input.options import Body
+from tailrace_gateway.frontend.input.options import TokenIds
 from tailrace_gateway.frontend.input.prompts import tokenize
 from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
-from tailrace_gateway.frontend.limits.checks import check_depth, check_size
+from tailrace_gateway.frontend.limits.checks import check_body_size, check_json_shape
 from tailrace_gateway.frontend.limits.sizes import parsed_json_size, parsed_size
+from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import cancelled
-from tailrace_gateway.http.responses import GenerationResponse, json_response
+from tailrace_gateway.http.responses import (
+    EventStreamResponse,
+    WholeResponse,
+    error_response,
+    json_response,
+)
 from tailrace_shared.errors import RequestError
 from tailrace_shared.validation import check_token_ids
 
+MAX_EVENT_ID_DIGITS = 19
 
+
+class TokenizeBody(Body):
+    """In place of `prompt`, it may have `messages` and the other fields of a chat."""
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+# FastAPI publishes each handler's name and docstring in /openapi.json.
 class Routes:
-    def __init__(self, frontend: Frontend, access: Access, budget: MemoryBudget) -> None:
-        self._frontend, self._catalog, self._access = frontend, frontend.catalog, access
+    def __init__(
+        self, frontend: Frontend, access: Access, budget: MemoryBudget, apis: Registry = APIS
+    ) -> None:
+        self._frontend = frontend
+        self._catalog = frontend.catalog
+        self._access = access
         self._budget = budget
-        self._started = int(time.time())
-        self.router = router = APIRouter()
-        for path, body in BODIES.items():
-            self._post(path, body, self.generate)
-        self._post("/tokenize", TokenizeBody, self.tokenize)
-        self._post("/detokenize", DetokenizeBody, self.detokenize)
-        router.get("/v1/streams/{stream_id}")(self.resume)
-        router.delete("/v1/streams/{stream_id}", status_code=HTTPStatus.NO_CONTENT)(self.cancel)
-        router.get("/v1/models")(self.models)
+        self._apis = apis
+        self._start_time = int(time.time())
+        self.router = APIRouter()
+        for path, route in apis.routes.items():
+            self._add_post(path, route.body, self.generate)
+        self._add_post("/tokenize", TokenizeBody, self.tokenize)
+        self._add_post("/detokenize", DetokenizeBody, self.detokenize)
+        stream_path = "/v1/streams/{stream_id}"
+        self.router.get(stream_path)(self.resume)
+        self.router.delete(stream_path, status_code=HTTPStatus.NO_CONTENT)(self.cancel)
+        self.router.get("/v1/models")(self.models)
 
     async def generate(self, request: Request) -> Response:
+        route = self._apis.routes[request.scope["route"].path]
         claim = self._claim(request)
-        data = await self._read(request, claim)
-        if isinstance(data, dict) and (request_id := request.headers.get("x-request-id")):
-            data["request_id"] = request_id
-        body = BODIES[request.scope["route"].path].parse(data)
-        stream = await self._frontend.open(body.source(), body, claim.caller)
-        return GenerationResponse(stream, claim, sse=body.stream)
+        try:
+            data = await self._read_json(request, claim)
+            request_id = request.headers.get("x-request-id")
+            if request_id and isinstance(data, dict):
+                data["request_id"] = request_id
+            parsed = route.body.parse(data).to_request()
+            stream = await self._frontend.open(parsed, claim.caller)
+            claim.follow(stream)
+        except RequestError as error:
+            return error_response(error, route.api)
+        if parsed.options.stream:
+            return EventStreamResponse(stream, route.api, claim)
+        return WholeResponse(stream, route.api)
 
     async def resume(self, stream_id: str, request: Request) -> Response:
-        seen = request.headers.get("last-event-id") or "0"
-        if not (seen.isascii() and seen.isdigit() and len(seen) < 20):
-            raise RequestError("Last-Event-ID must be the id of one of the stream's events")
+        last_event_id = parse_event_id(request.headers.get("last-event-id") or "0")
         claim = self._claim(request)
         stream = await self._frontend.resume(stream_id, claim.caller)
-        return GenerationResponse(stream, claim, sse=True, last_event_id=int(seen))
+        claim.follow(stream)
+        try:
+            api = self._apis.api_for_resume(stream.call.writer)
+        except RequestError as error:
+            stream.refuse(error)
+            raise
+        return EventStreamResponse(stream, api, claim, last_event_id=last_event_id)
 
     async def cancel(self, stream_id: str, request: Request) -> Response:
         await self._frontend.cancel(stream_id, self._caller(request))
@@ -62,24 +104,33 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         claim = self._claim(request)
-        data = await self._read(request, claim)
+        data = await self._read_json(request, claim)
         body = TokenizeBody.parse(data)
-        model = self._catalog.find(body.model)[0]
-        source = Chat.parse(data) if body.prompt is None else body.prompt
-        limits = self._frontend.limits
-        tokens = await tokenize(model.tokenizer, source, body.add_special_tokens, limits)
-        texts = list(map(model.tokenizer.token_text, tokens)) if body.return_token_strs else None
-        limit = self._catalog.card(model).max_model_len
+        model, _ = self._catalog.find(body.model)
+        token_ids = await tokenize(
+            model.tokenizer,
+            Chat.parse(data) if body.prompt is None else body.prompt,
+            self._frontend.limits,
+            add_special_tokens=body.add_special_tokens,
+        )
+        token_texts = None
+        if body.return_token_strs:
+            token_texts = [model.tokenizer.token_text(token_id) for token_id in token_ids]
         response = json_response(
-            {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
+            {
+                "count": len(token_ids),
+                "max_model_len": self._catalog.card(model).max_model_len,
+                "tokens": token_ids,
+                "token_strs": token_texts,
+            }
         )
         claim.resize(len(response.body))
         return response
 
     async def detokenize(self, request: Request) -> Response:
         claim = self._claim(request)
-        body = DetokenizeBody.parse(await self._read(request, claim))
-        model = self._catalog.find(body.model)[0]
+        body = DetokenizeBody.parse(await self._read_json(request, claim))
+        model, _ = self._catalog.find(body.model)
         check_token_ids(body.tokens, self._catalog.card(model), "tokens")
         text = await detokenize(model.tokenizer, body.tokens, self._frontend.limits)
         response = json_response({"prompt": text})
@@ -87,44 +138,62 @@ class Routes:
         return response
 
     async def models(self) -> Response:
-        entry = {"object": "model", "created": self._started, "owned_by": "tailrace"}
         data = [
-            {"id": name, **entry, "max_model_len": length, "parent": parent}
-            for name, length, parent in self._catalog.listings()
+            {
+                "id": listing.name,
+                "object": "model",
+                "created": self._start_time,
+                "owned_by": "tailrace",
+                "max_model_len": listing.max_model_len,
+                "parent": listing.parent,
+            }
+            for listing in self._catalog.listings()
         ]
         return json_response({"object": "list", "data": data})
 
-    def _post(
+    def _add_post(
         self, path: str, body: type[Body], handler: Callable[[Request], Awaitable[Response]]
     ) -> None:
-        """Handlers parse for themselves, so the spec is told of the body."""
-        place = (
-            f"#/paths/{path.replace('/', '~1')}/post/requestBody/content/application~1json/schema"
-        )
-        schema = body.model_json_schema(ref_template=f"{place}/$defs/{{model}}")
-        described = {"required": True, "content": {"application/json": {"schema": schema}}}
-        self.router.post(path, openapi_extra={"requestBody": described})(handler)
+        """Handlers parse their own bodies, so the OpenAPI spec must be given each body's schema."""
+        escaped_path = path.replace("/", "~1")  # as a JSON pointer spells it
+        pointer = f"#/paths/{escaped_path}/post/requestBody/content/application~1json/schema"
+        schema = body.model_json_schema(ref_template=f"{pointer}/$defs/{{model}}")
+        request_body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        self.router.post(path, openapi_extra={"requestBody": request_body})(handler)
 
     def _caller(self, request: Request) -> Caller:
-        trace = request.headers.get("traceparent"), request.headers.get("tracestate")
-        return Caller("http", request.scope["tenant"], *trace, is_capped=self._access.is_shared)
+        return Caller(
+            transport="http",
+            tenant=request.scope["tenant"],
+            traceparent=request.headers.get("traceparent"),
+            tracestate=request.headers.get("tracestate"),
+            shares_gateway=self._access.is_shared,
+        )
 
     def _claim(self, request: Request) -> Claim:
+        """A claim on the memory budget that lasts until the response has been sent."""
         claim = self._budget.claim(self._caller(request))
         request.scope["cleanup"].callback(claim.release)
         return claim
 
-    async def _read(self, request: Request, claim: Claim) -> Any:
-        body, limits = bytearray(), self._frontend.limits
-        check_size(int(request.headers.get("content-length", 0)), limits)
+    async def _read_json(self, request: Request, claim: Claim) -> Any:
+        limits = self._frontend.limits
+        check_body_size(int(request.headers.get("content-length", 0)), limits)
+        body = bytearray()
         try:
             async for piece in request.stream():
                 body += piece
-                check_size(len(body), limits)
+                check_body_size(len(body), limits)
                 claim.resize(parsed_size(len(body)))
         except ClientDisconnect:
             raise cancelled() from None
         claim.resize(parsed_json_size(body))
         data = parse_json(bytes(body))
-        check_depth(data, limits)
+        check_json_shape(data, limits)
         return data
+
+
+def parse_event_id(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= MAX_EVENT_ID_DIGITS):
+        raise RequestError("Last-Event-ID must be the id of one of the stream's events")
+    return int(text)

@@ -1,116 +1,142 @@
-"""Sends a stream to an HTTP client, and leaves it if the client does."""
+"""Sends responses to an HTTP client, at the pace that it reads them."""
 
 import asyncio
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from http import HTTPStatus
 from urllib.parse import quote
 
 import orjson
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tailrace_gateway.apis.encoding import Json, one_line
-from tailrace_gateway.apis.openai.errors import error_body
-from tailrace_gateway.apis.openai.responses import Answer
+from tailrace_gateway.apis.base import JsonAPI
+from tailrace_gateway.apis.encoding import Json
+from tailrace_gateway.apis.openai.api import OPENAI
 from tailrace_gateway.frontend.limits.budget import Claim
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError
 
-WRITE_BYTES = 128 << 10
-DONE = b"data: [DONE]\n\n"
-HEADER_SAFE = "".join(map(chr, range(0x21, 0x7F)))
-ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+MAX_WRITE_BYTES = 128 << 10
+HEADER_SAFE_CHARACTERS = "".join(map(chr, range(0x21, 0x7F)))
+ERROR_HEADERS: dict[int, dict[str, str]] = {
+    HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
+    HTTPStatus.SERVICE_UNAVAILABLE: {"retry-after": "1"},
+}
 SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
+    (b"x-accel-buffering", b"no"),  # Without this, nginx holds events back.
 ]
 
 
 class PacedResponse(Response):
-    """Sends its body as the client reads it, so that it counts as held until it has left."""
+    """Returns only once the client has read its body, so the body counts as held until then."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = {"status": self.status_code, "headers": self.raw_headers}
-        await send({"type": "http.response.start", **start})
-        await write(send, bytes(self.body), last=True)
+        await send(
+            {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        )
+        await write(send, bytes(self.body), is_last=True)
 
 
 def json_response(content: Json, status: int = 200) -> Response:
     return PacedResponse(orjson.dumps(content), status, media_type="application/json")
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
+def error_response(error: RequestError, api: JsonAPI = OPENAI) -> Response:
+    response = json_response(api.error_body(error), error.status)
     response.headers.update(ERROR_HEADERS.get(error.status, {}))
     return response
 
 
-def frames(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % one_line(chunk) for chunk in chunks])
+class CallResponse(Response, ABC):
+    """Sends a call's answer in an API's format, and leaves the stream when the client goes.
 
+    It speaks plain ASGI, since StreamingResponse's task group and generator cost more than a
+    token does.
+    """
 
-class GenerationResponse(Response):
-    """Plain ASGI: StreamingResponse's task group and generator cost more than a token does."""
-
-    def __init__(self, stream: Stream, claim: Claim, *, sse: bool, last_event_id: int = 0) -> None:
-        claim.follow(stream)
-        self._claim = claim
-        self._stream, self._answer, self._sse = stream, Answer(stream.call), sse
-        self._count, self._last_event_id = 0, last_event_id
+    def __init__(self, stream: Stream, api: JsonAPI) -> None:
+        self._stream = stream
+        self._api = api
         self.background = None
-        request_id = stream.call.presentation.request_id
-        self.raw_headers = [(b"x-request-id", quote(request_id, HEADER_SAFE).encode())]
+        request_id = stream.call.response_options.request_id
+        self.raw_headers = [(b"x-request-id", quote(request_id, HEADER_SAFE_CHARACTERS).encode())]
         if stream.id:
             self.raw_headers.append((b"x-stream-id", quote(stream.id).encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._leave_on_disconnect(receive))
         try:
-            await (self._send_events(send) if self._sse else self._send_whole(scope, receive, send))
+            await self._send(scope, receive, send)
         finally:
             watcher.cancel()
             self._stream.leave()
+
+    @abstractmethod
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     async def _leave_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._stream.leave()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+
+class WholeResponse(CallResponse):
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writer = self._api.make_writer(self._stream.call)
         try:
-            response = json_response(self._answer.whole(await self._stream.collect()))
+            response = json_response(writer.whole(await self._stream.collect()))
         except RequestError as error:
-            response = error_response(error)
+            response = error_response(error, self._api)
         response.raw_headers += self.raw_headers
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
-        answer, headers = self._answer, SSE_HEADERS + self.raw_headers
+
+class EventStreamResponse(CallResponse):
+    """Server-sent events. A resumable stream's have the ids 1, 2, 3 and so on."""
+
+    def __init__(
+        self, stream: Stream, api: JsonAPI, claim: Claim, *, last_event_id: int = 0
+    ) -> None:
+        """The client already has the events up to `last_event_id`, so they are left out."""
+        super().__init__(stream, api)
+        self._claim = claim
+        self._last_event_id = last_event_id
+        self._num_events = 0
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        api = self._api
+        writer = api.make_writer(self._stream.call)
+        headers = SSE_HEADERS + self.raw_headers
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(send, self._numbered(answer.opening()))
+        await write(send, self._encode(writer.opening()))
         try:
             async for deltas in self._claim.read(self._stream):
-                await write(send, self._numbered(answer.chunks(deltas)))
-            closing = self._numbered(answer.closing())
+                await write(send, self._encode(writer.chunks(deltas)))
+            closing = self._encode(writer.closing())
         except RequestError as error:
-            closing = frames([error_body(error)])  # no id: it may be this connection's alone
-        await write(send, closing + DONE, last=True)
+            # An error has no event id, since another connection to the stream may not get it.
+            closing = api.encode_event(api.error_body(error))
+        await write(send, closing + api.end_of_stream, is_last=True)
 
-    def _numbered(self, chunks: list[Json]) -> bytes:
-        """A resumable stream's frames have their ordinals as ids; those seen are left out."""
+    def _encode(self, chunks: list[Json]) -> bytes:
+        encode_event = self._api.encode_event
         if not self._stream.id:
-            return frames(chunks)
-        first, self._count = self._count + 1, self._count + len(chunks)
-        return b"".join(
-            b"id: %d\n%b" % (ordinal, frames([chunk]))
-            for ordinal, chunk in enumerate(chunks, first)
-            if ordinal > self._last_event_id
-        )
+            return b"".join(map(encode_event, chunks))
+        events = []
+        for chunk in chunks:
+            self._num_events += 1
+            if self._num_events > self._last_event_id:
+                events.append(b"id: %d\n%b" % (self._num_events, encode_event(chunk)))
+        return b"".join(events)
 
 
-async def write(send: Send, body: bytes, *, last: bool = False) -> None:
-    """In pieces, since the server takes any piece whole, however little the client has read."""
-    for start in range(0, len(body), WRITE_BYTES):
-        end = start + WRITE_BYTES
-        more = not last or end < len(body)
-        await send({"type": "http.response.body", "body": body[start:end], "more_body": more})
+async def write(send: Send, body: bytes, *, is_last: bool = False) -> None:
+    """Write in pieces, since the server buffers each one whole, however slow the client is."""
+    if is_last and not body:
+        await send({"type": "http.response.body", "body": b"", "more_body": False})
+    for start in range(0, len(body), MAX_WRITE_BYTES):
+        end = start + MAX_WRITE_BYTES
+        more_body = not is_last or end < len(body)
+        await send({"type": "http.response.body", "body": body[start:end], "more_body": more_body})

@@ -1,1 +1,1 @@
-"""The door for programs that produce to Kafka."""
+"""Runs jobs: batch lines that other programs write to a Kafka topic."""

@@ -1,14 +1,14 @@
-"""Runs each job once its model can, and moves it aside while it would hold up others."""
+"""Runs each job once its model is ready, and moves it aside while it would hold up others."""
 
 import asyncio
 import contextlib
 from http import HTTPStatus
 
-from tailrace_gateway.apis.batch import Ticket, run_line
+from tailrace_gateway.apis.batch import LineIdentity, run_line
 from tailrace_gateway.apis.encoding import Json
-from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST
 from tailrace_gateway.pipelines.job import Job, Reply
 from tailrace_gateway.pipelines.waiting import WaitingTopics
@@ -16,9 +16,9 @@ from tailrace_shared.bus.kafka.queue.work_queue import WorkItem
 from tailrace_shared.errors import RequestError, UnavailableError
 
 RETRY_SECONDS = 0.5
-LONGEST_RETRY_SECONDS = 8
-# Failures that say nothing of the job itself.
-CURABLE = (
+MAX_RETRY_SECONDS = 8
+# Failures that are not the job's own fault.
+RETRYABLE_STATUSES = (
     HTTPStatus.GONE,
     CLIENT_CLOSED_REQUEST,
     HTTPStatus.SERVICE_UNAVAILABLE,
@@ -27,6 +27,8 @@ CURABLE = (
 
 
 class Dispatcher:
+    """Each model has `max_open_jobs` slots, and a job holds one of them while it runs."""
+
     def __init__(self, frontend: Frontend, waiting: WaitingTopics, max_open_jobs: int) -> None:
         self._frontend = frontend
         self._catalog = frontend.catalog
@@ -34,57 +36,62 @@ class Dispatcher:
         self._slots = {each.key: asyncio.Semaphore(max_open_jobs) for each in self._catalog.models}
 
     async def run(
-        self, item: WorkItem, job: Job, ticket: Ticket, line: Json, reply: Reply
+        self, item: WorkItem, job: Job, identity: LineIdentity, line: Json, reply: Reply
     ) -> Json | None:
-        """The job's response, or None once it is stored in a waiting topic.
+        """Return the job's response, or None once the job has moved to a waiting topic.
 
-        Raises RequestError only if a retry would not cure it.
+        Raise RequestError only for a failure that a retry would not cure.
         """
         pause = RETRY_SECONDS
-        waits_for = self._waiting.model_of(item.record.topic)
         while True:
-            model, is_served = self._target(line)
-            if is_served and await self._take_slot(model, item, waits_for):
+            model, is_ready = self._find_model(line)
+            if is_ready and await self._take_slot(model, item):
                 try:
-                    caller = caller_of(job)
-                    return await run_line(self._frontend, ticket, line, caller, reply.chunk)
+                    return await run_line(
+                        self._frontend, identity, line, caller_of(job), on_chunk=reply.send_chunk
+                    )
                 except RequestError as error:
-                    if error.status not in CURABLE:
+                    if error.status not in RETRYABLE_STATUSES:
                         raise
                     reply.start_again()
                 finally:
                     self._slots[model.key].release()
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_RETRY_SECONDS)
-            elif not is_served:
+                pause = min(2 * pause, MAX_RETRY_SECONDS)
+            elif not is_ready:
                 await asyncio.sleep(RETRY_SECONDS)
-                if self._target(line)[1]:
+                _, has_become_ready = self._find_model(line)
+                if has_become_ready:
                     continue
-            if self._is_in_the_way(item, waits_for) and await self._waiting.put(job, model):
+            if self._holds_up_others(item) and await self._waiting.put(job, model):
                 return None
 
-    def _target(self, line: Json) -> tuple[Model, bool]:
+    def _find_model(self, line: Json) -> tuple[Model, bool]:
         """The model that a job waits for, and whether an engine could run the job now."""
         body = line.get("body")
         name = body.get("model") if isinstance(body, dict) else None
         try:
             model, adapter = self._catalog.find(name if isinstance(name, str) else None)
-        except UnavailableError:  # it may be an adapter of a model that has no engine
+        except UnavailableError:
+            # The name may be an adapter of a model that has no engine, so wait for such a model.
             return min(self._catalog.models, key=self._catalog.is_ready), False
         return model, self._catalog.is_ready(model, adapter)
 
-    async def _take_slot(self, model: Model, item: WorkItem, waits_for: Model | None) -> bool:
+    async def _take_slot(self, model: Model, item: WorkItem) -> bool:
+        """Wait briefly for a slot, unless the job had better move aside at once."""
         slots = self._slots[model.key]
-        if slots.locked() and self._is_in_the_way(item, waits_for) and self._waiting.is_usable:
+        if slots.locked() and self._holds_up_others(item) and self._waiting.is_usable:
             return False
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(RETRY_SECONDS):
                 return await slots.acquire()
         return False
 
-    def _is_in_the_way(self, item: WorkItem, waits_for: Model | None) -> bool:
-        """Whether jobs wait behind it, of which some might run now."""
-        models = [waits_for] if waits_for else self._catalog.models
+    def _holds_up_others(self, item: WorkItem) -> bool:
+        """Whether its queue can take no more jobs, though some behind it might run now."""
+        # A waiting topic holds one model's jobs. The jobs topic holds those of all models.
+        topic_model = self._waiting.model_of(item.record.topic)
+        models = [topic_model] if topic_model else self._catalog.models
         return item.queue.is_full and any(
             self._catalog.is_ready(model) and not self._slots[model.key].locked()
             for model in models
@@ -93,5 +100,10 @@ class Dispatcher:
 
 def caller_of(job: Job) -> Caller:
     headers = {name: value.decode("latin-1") for name, value in job.headers if value}
-    trace = headers.get("traceparent"), headers.get("tracestate")
-    return Caller("kafka", f"topic-{job.topic}", *trace, is_job=True)
+    return Caller(
+        transport="kafka",
+        tenant=f"topic-{job.topic}",
+        traceparent=headers.get("traceparent"),
+        tracestate=headers.get("tracestate"),
+        is_job=True,
+    )

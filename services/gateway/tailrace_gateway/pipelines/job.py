@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from tailrace_gateway.apis.batch import Ticket
+from tailrace_gateway.apis.batch import LineIdentity
 from tailrace_gateway.apis.encoding import Json
 from tailrace_shared.bus.kafka.client.writer import Writer
 from tailrace_shared.bus.kafka.records import VERSION_HEADER, Headers, Record
@@ -16,13 +16,13 @@ ORIGIN_HEADER = "tailrace-origin"
 
 
 class Origin(BaseModel):
-    """A stored format: the first header of a job in a waiting topic."""
+    """Where a job came from. It is the first header of a job in a waiting topic, and is stored."""
 
     version: Literal[1] = 1
     topic: str
     partition: int
     offset: int
-    attempt: int  # the last one that it ran under
+    attempt: int  # the number of its last attempt
 
 
 @dataclass
@@ -36,17 +36,19 @@ class Job:
     key: bytes | None
     value: bytes | None
     headers: Headers
-    attempt: int
+    attempt: int  # It grows whenever the job may start again.
 
     @classmethod
     def read(cls, record: Record, generation: int, *, has_waited: bool) -> "Job":
+        """`generation` is the consumer group's. `has_waited` means a waiting topic's record."""
         headers = record.headers
         origin = Origin(
             topic=record.topic, partition=record.partition, offset=record.offset, attempt=0
         )
         if has_waited:
+            first_header = dict(headers[:1])
             try:
-                origin = Origin.model_validate_json(dict(headers[:1]).get(ORIGIN_HEADER) or b"")
+                origin = Origin.model_validate_json(first_header.get(ORIGIN_HEADER) or b"")
             except ValidationError:
                 raise RequestError(f"the job has no {ORIGIN_HEADER} header of version 1") from None
             headers = headers[1:]
@@ -73,32 +75,32 @@ class Job:
 
 
 class Reply:
-    """The records that a job writes."""
+    """Writes a job's records: any chunks, and then its result. They are numbered by `seq`."""
 
-    def __init__(self, writer: Writer, topic: str, job: Job, ticket: Ticket) -> None:
+    def __init__(self, writer: Writer, topic: str, job: Job, identity: LineIdentity) -> None:
         self._writer = writer
         self._topic = topic
         self._job = job
-        self._ticket = ticket
-        self._count = 0
+        self._identity = identity
+        self._num_sent = 0
 
     def start_again(self) -> None:
-        """The chunks that follow must not pass for more of those that were sent."""
-        if self._count:
+        """Begin a new attempt, so that consumers do not join its chunks to those already sent."""
+        if self._num_sent:
             self._job.attempt += 1
-            self._count = 0
+            self._num_sent = 0
 
-    async def chunk(self, chunk: Json) -> None:
-        await self.send(self._ticket.result(chunk), final=False)
+    async def send_chunk(self, chunk: Json) -> None:
+        await self.send(self._identity.encode_result(chunk), final=False)
 
     async def send(self, value: bytes, *, final: bool = True) -> None:
         headers = [
             *self._job.headers,
             VERSION_HEADER,
             ("attempt", b"%d" % self._job.attempt),
-            ("seq", b"%d" % self._count),
+            ("seq", b"%d" % self._num_sent),
             ("final", b"true" if final else b"false"),
         ]
-        key = str(self._ticket.custom_id).encode()
+        key = str(self._identity.custom_id).encode()
         await self._writer.append(self._topic, None, value, key, headers)
-        self._count += 1
+        self._num_sent += 1

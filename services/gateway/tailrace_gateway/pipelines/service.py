@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from tailrace_gateway.apis.batch import Ticket, read_line
+from tailrace_gateway.apis.batch import LineIdentity, read_line
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.limits.checks import check_size
+from tailrace_gateway.frontend.limits.checks import check_body_size
 from tailrace_gateway.pipelines.dispatch import Dispatcher
 from tailrace_gateway.pipelines.job import Job, Reply
 from tailrace_gateway.pipelines.replies import ReplyTopics
@@ -31,6 +31,8 @@ def jobs_topic(connection: Connection, settings: PipelineSettings) -> str:
 
 
 class Pipelines:
+    """Reads the jobs topic and the waiting topics, and runs each job in a task of its own."""
+
     def __init__(
         self,
         frontend: Frontend,
@@ -57,32 +59,27 @@ class Pipelines:
 
     @property
     def problem(self) -> str | None:
-        """Why jobs cannot end until an operator mends a topic."""
+        """What is wrong with a topic, if no job can finish until an operator fixes it."""
         names = self._connection.names
         topics = self._topic, names.results, names.dead_letters, *self._waiting.names
         return self._watch.problem(topics)
 
     async def run(self) -> None:
-        """Until cancelled. Open jobs then go to another gateway, which starts them again."""
+        """Run until cancelled. Open jobs then go to another gateway, which starts them again."""
         specs = self._watch.topics.for_pipelines(self._topic)
         await self._connection.keep_trying(lambda: self._watch.keep(specs))
         async with contextlib.aclosing(self._writer), asyncio.TaskGroup() as self._tasks:
             group = self._connection.names.jobs_group(self._topic)
-            capacity = self._settings.max_open_jobs * len(self._frontend.catalog.models)
-            self._tasks.create_task(self._consume(self._topic, group, capacity))
+            max_open = self._settings.max_open_jobs * len(self._frontend.catalog.models)
+            self._tasks.create_task(self._consume(self._topic, group=group, max_open=max_open))
             for topic in self._waiting.names:
                 self._tasks.create_task(self._consume_waiting(topic))
             try:
                 await asyncio.Future()
             finally:
-                for queue in self._queues:
-                    queue.stop_taking()
-                for task in self._running.values():
-                    task.cancel()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(FLUSH_SECONDS):
-                        for queue in self._queues:
-                            await queue.flush()
+                await self._stop()
+
+    # A WorkQueue calls the next four methods.
 
     def begin(self, item: WorkItem) -> None:
         self._running[item] = self._tasks.create_task(self._work(item))
@@ -94,10 +91,20 @@ class Pipelines:
         self._running.pop(item).cancel()
 
     def orphan(self, item: WorkItem) -> None:
-        """It runs on, as this gateway has the only copy."""
+        """The job runs on, since this gateway has its only copy."""
 
-    async def _consume(self, topic: str, group: str, capacity: int) -> None:
-        queue = WorkQueue(self, capacity)
+    async def _stop(self) -> None:
+        for queue in self._queues:
+            queue.stop_taking()
+        for task in self._running.values():
+            task.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_SECONDS):
+                for queue in self._queues:
+                    await queue.flush()
+
+    async def _consume(self, topic: str, *, group: str, max_open: int) -> None:
+        queue = WorkQueue(self, max_open)
         self._queues.append(queue)
         await consume(self._connection, self._watch.topics, topic, group, queue)
 
@@ -105,13 +112,14 @@ class Pipelines:
         with self._watch.observing(topic):
             await self._watch.until(lambda: topic in self._watch.present)
             await self._connection.keep_trying(lambda: self._waiting.keep(topic))
-        await self._consume(topic, topic, self._settings.max_open_jobs)
+        await self._consume(topic, group=topic, max_open=self._settings.max_open_jobs)
 
     async def _work(self, item: WorkItem) -> None:
         record = item.record
         try:
             has_waited = record.topic != self._topic
-            record = job = Job.read(record, item.generation, has_waited=has_waited)
+            job = Job.read(record, item.generation, has_waited=has_waited)
+            record = job  # A dead letter names the job's first place, and not a waiting topic.
             await self._answer(item, job)
         except RequestError as error:
             await self._writer.dead_letter(record, error.message)
@@ -121,15 +129,18 @@ class Pipelines:
         item.close()
 
     async def _answer(self, item: WorkItem, job: Job) -> None:
-        """Raises RequestError or RefusedError if not even an error result can be written."""
-        check_size(len(job.value or b""), self._frontend.limits)
+        """Raise RequestError or RefusedError if not even an error result can be written."""
+        check_body_size(len(job.value or b""), self._frontend.limits)
         custom_id, line = read_line(job.value)
-        ticket = Ticket(custom_id, job.digest)
-        reply = Reply(self._writer, await self._reply_topics.resolve(job.headers), job, ticket)
+        identity = LineIdentity(digest=job.digest, custom_id=custom_id)
+        reply_topic = await self._reply_topics.resolve(job.headers)
+        reply = Reply(self._writer, reply_topic, job, identity)
         try:
-            if response := await self._dispatcher.run(item, job, ticket, line, reply):
-                await reply.send(ticket.result(response))
+            response = await self._dispatcher.run(item, job, identity, line, reply)
+            if response is not None:
+                await reply.send(identity.encode_result(response))
         except RequestError as error:
-            await reply.send(ticket.failure(error))
+            await reply.send(identity.encode_error(error))
         except OversizeError as error:
-            await reply.send(ticket.failure(TooLargeError(f"the result cannot be sent: {error}")))
+            too_large = TooLargeError(f"the result cannot be sent: {error}")
+            await reply.send(identity.encode_error(too_large))

@@ -1,4 +1,4 @@
-"""Each model's waiting topic: where its jobs go while they would hold up those of others."""
+"""Each model's waiting topic, where its jobs go when they would hold up other models' jobs."""
 
 import asyncio
 import math
@@ -18,10 +18,11 @@ from tailrace_shared.errors import first_line
 log = structlog.get_logger()
 
 RETRY_SECONDS = 30
+OVERSIZE_PAUSE_SECONDS = 1  # The caller tries again at once, and must not spin.
 
 
 class WaitingTopics:
-    """One is created when a job first needs it, so most deployments have none."""
+    """A waiting topic is created when a job first needs it, so most deployments have none."""
 
     def __init__(
         self, watch: TopicWatch, writer: Writer, jobs_topic: str, models: Sequence[Model]
@@ -41,18 +42,20 @@ class WaitingTopics:
 
     @property
     def is_usable(self) -> bool:
+        """False for a while after a job could not be moved."""
         return time.monotonic() > self._failed_at + RETRY_SECONDS
 
     def model_of(self, topic: str) -> Model | None:
         return self._model_of.get(topic)
 
     async def keep(self, topic: str) -> None:
+        """Create the topic if it is missing, now and whenever it is deleted."""
         async with self._creating:
             if not self._watch.keeps(topic):
                 await self._watch.keep([self._specs[self._model_of[topic].key]])
 
     async def put(self, job: Job, model: Model) -> bool:
-        """False if the job must wait where it is."""
+        """Move a job to the model's waiting topic. Return False if it must wait where it is."""
         topic = self._specs[model.key].name
         if not self.is_usable:
             return False
@@ -61,7 +64,7 @@ class WaitingTopics:
             headers = job.headers_for_waiting()
             await self._writer.append(topic, None, job.value or b"", job.key, headers)
         except OversizeError:
-            await asyncio.sleep(1)
+            await asyncio.sleep(OVERSIZE_PAUSE_SECONDS)
             return False
         except TRANSIENT as error:
             if self.is_usable:

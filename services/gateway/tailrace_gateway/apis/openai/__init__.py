@@ -1,1 +1,1 @@
-"""The OpenAI wire format, whatever carries it."""
+"""OpenAI's chat completions, completions and embeddings, with vLLM's additions."""

@@ -1,7 +1,7 @@
-"""Scores in the three shapes that clients know."""
+"""Writes scores in the three shapes that clients know: chat's, completions' and vLLM's own."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 
 from orjson import Fragment
 
@@ -10,64 +10,79 @@ from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_shared.v1.events_pb2 import Score
 
 
-def ranked(token: int, score: Score) -> dict[int, tuple[float, int]]:
-    """The token and the likeliest ones, each with its log-probability and rank."""
-    top = zip(score.top_ids, score.top_logprobs, strict=True)
-    others = {each: (logprob, rank) for rank, (each, logprob) in enumerate(top, 1)}
-    return {token: (score.logprob, score.rank)} | others
+def chat_logprobs(tokenizer: Tokenizer, token_ids: Sequence[int], scores: Sequence[Score]) -> Json:
+    def describe(token_id: int, logprob: float) -> Json:
+        return {
+            "token": tokenizer.token_text(token_id),
+            "logprob": logprob,
+            "bytes": list(tokenizer.token_bytes(token_id)),
+        }
+
+    def entry(token_id: int, score: Score) -> Json:
+        chosen = describe(token_id, score.logprob)
+        chosen["top_logprobs"] = list(map(describe, score.top_ids, score.top_logprobs))
+        return chosen
+
+    pairs = zip(token_ids, scores, strict=True)
+    return {"content": json_array(entry(token_id, score) for token_id, score in pairs)}
 
 
-def for_chat(tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[Score]) -> Json:
-    def entry(token: int, logprob: float) -> Json:
-        raw = list(tokenizer.token_bytes(token))
-        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": raw}
-
-    return {
-        "content": json_array(
-            entry(token, s.logprob) | {"top_logprobs": list(map(entry, s.top_ids, s.top_logprobs))}
-            for token, s in zip(tokens, scores, strict=True)
-        )
-    }
-
-
-def for_completion(
-    tokenizer: Tokenizer, tokens: Sequence[int], scores: Sequence[Score | None], offset: int
+def completion_logprobs(
+    tokenizer: Tokenizer, token_ids: Sequence[int], scores: Sequence[Score | None], offset: int
 ) -> tuple[Json, int]:
-    """Also returns the offset past the last token."""
+    """`offset` is where in the text the first token begins. Also return where the last one ends."""
 
-    def top(token: int, score: Score) -> Json:
-        # Where two tokens are spelt alike, the likelier is kept.
-        found: Json = {}
-        for each, value in (
-            *zip(score.top_ids, score.top_logprobs, strict=True),
-            (token, score.logprob),
-        ):
-            found.setdefault(tokenizer.token_text(each), value)
-        return found
+    def top_logprobs(token_id: int, score: Score | None) -> Json | None:
+        if score is None:
+            return None
+        # Where two tokens are spelt alike, the likelier one is kept.
+        top: Json = {}
+        for top_id, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
+            top.setdefault(tokenizer.token_text(top_id), logprob)
+        top.setdefault(tokenizer.token_text(token_id), score.logprob)
+        return top
 
-    def characters(token: int) -> int:
-        return sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token))
-
-    *offsets, end = accumulate(map(characters, tokens), initial=offset)
-    return {
-        "tokens": list(map(tokenizer.token_text, tokens)),
-        "token_logprobs": [score and score.logprob for score in scores],
-        "top_logprobs": json_array(
-            s and top(token, s) for token, s in zip(tokens, scores, strict=True)
-        ),
+    offsets = []
+    for token_id in token_ids:
+        offsets.append(offset)
+        offset += count_characters(tokenizer.token_bytes(token_id))
+    pairs = zip(token_ids, scores, strict=True)
+    logprobs = {
+        "tokens": [tokenizer.token_text(token_id) for token_id in token_ids],
+        "token_logprobs": [None if score is None else score.logprob for score in scores],
+        "top_logprobs": json_array(top_logprobs(token_id, score) for token_id, score in pairs),
         "text_offset": offsets,
-    }, end
+    }
+    return logprobs, offset
 
 
-def for_prompt(tokenizer: Tokenizer, prompt: Sequence[int], scores: Sequence[Score]) -> Fragment:
-    def entry(token: int, score: Score) -> Json:
+def prompt_logprobs(
+    tokenizer: Tokenizer, prompt: Sequence[int], scores: Sequence[Score]
+) -> Fragment:
+    """One entry for each token of the prompt. The first has no score, so its entry is null."""
+
+    def entry(token_id: int, score: Score) -> Json:
         return {
             str(each): {
                 "logprob": logprob,
                 "rank": rank,
                 "decoded_token": tokenizer.token_text(each),
             }
-            for each, (logprob, rank) in ranked(token, score).items()
+            for each, (logprob, rank) in logprobs_with_ranks(token_id, score).items()
         }
 
     return json_array(chain([None], map(entry, prompt[1:], scores)))
+
+
+def logprobs_with_ranks(token_id: int, score: Score) -> dict[int, tuple[float, int]]:
+    """The log-probability and rank of the token and of the likeliest ones, by token id."""
+    ranked = {token_id: (score.logprob, score.rank)}
+    top = zip(score.top_ids, score.top_logprobs, strict=True)
+    for rank, (top_id, logprob) in enumerate(top, start=1):
+        ranked[top_id] = (logprob, rank)
+    return ranked
+
+
+def count_characters(utf8: bytes) -> int:
+    """Count the characters that begin in these bytes, so leave out UTF-8's continuation bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)

@@ -1,26 +1,42 @@
-"""The bodies of the OpenAI routes."""
+"""Parses the bodies of the OpenAI routes."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
+from tailrace_gateway.apis.base import RequestBody
+from tailrace_gateway.frontend.input.body import Body, Unsupported, one_of
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import (
-    Body,
     Count,
-    EmbeddingOptions,
+    NumLogprobs,
     Options,
     Prompt,
     StructuredOutputs,
-    TokenIds,
-    TopCount,
-    one_of,
 )
+from tailrace_gateway.frontend.request import FrontendRequest, WriterSpec
 from tailrace_shared.errors import RequestError
 
-OLDER_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
+API_NAME = "openai"
+GUIDED_KINDS = "json", "regex", "choice", "grammar"
+
+
+def as_prompt_list(prompt: Any) -> Any:
+    """Put a lone prompt in a list. A list of numbers is one prompt."""
+    is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if is_several else [prompt]
+
+
+Prompts = Annotated[
+    list[Prompt],
+    one_of("a string, a list of strings, a list of 32-bit token ids, or a list of such lists"),
+    BeforeValidator(as_prompt_list, json_schema_input_type=Prompt | list[Prompt]),
+]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class JsonSchema(Body):
@@ -32,117 +48,112 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class GenerationBody(Options):
+# The bodies inherit the Frontend's options, so a new option is on every route with no code here.
+class OpenAIBody(Options, RequestBody):
+    stream_options: StreamOptions = StreamOptions()
+
+
+class GenerationBody(OpenAIBody):
+    unsupported: ClassVar[Unsupported] = {
+        "best_of": (1,),
+        "chat_template": (),
+        "documents": ([],),
+        "function_call": ("none",),
+        "functions": ([],),
+        "guided_whitespace_pattern": (),
+        "logits_processors": ([],),
+        "prompt_embeds": (),
+        "return_tokens_as_token_ids": (False,),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+    }
+
     response_format: ResponseFormat | None = None
+
+    def writer_spec(self) -> WriterSpec:
+        final_usage = self.stream_options.include_usage
+        running_usage = final_usage and self.stream_options.continuous_usage_stats
+        return WriterSpec(API_NAME, {"final_usage": final_usage, "running_usage": running_usage})
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_older_names(cls, data: Any) -> Any:
+    def _accept_guided_options(cls, data: Any) -> Any:
+        """Older clients of vLLM send guided_json and the like, in place of structured_outputs."""
         if not isinstance(data, dict):
             return data
-        older = {
-            kind: data[name] for name, kind in OLDER_NAMES.items() if data.get(name) is not None
-        }
-        if older and data.get("structured_outputs"):
+        guided = {}
+        for kind in GUIDED_KINDS:
+            if data.get(f"guided_{kind}") is not None:
+                guided[kind] = data[f"guided_{kind}"]
+        if not guided:
+            return data
+        if data.get("structured_outputs"):
             raise RequestError(
                 "give structured_outputs or a guided_ option, not both", "structured_outputs"
             )
-        return (
-            data | {"structured_outputs": older | {"origin": f"guided_{min(older)}"}}
-            if older
-            else data
-        )
+        origin = f"guided_{min(guided)}"
+        return data | {"structured_outputs": guided | {"origin": origin}}
 
     @model_validator(mode="after")
-    def _fold_in_response_format(self) -> Self:
-        if not (asked := self.response_format) or asked.type == "text":
+    def _accept_response_format(self) -> Self:
+        asked = self.response_format
+        if not asked or asked.type == "text":
             return self
         if self.structured_outputs not in (None, StructuredOutputs()):
             raise RequestError(
                 "give response_format or structured_outputs, not both", "response_format"
             )
-        if asked.type == "json_schema" and not asked.json_schema:
+        if asked.type == "json_object":
+            schema = {"type": "object"}
+        elif asked.json_schema:
+            schema = asked.json_schema.schema_
+        else:
             raise RequestError("response_format needs its json_schema", "response_format")
-        schema = (
-            asked.json_schema.schema_
-            if asked.type == "json_schema" and asked.json_schema
-            else {"type": "object"}
-        )
-        self.structured_outputs = StructuredOutputs.parse(
-            {"json": schema, "origin": "response_format"}
-        )
+        self.structured_outputs = StructuredOutputs(json=schema, origin="response_format")
         return self
-
-
-def as_prompts(prompt: Any) -> Any:
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return prompt if several else [prompt]
-
-
-Prompts = Annotated[
-    list[Prompt],
-    one_of("a string, a list of strings, a list of 32-bit token ids, or a list of such lists"),
-    BeforeValidator(as_prompts, json_schema_input_type=Prompt | list[Prompt]),
-]
 
 
 class CompletionBody(GenerationBody):
     prompt: Prompts
 
-    def source(self) -> Sequence[Prompt]:
-        return self.prompt
+    def to_request(self) -> FrontendRequest:
+        return FrontendRequest(inputs=self.prompt, options=self, writer=self.writer_spec())
 
 
 class ChatBody(GenerationBody, Chat):
     max_completion_tokens: Count | None = None
-    wants_logprobs: bool = Field(False, alias="logprobs")
-    logprobs: TopCount | None = Field(None, alias="top_logprobs")
+    # On this route, `logprobs` is a switch and `top_logprobs` is the count.
+    wants_logprobs: bool = Field(default=False, alias="logprobs")
+    logprobs: NumLogprobs | None = Field(default=None, alias="top_logprobs")
+
+    def to_request(self) -> FrontendRequest:
+        return FrontendRequest(inputs=self, options=self, writer=self.writer_spec())
 
     @model_validator(mode="after")
-    def _to_the_common_names(self) -> Self:
+    def _accept_chat_spellings(self) -> Self:
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
-        if self.logprobs and not self.wants_logprobs:
+        if self.wants_logprobs:
+            self.logprobs = self.logprobs or 0
+        elif self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        self.logprobs = (self.logprobs or 0) if self.wants_logprobs else None
+        else:
+            self.logprobs = None
         return self
 
-    def source(self) -> Chat:
-        return self
 
+class EmbeddingBody(OpenAIBody):
+    unsupported: ClassVar[Unsupported] = {"dimensions": (), "messages": ()}
 
-class EmbeddingBody(EmbeddingOptions):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"dimensions": (), "messages": ()}
-
+    encoding_format: Literal["float", "base64"] = "float"
     input: Prompts
 
-    def source(self) -> Sequence[Prompt]:
-        return self.input
+    def to_request(self) -> FrontendRequest:
+        writer = WriterSpec(API_NAME, {"embedding_format": self.encoding_format})
+        return FrontendRequest(inputs=self.input, options=self, writer=writer, task="embed")
 
-
-class TokenizeBody(Body):
-    """With `messages` in place of `prompt`, it takes a chat's fields."""
-
-    model: str | None = None
-    prompt: str | None = None
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
-
-
-class DetokenizeBody(Body):
-    model: str | None = None
-    tokens: TokenIds
-
-
-BODIES: dict[str, type[CompletionBody | ChatBody | EmbeddingBody]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/embeddings": EmbeddingBody,
-}
-
-
-def parse_json(raw: bytes) -> Any:
-    try:
-        return orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"the request is not valid JSON: {error}") from None
+    @model_validator(mode="after")
+    def _refuse_stream_and_n(self) -> Self:
+        if self.stream or self.n != 1:
+            raise RequestError("stream and n do not apply to embeddings")
+        return self

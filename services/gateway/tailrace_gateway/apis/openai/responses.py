@@ -1,134 +1,45 @@
-"""Deltas as OpenAI chunks, and joined deltas as OpenAI responses."""
+"""Writes deltas as OpenAI's chunks and responses."""
 
 import base64
+from abc import abstractmethod
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from orjson import Fragment
+
+from tailrace_gateway.apis.base import ResponseWriter
 from tailrace_gateway.apis.encoding import Json, json_array
-from tailrace_gateway.apis.openai import logprobs
+from tailrace_gateway.apis.openai.logprobs import (
+    chat_logprobs,
+    completion_logprobs,
+    prompt_logprobs,
+)
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.output.delta import Delta, ToolCall
-from tailrace_gateway.frontend.output.usage import Usage
 
 
-class Answer:
-    """Writes one call's response, either as `opening`, `chunks` and `closing`, or `whole`."""
+def make_writer(call: Call) -> ResponseWriter[Json]:
+    if call.writer.options.get("embedding_format"):
+        return EmbeddingWriter(call)
+    if call.response_options.is_chat:
+        return ChatWriter(call)
+    return CompletionWriter(call)
 
-    def __init__(self, call: Call) -> None:
-        self._call, self._shown, self._usage = call, call.presentation, Usage(call)
-        shown = call.presentation
-        self._every_delta = shown.with_token_ids or shown.with_logprobs
-        self._offsets: dict[int, int] = {}  # in the text of each choice that has begun
-        self._head: Json = {
-            "id": f"{'chatcmpl' if shown.is_chat else 'cmpl'}-{shown.request_id}",
-            "object": "chat.completion.chunk" if shown.is_chat else "text_completion",
-            "created": shown.created,
-            "model": shown.model_name,
+
+class OpenAIWriter(ResponseWriter[Json]):
+    """What all three routes' responses have: the fields that they begin with, and the usage."""
+
+    def __init__(self, call: Call, *, id_prefix: str, object_name: str) -> None:
+        super().__init__(call)
+        self._header: Json = {
+            "id": f"{id_prefix}-{self.options.request_id}",
+            "object": object_name,
+            "created": self.options.created,
+            "model": self.options.model_name,
         }
-
-    def opening(self) -> list[Json]:
-        if not self._shown.is_chat:
-            return []
-        role = {
-            "delta": {"role": "assistant", "content": ""},
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        chunks = [self._envelope({"index": i, **role}) for i in range(len(self._call.requests))]
-        if self._shown.with_token_ids:
-            chunks[0]["prompt_token_ids"] = self._call.prompts[0]
-        return chunks
-
-    def chunks(self, deltas: Iterable[Delta]) -> list[Json]:
-        chunks = []
-        for delta in deltas:
-            self._usage.add(delta)
-            says = delta.text or delta.finish_reason or delta.reasoning or delta.tool_calls
-            if says or self._every_delta or delta.index not in self._offsets:
-                chunks.append(self._envelope(self._choice(delta, "delta")))
-        return chunks
-
-    def closing(self) -> list[Json]:
-        usage = {**self._head, "choices": [], "usage": self._usage_json()}
-        return [usage] if self._shown.final_usage else []
-
-    def whole(self, wholes: list[Delta]) -> Json:
-        for whole in wholes:
-            self._usage.add(whole)
-        if self._shown.embedding_format:
-            return self._embeddings(wholes)
-        choices = [self._choice(whole, "message") for whole in wholes]
-        response = {**self._head, "choices": choices, "usage": self._usage_json()}
-        if self._shown.is_chat:
-            response["object"] = "chat.completion"
-            for choice in choices:
-                if "prompt_logprobs" in choice:
-                    response["prompt_logprobs"] = choice.pop("prompt_logprobs")
-            if self._shown.with_token_ids:
-                response["prompt_token_ids"] = self._call.prompts[0]
-        return response
-
-    def _choice(self, delta: Delta, chat_key: str) -> Json:
-        shown, index, is_first = self._shown, delta.index, delta.index not in self._offsets
-        choice: Json = {
-            "index": index,
-            chat_key if shown.is_chat else "text": message(delta, chat_key)
-            if shown.is_chat
-            else delta.text,
-            "logprobs": None,
-            "finish_reason": delta.finish_reason,
-            "stop_reason": delta.stop_reason,
-        }
-        if is_first:
-            self._open(choice, delta)
-        if shown.with_token_ids:
-            choice["token_ids"] = delta.token_ids
-        if shown.with_logprobs:
-            choice["logprobs"] = self._logprobs(delta, echoing=is_first and bool(shown.echoes))
-        return choice
-
-    def _open(self, choice: Json, delta: Delta) -> None:
-        shown, which = self._shown, delta.index // self._call.n
-        self._offsets[delta.index], prompt = 0, self._call.prompts[which]
-        if shown.echoes:
-            choice["text"] = shown.echoes[which] + delta.text
-        if shown.with_token_ids and not shown.is_chat:
-            choice["prompt_token_ids"] = prompt
-        if shown.with_prompt_logprobs:
-            tokenizer = self._call.model.tokenizer
-            choice["prompt_logprobs"] = logprobs.for_prompt(tokenizer, prompt, delta.prompt_scores)
-
-    def _logprobs(self, delta: Delta, *, echoing: bool) -> Json:
-        tokenizer, index = self._call.model.tokenizer, delta.index
-        if self._shown.is_chat:
-            return logprobs.for_chat(tokenizer, delta.token_ids, delta.scores)
-        tokens = self._call.prompts[index // self._call.n] * echoing + delta.token_ids
-        scores = [None, *delta.prompt_scores, *delta.scores] if echoing else delta.scores
-        made, self._offsets[index] = logprobs.for_completion(
-            tokenizer, tokens, scores, self._offsets[index]
-        )
-        return made
-
-    def _embeddings(self, wholes: list[Delta]) -> Json:
-        def encoded(whole: Delta) -> object:
-            if self._shown.embedding_format == "float":
-                return list(whole.embedding)
-            return base64.b64encode(array("f", whole.embedding)).decode()
-
-        data = json_array(
-            {"object": "embedding", "index": w.index, "embedding": encoded(w)} for w in wholes
-        )
-        head = {**self._head, "id": f"embd-{self._shown.request_id}", "object": "list"}
-        return {**head, "data": data, "usage": self._usage_json()}
-
-    def _envelope(self, choice: Json) -> Json:
-        chunk = {**self._head, "choices": [choice]}
-        if self._shown.running_usage:
-            chunk["usage"] = self._usage_json()
-        return chunk
 
     def _usage_json(self) -> Json:
-        usage = self._usage
+        usage = self.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -137,23 +48,185 @@ class Answer:
         }
 
 
-def message(delta: Delta, kind: str) -> Json:
-    is_whole = kind == "message"
-    made: Json = {"role": "assistant"} if is_whole else {}
-    if delta.text or not (delta.tool_calls or delta.reasoning):
-        made["content"] = delta.text
+class GenerationWriter(OpenAIWriter):
+    """What chat and completions share. A chunk holds one delta of one choice."""
+
+    def __init__(self, call: Call, *, id_prefix: str, object_name: str) -> None:
+        super().__init__(call, id_prefix=id_prefix, object_name=object_name)
+        self._final_usage = call.writer.options.get("final_usage", False)
+        self._running_usage = call.writer.options.get("running_usage", False)
+        self._shows_every_token = self.options.with_token_ids or self.options.with_logprobs
+        self._begun_choices: set[int] = set()
+
+    def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
+        chunks = []
+        for delta in deltas:
+            self.usage.add(delta)
+            is_first = delta.index not in self._begun_choices
+            if is_first:
+                self._begun_choices.add(delta.index)
+            # A token may add no text yet, such as when it could be the start of a stop string.
+            if delta.parts or delta.finish_reason or is_first or self._shows_every_token:
+                chunks.append(self._chunk(self._choice(delta, is_first=is_first, is_whole=False)))
+        return chunks
+
+    def closing(self) -> list[Json]:
+        if not self._final_usage:
+            return []
+        return [{**self._header, "choices": [], "usage": self._usage_json()}]
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        written = []
+        for choice in choices:
+            self.usage.add(choice)
+            written.append(self._choice(choice, is_first=True, is_whole=True))
+        return {**self._header, "choices": written, "usage": self._usage_json()}
+
+    @abstractmethod
+    def _choice(self, delta: Delta, *, is_first: bool, is_whole: bool) -> Json:
+        """An entry of `choices`. The first for each choice also holds what repeats the prompt."""
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = {**self._header, "choices": [choice]}
+        if self._running_usage:
+            chunk["usage"] = self._usage_json()
+        return chunk
+
+    def _prompt_logprobs(self, delta: Delta) -> Fragment:
+        prompt = self.call.prompts[delta.index // self.call.n]
+        return prompt_logprobs(self.call.model.tokenizer, prompt, delta.prompt_scores)
+
+
+class CompletionWriter(GenerationWriter):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, id_prefix="cmpl", object_name="text_completion")
+        self._text_offsets = [0] * len(call.requests)  # of each choice's next token
+
+    def _choice(self, delta: Delta, *, is_first: bool, is_whole: bool) -> Json:
+        options = self.options
+        text, _, _ = delta.by_kind()  # Only a chat is parsed for reasoning and tool calls.
+        choice: Json = {
+            "index": delta.index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if is_first:
+            prompt_index = delta.index // self.call.n
+            if options.echoes:
+                choice["text"] = options.echoes[prompt_index] + text
+            if options.with_token_ids:
+                choice["prompt_token_ids"] = self.call.prompts[prompt_index]
+            if options.with_prompt_logprobs:
+                choice["prompt_logprobs"] = self._prompt_logprobs(delta)
+        if options.with_token_ids:
+            choice["token_ids"] = delta.token_ids
+        if options.with_logprobs:
+            choice["logprobs"] = self._logprobs(delta, echo=is_first and bool(options.echoes))
+        return choice
+
+    def _logprobs(self, delta: Delta, *, echo: bool) -> Json:
+        prompt = self.call.prompts[delta.index // self.call.n]
+        token_ids = prompt + delta.token_ids if echo else delta.token_ids
+        # The prompt's first token has no score.
+        scores = [None, *delta.prompt_scores, *delta.scores] if echo else delta.scores
+        logprobs, next_offset = completion_logprobs(
+            self.call.model.tokenizer, token_ids, scores, self._text_offsets[delta.index]
+        )
+        self._text_offsets[delta.index] = next_offset
+        return logprobs
+
+
+class ChatWriter(GenerationWriter):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, id_prefix="chatcmpl", object_name="chat.completion.chunk")
+
+    def opening(self) -> list[Json]:
+        """Each choice opens with its role."""
+        chunks = []
+        for index in range(len(self.call.requests)):
+            choice = {
+                "index": index,
+                "delta": {"role": "assistant", "content": ""},
+                "logprobs": None,
+                "finish_reason": None,
+            }
+            chunks.append(self._chunk(choice))
+        if self.options.with_token_ids:
+            chunks[0]["prompt_token_ids"] = self.call.prompts[0]
+        return chunks
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        """A chat has one prompt, so what repeats it stands beside the choices and not in them."""
+        response = super().whole(choices)
+        response["object"] = "chat.completion"
+        if self.options.with_prompt_logprobs:
+            response["prompt_logprobs"] = self._prompt_logprobs(choices[-1])
+        if self.options.with_token_ids:
+            response["prompt_token_ids"] = self.call.prompts[0]
+        return response
+
+    def _choice(self, delta: Delta, *, is_first: bool, is_whole: bool) -> Json:
+        options = self.options
+        message_key = "message" if is_whole else "delta"
+        choice: Json = {
+            "index": delta.index,
+            message_key: message_json(delta, is_whole=is_whole),
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if is_first and options.with_prompt_logprobs and not is_whole:
+            choice["prompt_logprobs"] = self._prompt_logprobs(delta)
+        if options.with_token_ids:
+            choice["token_ids"] = delta.token_ids
+        if options.with_logprobs:
+            tokenizer = self.call.model.tokenizer
+            choice["logprobs"] = chat_logprobs(tokenizer, delta.token_ids, delta.scores)
+        return choice
+
+
+class EmbeddingWriter(OpenAIWriter):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, id_prefix="embd", object_name="list")
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        for choice in choices:
+            self.usage.add(choice)
+        data = json_array(map(self._entry, choices))
+        return {**self._header, "data": data, "usage": self._usage_json()}
+
+    def _entry(self, choice: Delta) -> Json:
+        entry: Json = {"object": "embedding", "index": choice.index}
+        if self.call.writer.options["embedding_format"] == "float":
+            entry["embedding"] = list(choice.embedding)
+        else:
+            entry["embedding"] = base64.b64encode(array("f", choice.embedding)).decode()
+        return entry
+
+
+def message_json(delta: Delta, *, is_whole: bool) -> Json:
+    """A chat's whole `message`, or one chunk's `delta`."""
+    text, reasoning, tool_calls = delta.by_kind()
+    message: Json = {"role": "assistant"} if is_whole else {}
+    if text or not (reasoning or tool_calls):
+        message["content"] = text
     elif is_whole:
-        made["content"] = None
-    if delta.reasoning:
-        made["reasoning"] = delta.reasoning
-    if delta.tool_calls:
-        made["tool_calls"] = [tool_call(call, indexed=not is_whole) for call in delta.tool_calls]
-    return made
+        message["content"] = None
+    if reasoning:
+        message["reasoning"] = reasoning
+    if tool_calls:
+        message["tool_calls"] = [tool_call_json(call, is_whole=is_whole) for call in tool_calls]
+    return message
 
 
-def tool_call(call: ToolCall, *, indexed: bool) -> Json:
-    made: Json = {"index": call.index} if indexed else {}
-    if not call.id:
-        return made | {"function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return made | {"id": call.id, "type": "function", "function": function}
+def tool_call_json(call: ToolCall, *, is_whole: bool) -> Json:
+    written: Json = {} if is_whole else {"index": call.index}
+    if call.id:
+        written["id"] = call.id
+        written["type"] = "function"
+        written["function"] = {"name": call.name, "arguments": call.arguments}
+    else:
+        written["function"] = {"arguments": call.arguments}
+    return written

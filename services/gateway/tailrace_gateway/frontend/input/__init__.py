@@ -1,1 +1,1 @@
-"""From a caller's prompts and options to checked requests of token ids."""
+"""Turns a caller's prompts and options into checked requests of token ids."""

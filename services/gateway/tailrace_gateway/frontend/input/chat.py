@@ -1,4 +1,4 @@
-"""A conversation and its tools."""
+"""A conversation and its tools, in the shape that Hugging Face chat templates read."""
 
 import contextlib
 import json
@@ -7,48 +7,51 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, WrapValidator, model_validator
 
-from tailrace_gateway.frontend.input.options import Body, one_of
+from tailrace_gateway.frontend.input.body import Body, one_of
 from tailrace_gateway.frontend.templates.content_forms import ContentForms
 from tailrace_shared.errors import RequestError
 
 
 class JoinedParts(str):
-    """A content that came as a list, whose parts some templates take one by one."""
+    """Content that came as a list. It keeps the parts, since some templates read each one."""
 
     parts: list[str]
 
 
-def join_parts(content: Any, check_string: Callable[[Any], str]) -> str:
+def join_parts(content: Any, validate_string: Callable[[Any], str]) -> str:
     if not isinstance(content, list):
-        return check_string(content)
-    texts: list[Any] = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else "text"
-        if kind != "text":
-            raise ValueError(f"only text parts are supported, not {kind!r}")
-        texts.append(part.get("text") if isinstance(part, dict) else part)
+        return validate_string(content)
+    texts = [text_of_part(part) for part in content]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("a text part must hold a string")
-    joined = JoinedParts(check_string("\n".join(texts)))
+    joined = JoinedParts(validate_string("\n".join(texts)))
     joined.parts = texts
     return joined
 
 
+def text_of_part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") != "text":
+        raise ValueError(f"only text parts are supported, not {part.get('type')!r}")
+    return part.get("text")
+
+
 class Message(Body):
-    model_config = ConfigDict(extra="allow")  # templates read fields such as `name`
+    model_config = ConfigDict(extra="allow")  # Templates read other fields too, such as `name`.
 
     role: str = Field(min_length=1)
     content: Annotated[str, WrapValidator(join_parts)] = ""
     tool_calls: list[dict[str, Any]] = Field(default=[])
 
     def for_template(self, forms: ContentForms) -> dict[str, Any]:
-        """Templates test whether `tool_calls` is there, and expect arguments as objects."""
         message = self.model_dump()
         parts = self.content.parts if isinstance(self.content, JoinedParts) else None
         message["content"] = forms[self.role].content(str(self.content), parts)
         if not self.tool_calls:
-            del message["tool_calls"]
+            del message["tool_calls"]  # Templates test whether the key is there.
         for call in message.get("tool_calls", ()):
+            # Templates expect arguments as an object. Any that are not JSON are passed as given.
             with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
         return message
@@ -76,10 +79,15 @@ class Chat(Body):
     ] = "auto"
     parallel_tool_calls: bool = True
 
+    @property
+    def forces_tool_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
     @model_validator(mode="after")
     def _check_tool_choice(self) -> Self:
         names = [tool.function.name for tool in self.tools]
-        if isinstance(choice := self.tool_choice, Tool) and choice.function.name not in names:
+        choice = self.tool_choice
+        if isinstance(choice, Tool) and choice.function.name not in names:
             raise RequestError(
                 f"tool_choice names {choice.function.name!r}, which is not in tools", "tool_choice"
             )

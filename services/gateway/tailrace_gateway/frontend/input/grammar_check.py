@@ -1,8 +1,8 @@
-"""Converts and checks grammars. It is also the script that does so in a process of its own.
+"""Converts and checks grammars. For a long one, this file runs as a script in a new process.
 
-llguidance recurses once for each link of a chain of rules, and a stack overflow in native code
-would end the gateway. Its reader of GBNF holds the GIL, for a time that grows with the square of
-the text's length.
+That has two reasons. llguidance recurses once for each link in a chain of rules, and a stack
+overflow in native code would end the gateway. Also, its GBNF reader holds the GIL for a time that
+grows with the square of the text's length.
 """
 
 import asyncio
@@ -17,11 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, grammar_from
 
-MAX_LENGTH_CHECKED_HERE = 8192  # too few characters to spell a dangerous chain
+MAX_LENGTH_CHECKED_HERE = 8192  # too few characters to spell a dangerous chain of rules
 MAX_LENGTH_CONVERTED_HERE = 1024
-SMALL_STACK = 1 << 20  # what passes here has room to spare in an engine
-SECONDS = 20
-PROCESSES_FOR_A_TENANT = 4
+SUBPROCESS_STACK_BYTES = 1 << 20  # A grammar that fits this has room to spare in an engine.
+SUBPROCESS_SECONDS = 20
+SUBPROCESSES_PER_TENANT = 4
 
 TASKS: dict[str, Callable[[str], str]] = {
     "check": LLMatcher.validate_grammar,
@@ -30,34 +30,35 @@ TASKS: dict[str, Callable[[str], str]] = {
 
 
 async def convert_grammar(text: str, tenant: str) -> str:
-    """From Lark or GBNF to Lark. Raises ValueError if it cannot be done."""
+    """Convert Lark or GBNF to Lark, or raise ValueError."""
     threads = threads_of(tenant) if len(text) > MAX_LENGTH_CONVERTED_HERE else None
     return await asyncio.get_running_loop().run_in_executor(threads, to_lark, text)
 
 
-async def check_grammar(grammar: str, tenant: str) -> str:
-    """What is wrong with a grammar, if anything."""
+async def check_grammar(grammar: str, tenant: str) -> None:
+    """Raise ValueError if llguidance cannot use the grammar."""
     threads = threads_of(tenant) if len(grammar) > MAX_LENGTH_CHECKED_HERE else None
-    return await asyncio.get_running_loop().run_in_executor(threads, problem_with, grammar)
+    problem = await asyncio.get_running_loop().run_in_executor(threads, find_problem, grammar)
+    if problem:
+        raise ValueError(problem)
 
 
 @functools.lru_cache(256)
 def threads_of(_tenant: str) -> ThreadPoolExecutor:
-    """They wait for a tenant's processes. The loop's own threads stay free for short work."""
-    return ThreadPoolExecutor(PROCESSES_FOR_A_TENANT)
+    """Threads that wait for one tenant's subprocesses, so the loop's stay free for short work."""
+    return ThreadPoolExecutor(SUBPROCESSES_PER_TENANT)
 
 
 @functools.lru_cache(64)
 def to_lark(text: str) -> str:
-    return (
-        TASKS["convert"](text)
-        if len(text) <= MAX_LENGTH_CONVERTED_HERE
-        else run_in_subprocess("convert", text)
-    )
+    if len(text) <= MAX_LENGTH_CONVERTED_HERE:
+        return TASKS["convert"](text)
+    return run_in_subprocess("convert", text)
 
 
 @functools.lru_cache(64)
-def problem_with(grammar: str) -> str:
+def find_problem(grammar: str) -> str:
+    """Return what is wrong, or "". It does not raise, so that a refusal is cached too."""
     if len(grammar) <= MAX_LENGTH_CHECKED_HERE:
         return TASKS["check"](grammar)
     try:
@@ -68,27 +69,30 @@ def problem_with(grammar: str) -> str:
 
 def run_in_subprocess(task: str, text: str) -> str:
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             [sys.executable, "-P", __file__, task],
             input=text.encode(),
             capture_output=True,
-            timeout=SECONDS,
+            timeout=SUBPROCESS_SECONDS,
             check=True,
         )
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired):
         raise ValueError("it is too deep or too complex") from None
-    answer: dict[str, str] = json.loads(done.stdout)
+    answer: dict[str, str] = json.loads(process.stdout)
     if "error" in answer:
         raise ValueError(answer["error"])
     return answer["result"]
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(SMALL_STACK)
-    work = ThreadPoolExecutor(1).submit(TASKS[sys.argv[1]], sys.stdin.buffer.read().decode())
+    """Run the task that the argument names on standard input, and print the outcome as JSON."""
+    task = TASKS[sys.argv[1]]
+    text = sys.stdin.buffer.read().decode()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is expected, and leaves no dump.
+    threading.stack_size(SUBPROCESS_STACK_BYTES)
+    future = ThreadPoolExecutor(1).submit(task, text)
     try:
-        json.dump({"result": work.result()}, sys.stdout)
+        json.dump({"result": future.result()}, sys.stdout)
     except ValueError as error:
         json.dump({"error": str(error)}, sys.stdout)
 

@@ -2,142 +2,178 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.long_texts import (
-    SHORT_BYTES,
-    batches,
-    check_text_size,
+    SHORT_TEXT_BYTES,
     encode,
+    split_into_batches,
     surely_has_more_tokens,
     utf8_length,
 )
 from tailrace_gateway.frontend.input.options import Options, Prompt
-from tailrace_gateway.frontend.tokenizer import OFF_LOOP_CHARACTERS, Tokenizer
+from tailrace_gateway.frontend.limits.checks import check_text_size
+from tailrace_gateway.frontend.request import FrontendRequest
+from tailrace_gateway.frontend.tokenizer import MAX_CHARACTERS_ON_LOOP, Tokenizer
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1.events_pb2 import ModelCard
 from tailrace_shared.validation import check_prompt
 
-Source = Chat | Sequence[Prompt]
+MAX_CHARACTERS_PER_TOKEN = 128  # more than any real text has
+USUAL_CHARACTERS_PER_TOKEN = 8  # more than most texts have
+TEMPLATE_CHARACTERS_PER_MESSAGE = 64  # a guess at what a template adds
 
-CHARACTERS_A_TOKEN = 128  # more than any real text has
-USUAL_CHARACTERS_A_TOKEN = 8  # more than most have
+
+class TokenizedPrompt(NamedTuple):
+    token_ids: list[int]
+    was_truncated: bool
 
 
 async def tokenize(
-    tokenizer: Tokenizer, source: Chat | str, special: bool | None, limits: LimitSettings
-) -> list[int]:
-    """All of a text or a conversation, whatever the model's context."""
-    is_chat = isinstance(source, Chat)
-    prompts = await render(tokenizer, source if isinstance(source, Chat) else [source])
-    if special is None:
-        special = not is_chat  # a template writes its own special tokens
-    param = "messages" if is_chat else "prompt"
-    [ids] = await to_ids(tokenizer, prompts, limits, param, special=special)
-    return ids
-
-
-async def to_ids(
     tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
+    chat_or_text: Chat | str,
     limits: LimitSettings,
-    param: str,
     *,
-    special: bool,
-) -> list[list[int]]:
-    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-    encoded = iter(await encode(tokenizer, texts, limits, param, special=special))
-    return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+    add_special_tokens: bool | None,
+) -> list[int]:
+    """Tokenize all of a text or a conversation, even if it does not fit the model's context."""
+    if isinstance(chat_or_text, Chat):
+        text = await render(tokenizer, chat_or_text)
+    else:
+        text = chat_or_text
+    is_chat = isinstance(chat_or_text, Chat)
+    [token_ids] = await encode(
+        tokenizer,
+        [text],
+        limits,
+        param="messages" if is_chat else "prompt",
+        add_special_tokens=adds_special_tokens(add_special_tokens, is_chat=is_chat),
+    )
+    return token_ids
 
 
-async def render(tokenizer: Tokenizer, source: Source) -> Sequence[Prompt]:
-    if not isinstance(source, Chat):
-        return source
-    long = sum(len(each.content) + 64 for each in source.messages) > OFF_LOOP_CHARACTERS
-    return [await asyncio.to_thread(tokenizer.render, source) if long else tokenizer.render(source)]
+def adds_special_tokens(asked: bool | None, *, is_chat: bool) -> bool:
+    """By default a conversation gets none, since its template writes its own."""
+    return not is_chat if asked is None else asked
 
 
-async def fit(
-    tokenizer: Tokenizer, source: Source, options: Options, card: ModelCard, limits: LimitSettings
-) -> tuple[list[list[int]], list[bool]]:
-    """The prompts, and whether each was cut. It stops at the first that does not fit."""
-    is_chat = isinstance(source, Chat)
-    keep = kept_tokens(options, card)
-    param = "messages" if is_chat else "input" if card.embeds else "prompt"
-    special = not is_chat if options.add_special_tokens is None else options.add_special_tokens
-    generates = not card.embeds and options.max_tokens != 0
-    fitted = []
-    were_cut = []
-    for batch in batches(await render(tokenizer, source)):
-        if keep:
-            shortened = [shorten(prompt, card, limits) for prompt in batch]
-        else:
-            shortened = batch
-            for prompt in batch:
-                await check_text_length(tokenizer, prompt, card, param)
-        encoded = await to_ids(tokenizer, shortened, limits, param, special=special)
-        for given, short, whole in zip(batch, shortened, encoded, strict=True):
-            prompt = truncate(whole, keep, card, tokenizer)
-            was_cut = len(prompt) < len(whole)
-            if isinstance(given, str) and len(short) < len(given) and not was_cut:
-                # The tokens to keep reach into the text that was left out.
-                check_text_size(utf8_length(given), limits, param)
-            check_prompt(prompt, card, param, generates=generates)
-            fitted.append(prompt)
-            were_cut.append(was_cut)
-    return fitted, were_cut
+async def render(tokenizer: Tokenizer, chat: Chat) -> str:
+    length = sum(len(each.content) + TEMPLATE_CHARACTERS_PER_MESSAGE for each in chat.messages)
+    if length > MAX_CHARACTERS_ON_LOOP:
+        return await asyncio.to_thread(tokenizer.render, chat)
+    return tokenizer.render(chat)
 
 
-async def check_text_length(
-    tokenizer: Tokenizer, prompt: Prompt, card: ModelCard, param: str
-) -> None:
-    """Refuses a text that is far too long, without tokenizing all of it."""
-    if not isinstance(prompt, str):
-        return
-    context = card.max_model_len
-    suspect = max(SHORT_BYTES, context * USUAL_CHARACTERS_A_TOKEN)
-    if len(prompt) > context * CHARACTERS_A_TOKEN or (
-        len(prompt) > suspect and await surely_has_more_tokens(tokenizer, prompt, context)
-    ):
-        raise RequestError(
-            f"the model's maximum context length is {context} tokens, "
-            f"but {param} has {len(prompt)} characters",
-            param,
-        )
-
-
-def shorten(prompt: Prompt, card: ModelCard, limits: LimitSettings) -> Prompt:
-    """Leaves out, before it is tokenized, text that `truncate` is going to drop."""
-    if not isinstance(prompt, str):
-        return prompt
-    characters = card.max_model_len * CHARACTERS_A_TOKEN
-    text = prompt[:characters] if card.embeds else prompt[-characters:]
-    most = limits.max_tokenize_bytes
-    if utf8_length(text) <= most:
-        return text
-    raw = text.encode(errors="replace")
-    return (raw[:most] if card.embeds else raw[-most:]).decode(errors="ignore")
-
-
-def kept_tokens(options: Options, card: ModelCard) -> int | None:
-    """-1 keeps as many as leave room for the output."""
-    keep = options.truncate_prompt_tokens
-    if keep == 0:
+def num_tokens_to_keep(options: Options, card: ModelCard) -> int | None:
+    """Resolve truncate_prompt_tokens, where -1 keeps as many as leave room for the output."""
+    if options.truncate_prompt_tokens == 0:
         raise RequestError(
             "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
         )
-    output = 0 if card.embeds else 1 if options.max_tokens is None else options.max_tokens
-    return max(1, card.max_model_len - output) if keep == -1 else keep
+    if options.truncate_prompt_tokens != -1:
+        return options.truncate_prompt_tokens
+    if card.embeds:
+        return card.max_model_len
+    num_output_tokens = 1 if options.max_tokens is None else options.max_tokens
+    return max(1, card.max_model_len - num_output_tokens)
 
 
-def truncate(
-    prompt: list[int], keep: int | None, card: ModelCard, tokenizer: Tokenizer
-) -> list[int]:
-    """Generation keeps the end. An embedding keeps the start and the closing tokens."""
-    if not keep or len(prompt) <= keep:
-        return prompt
-    if not card.embeds:
-        return prompt[-keep:]
-    closing = tokenizer.closing_tokens(prompt)
-    return (prompt[: max(0, keep - len(closing))] + closing)[-keep:]
+class PromptTokenizer:
+    """Tokenizes one request's prompts, and truncates them if it asks for that.
+
+    It tokenizes as little as it can of a text that is going to be refused or truncated.
+    """
+
+    def __init__(
+        self, request: FrontendRequest, tokenizer: Tokenizer, card: ModelCard, limits: LimitSettings
+    ) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._card = card
+        self._limits = limits
+        self._num_kept = num_tokens_to_keep(request.options, card)
+        if request.chat:
+            self._param = "messages"
+        else:
+            self._param = "input" if card.embeds else "prompt"
+
+    async def tokenize(self) -> list[TokenizedPrompt]:
+        """Raise RequestError at the first prompt that does not fit."""
+        prompts = self._request.inputs
+        if isinstance(prompts, Chat):
+            prompts = [await render(self._tokenizer, prompts)]
+        tokenized = []
+        for batch in split_into_batches(prompts):
+            shortened = [await self._shorten(prompt) for prompt in batch]
+            encoded = await self._encode(shortened)
+            for given, short, token_ids in zip(batch, shortened, encoded, strict=True):
+                kept = self._truncate(token_ids)
+                was_truncated = len(kept) < len(token_ids)
+                if isinstance(given, str) and len(short) < len(given) and not was_truncated:
+                    # The tokens to keep reach into the text that was left out.
+                    check_text_size(utf8_length(given), self._limits, self._param)
+                self._check_tokens(kept)
+                tokenized.append(TokenizedPrompt(kept, was_truncated))
+        return tokenized
+
+    async def _shorten(self, prompt: Prompt) -> Prompt:
+        """Leave out text that truncation would drop. With no truncation, refuse a huge text."""
+        if not isinstance(prompt, str):
+            return prompt
+        if not self._num_kept:
+            await self._refuse_if_far_too_long(prompt)
+            return prompt
+        keeps_start = self._card.embeds
+        max_characters = self._card.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        text = prompt[:max_characters] if keeps_start else prompt[-max_characters:]
+        max_bytes = self._limits.max_tokenize_bytes
+        if utf8_length(text) <= max_bytes:
+            return text
+        raw = text.encode(errors="replace")
+        raw = raw[:max_bytes] if keeps_start else raw[-max_bytes:]
+        return raw.decode(errors="ignore")
+
+    async def _refuse_if_far_too_long(self, text: str) -> None:
+        context = self._card.max_model_len
+        is_too_long = len(text) > context * MAX_CHARACTERS_PER_TOKEN
+        is_suspect = len(text) > max(SHORT_TEXT_BYTES, context * USUAL_CHARACTERS_PER_TOKEN)
+        if is_suspect and not is_too_long:
+            is_too_long = await surely_has_more_tokens(self._tokenizer, text, context)
+        if is_too_long:
+            raise RequestError(
+                f"the model's maximum context length is {context} tokens, "
+                f"but {self._param} has {len(text)} characters",
+                self._param,
+            )
+
+    async def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """Encode the texts in one batch. Prompts that are token ids already stay as they are."""
+        request = self._request
+        encoded = await encode(
+            self._tokenizer,
+            [prompt for prompt in prompts if isinstance(prompt, str)],
+            self._limits,
+            param=self._param,
+            add_special_tokens=adds_special_tokens(
+                request.options.add_special_tokens, is_chat=bool(request.chat)
+            ),
+        )
+        remaining = iter(encoded)
+        return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def _truncate(self, token_ids: list[int]) -> list[int]:
+        """Generation keeps the end. An embedding keeps the start and the closing tokens."""
+        num_kept = self._num_kept
+        if not num_kept or len(token_ids) <= num_kept:
+            return token_ids
+        if not self._card.embeds:
+            return token_ids[-num_kept:]
+        closing = self._tokenizer.closing_tokens(token_ids)
+        opening = token_ids[: max(0, num_kept - len(closing))]
+        return (opening + closing)[-num_kept:]
+
+    def _check_tokens(self, token_ids: list[int]) -> None:
+        generates = not self._card.embeds and self._request.options.max_tokens != 0
+        check_prompt(token_ids, self._card, self._param, generates=generates)

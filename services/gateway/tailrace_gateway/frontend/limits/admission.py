@@ -1,74 +1,66 @@
-"""Shares a gateway's room for open sequences among its tenants, its models and its jobs."""
+"""Shares a gateway's queue of open sequences among its tenants, its models and its jobs."""
 
-import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
-from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.catalog import Catalog, Model
+from tailrace_gateway.frontend.limits.semaphore import WeightedSemaphore
+from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import UnavailableError
 
 
 class Group(NamedTuple):
+    """The calls of one tenant to one model, which share a part of the queue."""
+
     tenant: str
     model_key: str
 
 
 class Reservation(NamedTuple):
     group: Group
-    sequences: int
+    num_sequences: int
 
 
 class Admission:
-    """A call larger than a limit gets in when its group has nothing open, or it never would."""
+    """A group with nothing open is always let in. Otherwise a call over a limit could never run."""
 
     def __init__(self, catalog: Catalog, limits: LimitSettings) -> None:
         self._catalog = catalog
         self._limits = limits
-        self._open = Counter[Group]()
-        self._job_lines = defaultdict[Group, asyncio.Lock](asyncio.Lock)
-        self._released = asyncio.Event()
+        self._open_sequences = defaultdict[Group, WeightedSemaphore](WeightedSemaphore)
 
-    async def reserve(self, model: Model, caller: Caller, sequences: int) -> Reservation:
+    async def reserve(self, model: Model, caller: Caller, num_sequences: int) -> Reservation:
         """A job waits for room. Any other call gets UnavailableError if there is none."""
         group = Group(caller.tenant, model.key)
+        own = self._open_sequences[group]
         if caller.is_job:
-            await self._wait_for_room(group, sequences)
+            # Jobs may fill half of the queue, in equal parts for each model.
+            limit = self._limits.max_num_queued_reqs // (2 * len(self._catalog.models))
+            await own.acquire(num_sequences, limit=limit)
         else:
-            self._check_queue(group, sequences)
-            if caller.is_capped:
-                self._check_tenant(model, caller.tenant, sequences)
-        self._open[group] += sequences
-        return Reservation(group, sequences)
+            if own.held:
+                self._check_queue(own.held, num_sequences)
+            if own.held and caller.shares_gateway:
+                self._check_tenant(model, own.held + num_sequences)
+            own.acquire_now(num_sequences)
+        return Reservation(group, num_sequences)
 
     def release(self, reservation: Reservation) -> None:
-        self._open[reservation.group] -= reservation.sequences
-        if not self._open[reservation.group]:
-            del self._open[reservation.group]
-        self._released.set()
+        self._open_sequences[reservation.group].release(reservation.num_sequences)
 
-    async def _wait_for_room(self, group: Group, sequences: int) -> None:
-        """Jobs may fill half of the queue, in equal parts for each model."""
-        most = self._limits.max_num_queued_reqs // (2 * len(self._catalog.models))
-        async with self._job_lines[group]:
-            while self._open[group] and self._open[group] + sequences > most:
-                self._released.clear()
-                await self._released.wait()
-
-    def _check_queue(self, group: Group, sequences: int) -> None:
-        most = self._limits.max_num_queued_reqs
-        own = self._open[group]
-        if not own or self._open.total() + sequences <= most:
+    def _check_queue(self, num_open: int, num_new: int) -> None:
+        limit = self._limits.max_num_queued_reqs
+        busy_groups = [each.held for each in self._open_sequences.values() if each.held]
+        if sum(busy_groups) + num_new <= limit:
             return
-        # A queue that others have filled still has room for a group that is well below its share.
-        if own + sequences > most // (2 * len(self._open)):
-            raise UnavailableError(f"the queue is full: {most} sequences (--max-num-queued-reqs)")
+        # A queue that others have filled still has room for a group with under half of its share.
+        if num_open + num_new > limit // (2 * len(busy_groups)):
+            raise UnavailableError(f"the queue is full: {limit} sequences (--max-num-queued-reqs)")
 
-    def _check_tenant(self, model: Model, tenant: str, sequences: int) -> None:
-        own = self._open[Group(tenant, model.key)]
-        most = self._limits.max_tenant_requests * len(self._catalog.engines(model))
-        if own and own + sequences > most:
+    def _check_tenant(self, model: Model, num_sequences: int) -> None:
+        limit = self._limits.max_tenant_requests * len(self._catalog.engines(model))
+        if num_sequences > limit:
             raise UnavailableError(
-                f"this key's queue is full: {most} sequences (--max-tenant-requests)"
+                f"this key's queue is full: {limit} sequences (--max-tenant-requests)"
             )

@@ -3,30 +3,28 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from http import HTTPStatus
 
-from tailrace_gateway.frontend.call import Caller
 from tailrace_gateway.frontend.limits.sizes import DELTA_BYTES, delta_size, open_call_size
 from tailrace_gateway.frontend.output.delta import Delta
-from tailrace_gateway.frontend.stream import ReplayedStream, Stream
-from tailrace_shared.errors import RequestError, UnavailableError
-from tailrace_shared.v1.events_pb2 import Tokens
+from tailrace_gateway.frontend.request import Caller
+from tailrace_gateway.frontend.stream import Stream
+from tailrace_shared.errors import RequestError, TooLargeError, UnavailableError
 
-# A stream with less than this unsent is never ended for want of memory.
+# A stream with fewer unsent bytes than this is never ended for lack of memory.
 UNSENT_ALLOWANCE = 64 << 10
-PORTION_BYTES = 1 << 20
+BYTES_PER_WRITE = 1 << 20
 
 
 class MemoryBudget:
-    """No caller may hold more than stays free, so large calls are refused before small ones.
+    """No holder may have more than stays free, so large calls are refused before small ones.
 
-    A caller is a tenant where there are several, and otherwise one call.
+    Where there are several tenants, each tenant is one holder. Otherwise each call is.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.free = limit
-        self.held = Counter[str]()  # by tenant
+        self.held_by_tenant = Counter[str]()
 
     def claim(self, caller: Caller) -> "Claim":
         return Claim(self, caller)
@@ -34,10 +32,9 @@ class MemoryBudget:
     def refusal(self, size: int) -> RequestError:
         """The error for a call that needs `size` bytes and cannot have them."""
         if size > self.limit // 2:
-            return RequestError(
+            return TooLargeError(
                 f"the call needs about {size} bytes of memory, and one call may have "
-                f"{self.limit // 2} (half of --max-buffered-bytes): send or ask for less at once",
-                status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+                f"{self.limit // 2} (half of --max-buffered-bytes): send or ask for less at once"
             )
         return UnavailableError(
             f"other calls hold the memory that this one needs, about {size} bytes "
@@ -46,96 +43,91 @@ class MemoryBudget:
 
 
 class Claim:
-    """One call's part of the budget. Its door must `release` it once the answer is sent."""
+    """One call's part of the budget. Its transport must `release` it once the answer is sent."""
 
     def __init__(self, budget: MemoryBudget, caller: Caller) -> None:
         self.caller = caller
-        self.request_size = 0  # what the door keeps of the request for as long as the call is open
+        self.request_size = 0  # what the transport keeps of the request while the call is open
         self._budget = budget
         self._size = 0
-        self._unsent = 0  # the part of the size that is deltas
-        self._scores = Tokens().scores  # of the unsent deltas
-        self._released = False
+        self._unsent_size = 0  # the part of the size that is deltas
+        self._is_released = False
 
     def resize(self, size: int) -> None:
         """Hold `size` bytes in all, or raise RequestError."""
         budget = self._budget
-        more = size - self._size
-        own = budget.held[self.caller.tenant] if self.caller.is_capped else self._size
-        if more > 0 and own + more > budget.free - more:
+        growth = size - self._size
+        held = self._size
+        if self.caller.shares_gateway:
+            held = budget.held_by_tenant[self.caller.tenant]
+        if growth > 0 and held + growth > budget.free - growth:
             raise budget.refusal(size)
-        self._add(more)
+        self._add(growth)
 
     def shrink(self, size: int) -> None:
+        """Hold at most `size` bytes."""
         self.resize(min(size, self._size))
 
     def release(self) -> None:
         self._add(-self._size)
-        self._released = True
+        self._is_released = True
 
     def follow(self, stream: Stream) -> None:
-        """From now on, hold the stream's call and its deltas in place of the parsed request.
+        """From now on, count the stream's call and its deltas in place of the parsed request.
 
         If there is no room, the stream is ended and RequestError is raised.
         """
         try:
             self.resize(self.request_size + open_call_size(stream.call))
         except RequestError as error:
-            if isinstance(stream, ReplayedStream):
-                stream.leave(error)  # closing it would cancel the call that it replays
-            else:
-                stream.close(error)
+            stream.refuse(error)
             raise
-        observe = stream.on_delta
 
-        def on_delta(delta: Delta) -> None:
-            if observe:
-                observe(delta)
-            if stream.has_reader:
-                self._hold(stream, delta)
+        def count_delta(delta: Delta) -> None:
+            if not stream.has_reader:
+                return
+            size = delta_size(delta)
+            if stream.id:
+                size += DELTA_BYTES  # A resumable stream's deltas are never merged.
+            self._unsent_size += size
+            self._add(size)
+            if self._unsent_size > UNSENT_ALLOWANCE and self._unsent_size > self._budget.free:
+                # The stream is in the middle of receiving this delta, so leave it a moment later.
+                refusal = self._budget.refusal(self._size)
+                asyncio.get_running_loop().call_soon(stream.leave, refusal)
 
-        stream.on_delta = on_delta
+        stream.listeners.append(count_delta)
 
     async def read(self, stream: Stream) -> AsyncIterator[list[Delta]]:
-        """The stream's deltas, a write's worth at a time. They count as sent at the next turn."""
-        async for deltas in stream:
-            taken = self._unsent
-            if self._scores:
-                self._scores = Tokens().scores
-            for portion in portions(deltas):
-                yield portion
-            self._unsent -= taken
-            self._add(-taken)
+        """Yield the stream's deltas, one write at a time.
 
-    def _hold(self, stream: Stream, delta: Delta) -> None:
-        if delta.scores:
-            # A score keeps its whole event in memory, many times its size. A copy does not.
-            self._scores.extend(delta.scores)
-            delta.scores = self._scores[-len(delta.scores) :]
-        size = delta_size(delta)
-        if stream.id:
-            size += DELTA_BYTES  # a resumable stream's deltas are never merged
-        self._unsent += size
-        self._add(size)
-        if self._unsent > max(UNSENT_ALLOWANCE, self._budget.free):
-            # Not at once: the stream is in the middle of taking this delta.
-            asyncio.get_running_loop().call_soon(stream.leave, self._budget.refusal(self._size))
+        Deltas count as sent, and free their memory, when the reader comes back for later ones.
+        """
+        async for deltas in stream:
+            size = self._unsent_size
+            if len(deltas) == 1:
+                yield deltas
+            else:
+                for portion in split_into_writes(deltas):
+                    yield portion
+            self._unsent_size -= size
+            self._add(-size)
 
     def _add(self, size: int) -> None:
-        if not self._released:
+        if not self._is_released:
             self._size += size
             self._budget.free -= size
-            self._budget.held[self.caller.tenant] += size
+            self._budget.held_by_tenant[self.caller.tenant] += size
 
 
-def portions(deltas: list[Delta]) -> Iterator[list[Delta]]:
-    """Cuts a backlog, so that it is never encoded all at once."""
+def split_into_writes(deltas: list[Delta]) -> Iterator[list[Delta]]:
+    """Split a backlog of deltas, so that it is never encoded all at once."""
     portion: list[Delta] = []
     size = 0
     for delta in deltas:
         portion.append(delta)
         size += delta_size(delta)
-        if size > PORTION_BYTES or delta.prompt_scores:
+        if size > BYTES_PER_WRITE or delta.prompt_scores:
             yield portion
             portion = []
             size = 0

@@ -1,1 +1,1 @@
-"""From the engine's tokens to the deltas of an answer."""
+"""Turns the engine's tokens into the deltas of an answer."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tailrace_gateway.frontend.output.delta import Delta
-from tailrace_gateway.frontend.output.parsers.reasoning import ReasoningSplitter
+from tailrace_gateway.frontend.output.delta import Delta, Reasoning
+from tailrace_gateway.frontend.output.parsers.reasoning import ReasoningParser
 from tailrace_gateway.frontend.output.parsers.tool_calls import ToolCallParser, ToolParsing
 from tailrace_gateway.frontend.output.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
@@ -14,6 +14,8 @@ from tailrace_gateway.frontend.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class DetokenizeOptions:
+    """It is stored with a resumable call, so never rename a field, and give a new one a default."""
+
     stop: Sequence[str] = ()
     stop_token_ids: frozenset[int] = frozenset()
     eos_token_ids: frozenset[int] = frozenset()
@@ -21,56 +23,68 @@ class DetokenizeOptions:
     include_stop: bool = False
     skip_special_tokens: bool = True
     marker_ids: frozenset[int] = frozenset()  # special tokens that a parser must see
+    # Whether to look for reasoning. "opened" means that the prompt has already begun a thought.
     reasoning: Literal["off", "on", "opened"] = "off"
     tools: ToolParsing | None = None
 
 
 class Detokenizer:
+    """Decodes tokens, ends the text at a stop, and then splits off reasoning and tool calls."""
+
     def __init__(
-        self, index: int, tokenizer: Tokenizer, decoding: DetokenizeOptions, request_id: bytes = b""
+        self, index: int, tokenizer: Tokenizer, options: DetokenizeOptions, request_id: bytes = b""
     ) -> None:
-        self._index, self._tokenizer, self._decoding = index, tokenizer, decoding
-        self._hidden = tokenizer.special_ids if decoding.skip_special_tokens else frozenset()
-        if decoding.marker_ids:
-            self._hidden -= decoding.marker_ids
-        self._thoughts = None
-        if decoding.reasoning != "off":
-            self._thoughts = ReasoningSplitter(opened=decoding.reasoning == "opened")
-        self._calls = ToolCallParser(decoding.tools, request_id) if decoding.tools else None
+        self._index = index
+        self._tokenizer = tokenizer
+        self._options = options
+        self._skipped_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
+        if options.marker_ids:
+            self._skipped_ids -= options.marker_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopStrings(decoding.stop, include=decoding.include_stop)
-        self._count = 0
+        self._stop_strings = StopStrings(options.stop, include=options.include_stop)
+        self._reasoning_parser = None
+        if options.reasoning != "off":
+            self._reasoning_parser = ReasoningParser(opened=options.reasoning == "opened")
+        self._tool_parser = ToolCallParser(options.tools, request_id) if options.tools else None
+        self._num_tokens = 0
 
-    def feed(self, tokens: Iterable[int], *, last: bool) -> Delta:
-        """Tokens past a stop string are dropped. Do not feed again after a finish."""
-        delta, tools = self._decode(tokens, last=last), self._decoding.tools
-        last = bool(delta.finish_reason)
-        if self._thoughts:
-            delta.reasoning, delta.text = self._thoughts.feed(delta.text, last=last)
-        if self._calls and tools:
-            text, delta.text = delta.text, ""
-            self._calls.feed(text, delta, last=last)
-            if delta.finish_reason == "stop" and self._calls.count and tools.format != "named":
-                delta.finish_reason = "tool_calls"
+    def feed(self, token_ids: Iterable[int], *, is_last: bool) -> Delta:
+        """Tokens after a stop are dropped. Do not call this again once a delta has finished."""
+        delta = Delta(self._index)
+        text = self._decode(token_ids, delta, is_last=is_last)
+        if self._reasoning_parser:
+            reasoning, text = self._reasoning_parser.feed(text, is_last=bool(delta.finish_reason))
+            if reasoning:
+                delta.parts.append(Reasoning(reasoning))
+        if self._tool_parser:
+            self._tool_parser.feed(text, delta)
+        elif text:
+            delta.parts.append(text)
         return delta
 
-    def _decode(self, tokens: Iterable[int], *, last: bool) -> Delta:
-        delta, decoding, stops = Delta(self._index), self._decoding, self._stops
-        for token in tokens:
-            self._count += 1
-            delta.token_ids.append(token)
-            is_stop = token in decoding.stop_token_ids
-            if token not in self._hidden and (not is_stop or decoding.include_stop):
-                piece = self._utf8.decode(self._tokenizer.token_bytes(token))
-                delta.text += stops.feed(piece, armed=self._count > decoding.min_tokens)
-                if stops.matched is not None:
-                    delta.finish_reason, delta.stop_reason = "stop", stops.matched
-                    return delta
-            if is_stop:
+    def _decode(self, token_ids: Iterable[int], delta: Delta, *, is_last: bool) -> str:
+        """Put the tokens and any finish in `delta`, and return the text that is safe to send."""
+        options = self._options
+        stop_strings = self._stop_strings
+        text = ""
+        for token_id in token_ids:
+            self._num_tokens += 1
+            delta.token_ids.append(token_id)
+            is_stop_token = token_id in options.stop_token_ids
+            if token_id not in self._skipped_ids and (not is_stop_token or options.include_stop):
+                piece = self._utf8.decode(self._tokenizer.token_bytes(token_id))
+                if options.stop:
+                    piece = stop_strings.feed(piece, may_stop=self._num_tokens > options.min_tokens)
+                text += piece
+                if stop_strings.matched is not None:
+                    delta.finish_reason = "stop"
+                    delta.stop_reason = stop_strings.matched
+                    return text
+            if is_stop_token:
                 delta.finish_reason = "stop"
-                delta.stop_reason = None if token in decoding.eos_token_ids else token
+                delta.stop_reason = None if token_id in options.eos_token_ids else token_id
                 break
-        if last or delta.finish_reason:
-            delta.text += stops.held + self._utf8.decode(b"", final=True)
+        if is_last or delta.finish_reason:
+            text += stop_strings.held + self._utf8.decode(b"", final=True)
             delta.finish_reason = delta.finish_reason or "length"
-        return delta
+        return text

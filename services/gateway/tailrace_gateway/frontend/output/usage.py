@@ -1,18 +1,20 @@
-"""Token counts of a call."""
+"""Counts a call's tokens."""
 
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.output.delta import Delta
 
 
 class Usage:
-    """A prompt counts once however many samples it has, and so do its cache hits."""
+    """A prompt counts once however many samples it has, and so do its prefix cache hits."""
 
     def __init__(self, call: Call) -> None:
-        self.prompt_tokens = sum(map(len, call.prompts))
-        self.completion_tokens = self.cached_tokens = 0
+        self.prompt_tokens = call.num_prompt_tokens
+        self.completion_tokens = 0
+        self.cached_tokens = 0
         self._n = call.n
 
     def add(self, delta: Delta) -> None:
         self.completion_tokens += len(delta.token_ids)
-        if delta.index % self._n == 0:
+        is_first_sample = delta.index % self._n == 0
+        if is_first_sample:
             self.cached_tokens += delta.num_cached_tokens

@@ -9,7 +9,7 @@ from tailrace_gateway.frontend.templates.content_forms import ContentForms, Conv
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 # Arguments of apply_chat_template itself, which a caller's template variables must not reach.
-RESERVED = frozenset(
+RESERVED_ARGUMENTS = frozenset(
     [
         "self",
         "conversation",
@@ -47,25 +47,23 @@ class ChatTemplates:
 
     def __init__(self, tokenizer: Any, override: str | None) -> None:
         self._tokenizer = tokenizer
-        own = override or tokenizer.chat_template or {}
-        named = own if isinstance(own, dict) else {DEFAULT: own}
-        self._sources = {name: named[name] for name in (DEFAULT, TOOL_USE) if name in named}
-        self._forms = {
-            with_tools: ContentForms(
-                partial(self.apply, tools=[PROBE_TOOL] if with_tools else None)
-            )
-            for with_tools in (False, True)
-        }
+        templates = override or tokenizer.chat_template or {}
+        if not isinstance(templates, dict):
+            templates = {DEFAULT: templates}
+        self._sources = {name: templates[name] for name in (DEFAULT, TOOL_USE) if name in templates}
+        self._plain_forms = ContentForms(partial(self.apply, tools=None))
+        self._forms_with_tools = ContentForms(partial(self.apply, tools=[PROBE_TOOL]))
 
     @property
     def source(self) -> str:
         return "\n".join(self._sources.values())
 
     def forms(self, *, with_tools: bool = False) -> ContentForms:
-        return self._forms[with_tools]
+        return self._forms_with_tools if with_tools else self._plain_forms
 
     def render(self, chat: Chat) -> str:
-        if reserved := RESERVED & chat.chat_template_kwargs.keys():
+        reserved = RESERVED_ARGUMENTS & chat.chat_template_kwargs.keys()
+        if reserved:
             raise RequestError(
                 f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs"
             )
@@ -96,7 +94,7 @@ class ChatTemplates:
             text: str = self._tokenizer.apply_chat_template(
                 conversation, chat_template=self._sources[name], tokenize=False, **arguments
             )
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(
                 f"the chat template refused the messages: {first_line(error)}", "messages"
             ) from error
@@ -104,6 +102,7 @@ class ChatTemplates:
 
 
 def read_template(template: str | None) -> str | None:
+    """--chat-template holds either a template or the path of a file with one."""
     if template is None or "{{" in template or "{%" in template:
         return template
     try:

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 Conversation = list[dict[str, Any]]
-Render = Callable[[Conversation], str]
 
-FIRST = "firstprobetext"
-SECOND = "secondprobetext"
-HIDDEN = "hiddenprobetext"  # shows only where a template prints a list as it is
-CALL_ID = "call12345"  # Mistral's templates want nine characters
+FIRST_TEXT = "firstprobetext"
+SECOND_TEXT = "secondprobetext"
+HIDDEN_TEXT = "hiddenprobetext"  # It shows only if a template prints a list of parts as it is.
+CALL_ID = "call12345"  # Mistral's templates want nine characters.
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {}}}
-# Templates refuse a role that is out of its place, so each is tried in conversations that suit it.
-CONVERSATIONS = {
+# Templates refuse a role that is out of place, so each is tried in conversations that suit it.
+CONVERSATIONS_BY_ROLE = {
     "user": ["user", "system user"],
     "system": ["system user"],
     "developer": ["developer user"],
@@ -23,66 +22,80 @@ CONVERSATIONS = {
 
 
 @dataclass(frozen=True)
-class Form:
-    """What a template shows whole, for one role."""
+class ContentForm:
+    """The forms of content that a template renders in full, for one role."""
 
-    string: bool = True
-    one_part: bool = False
-    many_parts: bool = False
+    reads_string: bool = True
+    reads_one_part: bool = False
+    reads_many_parts: bool = False
 
     def content(self, text: str, parts: Sequence[str] | None = None) -> str | list[dict[str, str]]:
-        """The caller's own form if the template reads it. `text` is the parts, joined."""
-        if parts and self.many_parts:
+        """Keep the caller's own form if the template reads it. `text` is the parts, joined."""
+        if parts and self.reads_many_parts:
             return as_parts(parts)
-        return text if self.string else as_parts([text])
+        return text if self.reads_string else as_parts([text])
+
+
+STRING_FORM = ContentForm()
+ONE_PART_FORM = ContentForm(reads_string=False, reads_one_part=True)
 
 
 class ContentForms:
-    """Tries the template out, since its source can read content in too many ways to recognise."""
+    """Renders test conversations, since a template's source can read content in too many ways."""
 
-    def __init__(self, render: Render) -> None:
+    def __init__(self, render: Callable[[Conversation], str]) -> None:
         self._render = render
-        self._forms: dict[str, Form] = {}
-        for role, conversations in CONVERSATIONS.items():
+        self._forms: dict[str, ContentForm] = {}
+        for role, conversations in CONVERSATIONS_BY_ROLE.items():
             for roles in conversations:
-                if form := self._probe(role, roles.split()):
+                form = self._probe(role, roles.split())
+                if form:
                     self._forms[role] = form
                     break
 
-    def __getitem__(self, role: str) -> Form:
-        """A role that could not be tried gets a string, unless the user's needs parts."""
-        user = self._forms.get("user", Form())
-        return self._forms.get(role, Form() if user.string else user)
+    def __getitem__(self, role: str) -> ContentForm:
+        """A role that could not be tried gets a string, unless the user's content needs parts."""
+        if role in self._forms:
+            return self._forms[role]
+        user_form = self._forms.get("user", STRING_FORM)
+        return STRING_FORM if user_form.reads_string else user_form
 
-    def _probe(self, role: str, roles: list[str]) -> Form | None:
-        # The other messages need a form too, which may not be known yet.
-        for unknown in Form(), Form(string=False, one_part=True):
-            others: Conversation = [
-                {"role": each, "content": self._forms.get(each, unknown).content("text")}
+    def _probe(self, role: str, roles: list[str]) -> ContentForm | None:
+        """Find the form of `role` in a conversation of `roles`, if the template renders that."""
+        # The other messages need a form too. Where theirs is not known yet, try both.
+        for guess in STRING_FORM, ONE_PART_FORM:
+            conversation: Conversation = [
+                {"role": each, "content": self._forms.get(each, guess).content("text")}
                 for each in roles
             ]
             if role == "tool":
-                others[-2]["tool_calls"] = [CALL]
-                others[-1]["tool_call_id"] = CALL_ID
-            at = roles.index(role)
-            form = Form(
-                string=self._shows(others, at, None),
-                one_part=self._shows(others, at, [FIRST]),
-                many_parts=self._shows(others, at, [FIRST, SECOND]),
+                conversation[-2]["tool_calls"] = [CALL]
+                conversation[-1]["tool_call_id"] = CALL_ID
+            index = roles.index(role)
+            form = ContentForm(
+                reads_string=self._renders(conversation, index, parts=None),
+                reads_one_part=self._renders(conversation, index, parts=[FIRST_TEXT]),
+                reads_many_parts=self._renders(
+                    conversation, index, parts=[FIRST_TEXT, SECOND_TEXT]
+                ),
             )
-            if form.string or form.one_part:
+            if form.reads_string or form.reads_one_part:
                 return form
         return None
 
-    def _shows(self, others: Conversation, at: int, parts: list[str] | None) -> bool:
-        content = [part | {"probe": HIDDEN} for part in as_parts(parts)] if parts else FIRST
-        conversation = list(others)
-        conversation[at] = others[at] | {"content": content}
+    def _renders(self, conversation: Conversation, index: int, parts: list[str] | None) -> bool:
+        """Whether the message at `index` renders properly as these parts, or else as a string."""
+        content: Any = FIRST_TEXT
+        if parts:
+            content = [part | {"probe": HIDDEN_TEXT} for part in as_parts(parts)]
+        changed = list(conversation)
+        changed[index] = conversation[index] | {"content": content}
         try:
-            text = self._render(conversation).lower()
-        except Exception:  # a template is a program, and may raise anything
+            prompt = self._render(changed).lower()
+        except Exception:  # A template is a program, and may raise anything.
             return False
-        return HIDDEN not in text and all(each in text for each in parts or [FIRST])
+        expected = parts or [FIRST_TEXT]
+        return HIDDEN_TEXT not in prompt and all(text in prompt for text in expected)
 
 
 def as_parts(texts: Sequence[str]) -> list[dict[str, str]]:

@@ -8,22 +8,21 @@ from tailrace_shared.errors import RequestError, StartupError
 from tailrace_shared.sentence_config import SentenceConfig
 
 
-class SentenceFrame:
+class SentenceTemplate:
+    """Puts the model's default prompt before a text. Some models want the two as a conversation."""
+
     def __init__(self, config: SentenceConfig, templates: ChatTemplates) -> None:
         self._config = config
         self._templates = templates
         self.is_chat = config.message_format is not None
         try:
-            self._empty = self.around("")
+            self.empty = self.apply("")
         except RequestError as error:
             raise StartupError(
                 f"modality_config embeds each text as a message, but {error.message}"
             ) from error
 
-    def __str__(self) -> str:
-        return self._empty
-
-    def around(self, text: str) -> str:
+    def apply(self, text: str) -> str:
         prompt = self._config.prompt
         if not self.is_chat:
             return prompt + text
@@ -31,16 +30,17 @@ class SentenceFrame:
         messages.append(self._message("user", text))
         return self._templates.apply(messages, **self._config.template_arguments)
 
-    def closing(self, backend: Any) -> list[int]:
-        """The tokens that the template puts after any text."""
+    def closing_tokens(self, backend: Any) -> list[int]:
+        """The tokens that the template puts after any text: those that two texts both end with."""
         if not self.is_chat:
             return []
-        one, other = (
-            backend.encode(self.around(text), add_special_tokens=False).ids for text in ("a", "b c")
-        )
+        first = backend.encode(self.apply("a"), add_special_tokens=False).ids
+        second = backend.encode(self.apply("b c"), add_special_tokens=False).ids
         closing: list[int] = []
-        while one and other and one[-1] == other.pop():
-            closing.insert(0, one.pop())
+        for token_id, other_id in zip(reversed(first), reversed(second), strict=False):
+            if token_id != other_id:
+                break
+            closing.insert(0, token_id)
         return closing
 
     def _message(self, role: str, text: str) -> dict[str, Any]:

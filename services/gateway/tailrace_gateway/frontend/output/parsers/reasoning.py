@@ -1,33 +1,46 @@
-"""Parts a reply's opening thought from the rest."""
+"""Separates the thought that opens a reply from the rest of it."""
+
+from typing import Literal
 
 from tailrace_gateway.frontend.output.stop_strings import partial_match
 
-OPEN, CLOSE = "<think>", "</think>"
+THINK_START = "<think>"
+THINK_END = "</think>"
 
 
-class ReasoningSplitter:
+class ReasoningParser:
+    """Only a thought at the very start counts. The whitespace that follows it is dropped."""
+
     def __init__(self, *, opened: bool) -> None:
-        """`opened` if the prompt ends inside a thought."""
-        self._opened, self._state, self._held = opened, "start", ""
+        """`opened` says that the prompt ends inside a thought, so the reply needs no start tag."""
+        self._opened = opened
+        self._state: Literal["start", "thinking", "after_thought", "content"] = "start"
+        self._held = ""  # text that may turn out to be part of a tag
 
-    def feed(self, piece: str, *, last: bool) -> tuple[str, str]:
-        """The reasoning and the content that are certain now."""
-        text, reasoning, self._held = self._held + piece, "", ""
+    def feed(self, piece: str, *, is_last: bool) -> tuple[str, str]:
+        """Return the reasoning and the content that are now certain."""
+        text = self._held + piece
+        self._held = ""
+        reasoning = ""
         if self._state == "start":
-            if (begun := text.lstrip()).startswith(OPEN):
-                self._state, text = "thinking", begun[len(OPEN) :]
-            elif OPEN.startswith(begun) and not last:
+            stripped = text.lstrip()
+            if stripped.startswith(THINK_START):
+                self._state = "thinking"
+                text = stripped.removeprefix(THINK_START)
+            elif THINK_START.startswith(stripped) and not is_last:
                 self._held = text
                 return "", ""
             else:
                 self._state = "thinking" if self._opened else "content"
         if self._state == "thinking":
-            reasoning, closed, text = text.partition(CLOSE)
-            if not closed:
-                safe = len(reasoning) if last else partial_match(reasoning, CLOSE)
-                self._held = reasoning[safe:]
-                return reasoning[:safe], ""
-            self._state = "gap"
-        if self._state == "gap" and (text := text.lstrip()):
-            self._state = "content"
+            reasoning, end_tag, text = text.partition(THINK_END)
+            if not end_tag:
+                safe_length = len(reasoning) if is_last else partial_match(reasoning, THINK_END)
+                self._held = reasoning[safe_length:]
+                return reasoning[:safe_length], ""
+            self._state = "after_thought"
+        if self._state == "after_thought":
+            text = text.lstrip()
+            if text:
+                self._state = "content"
         return reasoning, text

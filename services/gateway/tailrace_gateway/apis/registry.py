@@ -1,0 +1,40 @@
+"""The JSON APIs that a gateway serves. To add one, add it to APIS."""
+
+from http import HTTPStatus
+from typing import NamedTuple
+
+from tailrace_gateway.apis.base import JsonAPI, RequestBody
+from tailrace_gateway.apis.openai.api import OPENAI
+from tailrace_gateway.frontend.request import WriterSpec
+from tailrace_gateway.frontend.resume import UNNAMED_WRITER
+from tailrace_shared.errors import RequestError
+
+GRPC_WRITER = "grpc"
+
+
+class Route(NamedTuple):
+    api: JsonAPI
+    body: type[RequestBody]
+
+
+class Registry:
+    def __init__(self, *apis: JsonAPI) -> None:
+        self.routes: dict[str, Route] = {}  # by path
+        self._apis = {api.name: api for api in apis}
+        for api in apis:
+            for path, body in api.routes.items():
+                self.routes[path] = Route(api, body)
+
+    def api_for_resume(self, writer: WriterSpec) -> JsonAPI:
+        """The API in which a stored call is resumed over HTTP."""
+        if writer.name in (UNNAMED_WRITER, GRPC_WRITER):
+            return OPENAI
+        if writer.name not in self._apis:
+            raise RequestError(
+                f"this gateway does not serve the stream's API, {writer.name}",
+                status=HTTPStatus.NOT_FOUND,
+            )
+        return self._apis[writer.name]
+
+
+APIS = Registry(OPENAI)

@@ -1,0 +1,129 @@
+"""The parser and the writers of the `LLM` class: its arguments in, and its outputs out."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tailrace.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+)
+from tailrace.sampling_params import SamplingParams
+from tailrace_gateway.apis.base import ResponseWriter
+from tailrace_gateway.apis.openai.logprobs import logprobs_with_ranks
+from tailrace_gateway.apis.openai.requests import Prompts
+from tailrace_gateway.apis.openai.responses import tool_call_json
+from tailrace_gateway.frontend.call import Call
+from tailrace_gateway.frontend.input.body import Body
+from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.options import Options
+from tailrace_gateway.frontend.input.options import Prompt as TextOrTokens
+from tailrace_gateway.frontend.input.sampling import DEFAULT_COMPLETION_TOKENS
+from tailrace_gateway.frontend.output.delta import Delta
+from tailrace_gateway.frontend.request import FrontendRequest, WriterSpec
+from tailrace_shared.v1.events_pb2 import Score
+
+Prompt = str | dict[str, Any]  # a text, {"prompt": text} or {"prompt_token_ids": ids}
+
+WRITER = WriterSpec("offline")
+
+
+class PromptList(Body):
+    prompt: Prompts
+
+
+def parse_prompt(prompt: Prompt) -> list[TextOrTokens]:
+    value: Any = prompt
+    if isinstance(prompt, dict):
+        value = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    return PromptList.parse({"prompt": [value]}).prompt
+
+
+def option_fields(params: SamplingParams | None, adapter: str | None) -> dict[str, Any]:
+    """The fields of Options, copied by name. With no `params`, the model's own defaults apply."""
+    fields = asdict(params) if params else {"max_tokens": DEFAULT_COMPLETION_TOKENS}
+    return fields | {"model": adapter}
+
+
+def generation_request(
+    inputs: Chat | list[TextOrTokens], fields: dict[str, Any]
+) -> FrontendRequest:
+    return FrontendRequest(
+        inputs=inputs, options=Options.parse(fields), writer=WRITER, may_fill_context=True
+    )
+
+
+def embedding_request(prompt: Prompt, truncate_prompt_tokens: int | None) -> FrontendRequest:
+    return FrontendRequest(
+        inputs=parse_prompt(prompt),
+        options=Options.parse({"truncate_prompt_tokens": truncate_prompt_tokens}),
+        writer=WRITER,
+        task="embed",
+    )
+
+
+class GenerationWriter(ResponseWriter[RequestOutput]):
+    def __init__(self, call: Call, request: FrontendRequest) -> None:
+        super().__init__(call)
+        self._inputs = request.inputs
+
+    def whole(self, choices: Sequence[Delta]) -> RequestOutput:
+        [prompt] = self.call.prompts
+        prompt_logprobs = None
+        if self.options.with_prompt_logprobs:
+            # The prompt's first token has no score.
+            prompt_logprobs = [None, *map(self._logprobs, prompt[1:], choices[0].prompt_scores)]
+        return RequestOutput(
+            request_id=self.options.request_id,
+            prompt=self._prompt_text(),
+            prompt_token_ids=prompt,
+            prompt_logprobs=prompt_logprobs,
+            outputs=[self._completion(choice) for choice in choices],
+            finished=True,
+            num_cached_tokens=choices[0].num_cached_tokens,
+        )
+
+    def _prompt_text(self) -> str | None:
+        if isinstance(self._inputs, Chat):
+            return self.call.model.tokenizer.decode(self.call.prompts[0])
+        [prompt] = self._inputs
+        return prompt if isinstance(prompt, str) else None
+
+    def _completion(self, choice: Delta) -> CompletionOutput:
+        text, reasoning, tool_calls = choice.by_kind()
+        cumulative_logprob = None
+        logprobs = None
+        if self.options.with_logprobs:
+            cumulative_logprob = sum(score.logprob for score in choice.scores)
+            logprobs = list(map(self._logprobs, choice.token_ids, choice.scores))
+        return CompletionOutput(
+            index=choice.index,
+            text=text,
+            token_ids=choice.token_ids,
+            cumulative_logprob=cumulative_logprob,
+            logprobs=logprobs,
+            finish_reason=choice.finish_reason,
+            stop_reason=choice.stop_reason,
+            reasoning=reasoning,
+            tool_calls=[tool_call_json(call, is_whole=True) for call in tool_calls],
+        )
+
+    def _logprobs(self, token_id: int, score: Score) -> dict[int, Logprob]:
+        tokenizer = self.call.model.tokenizer
+        return {
+            each: Logprob(logprob=logprob, rank=rank, decoded_token=tokenizer.token_text(each))
+            for each, (logprob, rank) in logprobs_with_ranks(token_id, score).items()
+        }
+
+
+class EmbeddingWriter(ResponseWriter[EmbeddingRequestOutput]):
+    def whole(self, choices: Sequence[Delta]) -> EmbeddingRequestOutput:
+        return EmbeddingRequestOutput(
+            request_id=self.options.request_id,
+            outputs=EmbeddingOutput(list(choices[0].embedding)),
+            prompt_token_ids=self.call.prompts[0],
+            finished=True,
+        )
