@@ -42,7 +42,8 @@ def quantize_rows(weight: Tensor, bits: int) -> Quantized:
         return torch.round(groups / nonzero_scales[..., None]).clamp_(-limit, limit - 1)
 
     def squared_error(scales: Tensor) -> Tensor:
-        return (rounded(scales) * scales[..., None] - groups).square_().sum(-1)
+        errors: Tensor = rounded(scales) * scales[..., None] - groups
+        return errors.square_().sum(-1)
 
     if bits == 8:
         best = (extreme / (1 - limit)).bfloat16()
