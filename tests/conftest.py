@@ -24,6 +24,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def smol():
+    """The name of a small real model, whose files are in the cache."""
+    return checkpoints.cached(checkpoints.SMOL)
+
+
+@pytest.fixture(scope="session")
 def broker(tmp_path_factory):
     """The address of a real Kafka."""
     with kafka.broker(tmp_path_factory.mktemp("kafka")) as address:

@@ -9,9 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from filelock import FileLock
+
 HERE = Path(__file__).parent
 TOOLS = HERE.parent.parent / ".tools"
 MIN_JAVA_VERSION = 17
+INSTALL_LOCK = FileLock(TOOLS / "install.lock")  # several test processes may start at once
 
 
 class KafkaSetupError(Exception):
@@ -31,6 +34,7 @@ def java_version(program: str) -> int:
     return int(match[1]) if match else 0
 
 
+@INSTALL_LOCK
 def jars() -> Path:
     """The folder of Kafka's jars, fetched once for each version of pom.xml."""
     pom = HERE / "pom.xml"
@@ -54,6 +58,7 @@ def jars() -> Path:
     return partial.rename(folder)
 
 
+@INSTALL_LOCK
 def from_conda_forge(program: str) -> Path:
     prefix = TOOLS / "java"
     if not (prefix / "installed").exists():

@@ -15,7 +15,6 @@ from tailrace.cli.flags import normalise
 from tailrace.cli.plan import sizes
 from tailrace.cli.settings import PlanSettings
 from tailrace_shared.errors import StartupError
-from tests.support.checkpoints import SMOL
 from tests.support.deployment import launcher
 from tests.support.processes import Service
 
@@ -105,8 +104,8 @@ def test_plan_counts_only_the_blocks_that_a_window_keeps():
     assert long.kv_per_request == (1024 + 4096 + 16) * long.kv_per_token
 
 
-def test_plan():
-    output = run("plan", SMOL, "--memory", "1GiB", "--length", "1000")
+def test_plan(smol):
+    output = run("plan", smol, "--memory", "1GiB", "--length", "1000")
     assert all(part in output for part in ("0.25 GiB", "23,040 bytes", "34 of 1,000 tokens"))
 
 

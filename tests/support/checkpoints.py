@@ -100,6 +100,13 @@ def save_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def cached(name):
+    """Fetch a real model as Transformers does, which works with mirrors that list no files."""
+    transformers.AutoTokenizer.from_pretrained(name)
+    transformers.AutoModelForCausalLM.from_pretrained(name)
+    return name
+
+
 def find(model, **settings):
     return Checkpoint.find(str(model), ModelSettings(**settings))
 

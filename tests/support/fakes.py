@@ -139,7 +139,14 @@ class FakeCoreFactory:
     def __call__(self, previous):
         config = SchedulerConfig(100_000, 16, self.max_num_seqs, 512)
         runner = FakeRunner(config, self.vocab, self.delay, audit=False)
-        info = EngineInfo("fake", self.vocab, self.max_model_len, config.max_num_batched_tokens)
+        info = EngineInfo(
+            "fake",
+            self.vocab,
+            self.max_model_len,
+            config.max_num_batched_tokens,
+            kv_cache_bytes=config.num_blocks * config.block_size,
+            kv_bytes_per_token=1,
+        )
         return EngineCore(Scheduler(config), runner), info
 
 

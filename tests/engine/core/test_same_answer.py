@@ -10,7 +10,7 @@ from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.cpu import CpuOps
-from tests.support.checkpoints import SMOL, VOCAB, find, save
+from tests.support.checkpoints import VOCAB, find, save
 from tests.support.engines import all_logits, generate, make_core, random_tokens
 
 ROOMY = SchedulerConfig(num_blocks=200, block_size=16, max_num_seqs=8, max_num_batched_tokens=512)
@@ -75,9 +75,9 @@ def scheduled(core, add):
     return core.scheduler.schedule().plan.chunks
 
 
-def test_a_real_model_at_any_chunk_size_and_thread_count():
+def test_a_real_model_at_any_chunk_size_and_thread_count(smol):
     tokens = random_tokens(70, 30000)
-    one, two = (load_model(find(SMOL), CpuOps(threads)) for threads in (1, 2))
+    one, two = (load_model(find(smol), CpuOps(threads)) for threads in (1, 2))
     want = all_logits(one, tokens, 70, torch.float16)
     for chunk in 1, 23:
         assert torch.equal(all_logits(two, tokens, chunk, torch.float16), want)

@@ -17,6 +17,7 @@ from tests.support.checkpoints import (
     FAMILIES,
     SMOL,
     VOCAB,
+    cached,
     edit_json,
     edit_tensors,
     find,
@@ -41,13 +42,14 @@ def error(model, want, tokens=TOKENS):
 
 @cache
 def real_oracle(name):
-    return oracle_logits(name, REAL_TOKENS)
+    return oracle_logits(cached(name), REAL_TOKENS)
 
 
 @both_back_ends
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
 def test_real_models(name, backend):
-    assert error(load(name, backend), real_oracle(name), REAL_TOKENS) < TOLERANCE
+    want = real_oracle(name)
+    assert error(load(name, backend), want, REAL_TOKENS) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)

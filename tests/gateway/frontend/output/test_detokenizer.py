@@ -11,7 +11,7 @@ from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions, Detokenizer
 from tailrace_gateway.frontend.output.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
-from tests.support.checkpoints import EOS, SMOL, VOCAB, find
+from tests.support.checkpoints import EOS, VOCAB, find
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +46,10 @@ def one_by_one(token_ids):
     return [[token_id] for token_id in token_ids]
 
 
-async def test_any_text_comes_back_whole_with_its_leading_space(sentencepiece):
+async def test_any_text_comes_back_whole_with_its_leading_space(sentencepiece, smol):
     text = " a b  🦉 naïve 鬱\n\ta , b ."
     # SentencePiece adds the leading space by itself.
-    for folder, given_text in (SMOL, text), (sentencepiece, text[1:]):
+    for folder, given_text in (smol, text), (sentencepiece, text[1:]):
         tokenizer = Tokenizer(find(folder))
         [token_ids] = await tokenizer.encode([given_text], add_special_tokens=False)
         assert decode(tokenizer, one_by_one(token_ids)).parts == [text]
