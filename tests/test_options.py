@@ -29,7 +29,8 @@ from tailrace_gateway.settings import FrontendSettings, LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1 import events_pb2, inference_pb2
 from tailrace_shared.validation import check_sampling
-from tests.support.checkpoints import VOCAB, find
+from tests.support.checkpoints import find
+from tests.support.families import VOCAB
 from tests.support.frontends import make_frontend, openai_request
 
 # For each sampling option: a value that is not its default, and one that must be refused.

@@ -10,7 +10,6 @@
 
 namespace tailrace::TAILRACE_ISA {
 
-constexpr int kChunk = 64;  // the positions in a chunk
 // A thread takes up to this many tokens at once, so that their queries all find a chunk in L1.
 constexpr int kSpanTokens = 2 * kTileRows;
 
@@ -90,11 +89,14 @@ ALWAYS_INLINE void update_softmax(float* scores, int chunk, Softmax* softmax, fl
 // Attends `Rows` queries to the chunk that starts at position `chunk`, and updates their outputs.
 // The rows of `queries` and of `outputs` are `cache.dim` apart.
 template <class T, int Rows>
-void attend_tile(const HeadCache<T> cache, int dim, int chunk, const float* queries,
+void attend_tile(const Attention& op, const HeadCache<T> cache, int chunk, const float* queries,
                  Softmax* softmax, float* outputs, ChunkPrefetcher prefetcher) {
   // A decode has few rows, and needs a wider tile to keep enough sums in flight.
   constexpr int kVectors = Rows <= 3 ? 4 : kTileVectors;
   constexpr int kWidth = kVectors * kLanes;
+  const int key_dim = op.head_dim;
+  const int dim = value_dim(op);
+  const long key_stride = cache.key_stride();
   const int count = min(kChunk, softmax[Rows - 1].end - chunk);
   const int length = ceil_div(count, kLanes) * kLanes;
   alignas(kCacheLine) float scores[Rows * kChunk];
@@ -104,18 +106,23 @@ void attend_tile(const HeadCache<T> cache, int dim, int chunk, const float* quer
     with_size<kVectors>((length - j) / kLanes, [&]<int Vectors>() INLINE_LAMBDA {
       const T* keys[Vectors];
       UNROLL for (int c = 0; c < Vectors; ++c) keys[c] = cache.key(chunk + j + c * kLanes);
-      long offset = -(cache.mask + 1);
+      long offset = -key_stride;
       const auto next_keys = [&](long, long i) INLINE_LAMBDA {
         if (i == 0) prefetcher.fetch<kRun * kWidth * sizeof(T)>();
-        offset = opaque(offset + cache.mask + 1);
+        offset = opaque(offset + key_stride);
         return [&](int c) INLINE_LAMBDA { return load(keys[c] + offset); };
       };
       Vec sums[Rows][Vectors] = {};
-      multiply_tile(queries, cache.dim, dim, next_keys, sums);
+      multiply_tile(queries, cache.dim, key_dim, next_keys, sums);
       for_each_sum<Rows, Vectors>([&](int r, int c) INLINE_LAMBDA {
         store(scores + r * kChunk + j + c * kLanes, sums[r][c]);
       });
     });
+
+  if (op.soft_cap)
+    for (float* row = scores; row < scores + Rows * kChunk; row += kChunk)
+      for (int j = 0; j < length; j += kLanes)
+        store(row + j, soft_cap(load(row + j), op.soft_cap * kLog2E));
 
   float rescale[Rows];
   update_softmax<Rows>(scores, chunk, softmax, rescale);
@@ -148,7 +155,7 @@ template <class T>
 void attend_tokens(const Attention& op, int kv_head, int from, int to,
                    const ChunkPrefetcher& next) {
   const int group = op.num_heads / op.num_kv_heads;
-  const int dim = op.head_dim;
+  const int dim = value_dim(op);
   const int count = (to - from) * group;
   const long padded = op.padded_dim;
   const float scale = op.scale * kLog2E;
@@ -159,19 +166,25 @@ void attend_tokens(const Attention& op, int kv_head, int from, int to,
   for (int token = from, q = 0; token < to; ++token)
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
       softmax[q] = {Vec{}, -__FLT_MAX__, first_visible(op, token), op.positions[token] + 1};
-      for (int d = 0; d < dim; d += kLanes)
-        store(queries + q * padded + d, load_first(head_of(op, token, head) + d, dim - d) * scale);
+      const float* query = head_of(op, op.q, token, head);
+      for (int d = 0; d < op.head_dim; d += kLanes)
+        store(queries + q * padded + d, load_first(query + d, op.head_dim - d) * scale);
     }
 
-  const HeadCache<T> cache(op, from, kv_head);
+  HeadCache<T> cache(op, from, kv_head);
   const int last = op.positions[to - 1];
   for (int chunk = softmax[0].first / kChunk * kChunk; chunk <= last; chunk += kChunk) {
-    const ChunkPrefetcher prefetcher =
-        chunk + kChunk <= last ? ChunkPrefetcher(cache, chunk + kChunk, last) : next;
+    ChunkPrefetcher prefetcher;
+    if (op.latent_dim) {
+      float* buffer = scratch(kChunk * padded, Use::outer_piece);
+      cache.transpose_chunk(chunk, last, reinterpret_cast<T*>(buffer));
+    } else {
+      prefetcher = chunk + kChunk <= last ? ChunkPrefetcher(cache, chunk + kChunk, last) : next;
+    }
     for (int q = 0; q < count; q += kTileRows)
       with_size<kTileRows>(count - q, [&]<int Rows>() {
         if (softmax[q + Rows - 1].end > chunk)
-          attend_tile<T, Rows>(cache, dim, chunk, queries + q * padded, softmax + q,
+          attend_tile<T, Rows>(op, cache, chunk, queries + q * padded, softmax + q,
                                outputs + q * padded,
                                q + Rows == count ? prefetcher : ChunkPrefetcher());
       });
@@ -179,7 +192,10 @@ void attend_tokens(const Attention& op, int kv_head, int from, int to,
 
   for (long token = from, q = 0; token < to; ++token)
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
-      const float inverse_total = 1 / sum_lanes(softmax[q].totals);
+      float total = sum_lanes(softmax[q].totals);
+      // A sink is one more score, whose value is zero.
+      if (op.sinks) total += exp(splat(op.sinks[head] - softmax[q].max_score / kLog2E))[0];
+      const float inverse_total = 1 / total;
       float* out = op.out + (token * op.num_heads + head) * dim;
       for (int d = 0; d < dim; d += kLanes)
         store_first(out + d, load(outputs + q * padded + d) * inverse_total, dim - d);

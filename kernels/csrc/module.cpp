@@ -1,6 +1,7 @@
 // The Python binding. Tensors arrive as raw addresses, so the caller must check their shapes and
 // dtypes, and keep them alive for as long as the program that uses them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -83,10 +84,19 @@ struct At {
   }
 };
 
+using View = std::pair<Address, long>;  // an address, and the stride of its rows
+
+Strided strided(const View& view) { return {At{view.first}, view.second}; }
+
 void new_weight(Weight* self, Address panels, Address bias, Dtype dtype, Activation activation,
-                int bits, int inputs, int outputs) {
-  new (self) Weight{At{panels}, At{bias}, dtype, activation, bits, inputs, outputs};
+                int bits, int inputs, int outputs, float alpha, float limit) {
+  new (self) Weight{At{panels}, At{bias}, dtype, activation, bits, inputs, outputs, alpha, limit};
 }
+
+// Matrices of one shape: one for each expert or for each head.
+struct Stack {
+  std::vector<Weight> weights;
+};
 
 // Owns the array that an AdapterTable points to. It must not grow once a program uses it.
 struct Adapters {
@@ -109,13 +119,35 @@ void embed(Program& p, Address ids, const Weight& table, Address out) {
   p.add(p.device.kernels.embed, {At{ids}, table, At{out}});
 }
 
-void norm(Program& p, Address x, Address add, Address weight, Address bias, Address out, int width,
-          float eps) {
-  p.add(p.device.kernels.norm, {At{x}, At{add}, At{weight}, At{bias}, At{out}, width, eps});
+void norm(Program& p, View x, Address add, Address weight, Address bias, Address out, int width,
+          int group_size, float eps) {
+  p.add(p.device.kernels.norm,
+        {strided(x), At{add}, At{weight}, At{bias}, At{out}, width, group_size, eps});
+}
+
+void pointwise(Program& p, Formula formula, View x, View y, Address out, int width, int y_width,
+               float constant) {
+  p.add(p.device.kernels.pointwise,
+        {formula, strided(x), strided(y), At{out}, width, y_width, constant});
 }
 
 void linear(Program& p, Address x, const Weight& weight, Address out, Address wanted, Address add) {
   p.add(p.device.kernels.linear, {At{x}, weight, At{out}, At{wanted}, At{add}});
+}
+
+void linear_per_head(Program& p, Address x, const Stack& stack, Address out) {
+  p.add(p.device.kernels.linear_per_head,
+        {At{x}, stack.weights.data(), int(stack.weights.size()), At{out}});
+}
+
+void experts(Program& p, Address x, Address router_logits, const Stack& up, const Stack& down,
+             int top_k, int num_groups, int top_groups, bool uses_sigmoid, bool renormalizes,
+             Address bias, Address scales, Address out, Address wanted) {
+  const int num_experts = int(up.weights.size());
+  const Routing routing = {num_experts,  top_k,        num_groups, top_groups,
+                           uses_sigmoid, renormalizes, At{bias},   At{scales}};
+  p.add(p.device.kernels.experts, {At{x}, At{router_logits}, routing, up.weights.data(),
+                                   down.weights.data(), At{out}, At{wanted}});
 }
 
 void lora(Program& p, Address x, const Adapters& adapters, Address rows, Address adapter_of_row,
@@ -124,15 +156,37 @@ void lora(Program& p, Address x, const Adapters& adapters, Address rows, Address
         {At{x}, adapters.table, At{rows}, At{adapter_of_row}, At{out}, At{wanted}});
 }
 
-void attention(Program& p, Address qkv, Address out, Address cache, Dtype dtype, Address positions,
-               Address rows, Address block_tables, Address rope, Address q_norm, Address k_norm,
-               int max_blocks, int block_size, int num_heads, int num_kv_heads, int head_dim,
-               int padded_dim, int sliding_window, float scale, float eps, Address wanted) {
-  p.add(
-      p.device.kernels.attention,
-      {At{qkv},  At{out},    At{cache},      dtype,      At{positions}, At{rows},  At{block_tables},
-       At{rope}, At{q_norm}, At{k_norm},     max_blocks, block_size,    num_heads, num_kv_heads,
-       head_dim, padded_dim, sliding_window, scale,      eps,           At{wanted}});
+void attention(Program& p, View q, View k, View v, Address out, Address cache, long block_stride,
+               Dtype dtype, Address positions, Address rows, Address block_tables, Address rope,
+               Address q_norm, Address k_norm, Address v_norm, Address sinks, int max_blocks,
+               int block_size, int num_heads, int num_kv_heads, int head_dim, int padded_dim,
+               int latent_dim, int num_angles, int rope_dim, int sliding_window, float scale,
+               float eps, float soft_cap, Address wanted) {
+  p.add(p.device.kernels.attention,
+        {strided(q),   strided(k),     strided(v),    At{out},    At{cache},
+         block_stride, dtype,          At{positions}, At{rows},   At{block_tables},
+         At{rope},     At{q_norm},     At{k_norm},    At{v_norm}, At{sinks},
+         max_blocks,   block_size,     num_heads,     num_kv_heads, head_dim,
+         padded_dim,   latent_dim,     num_angles,    rope_dim,   sliding_window,
+         scale,        eps,            soft_cap,      At{wanted}});
+}
+
+void conv(Program& p, View x, View states, Address positions, Address rows, Address tentative,
+          Address weight, Address bias, Address out, int channels, int kernel_size, bool has_silu) {
+  const Sequences batch = {At{positions}, At{rows}, At{tentative}};
+  p.add(p.device.kernels.conv, {strided(x), strided(states), batch, At{weight}, At{bias}, At{out},
+                                channels, kernel_size, has_silu});
+}
+
+void recurrence(Program& p, View q, View k, View v, View dt, View beta, View states,
+                Address positions, Address rows, Address tentative, Address decay_rates,
+                Address dt_bias, Address skip, Address out, int num_heads, int num_key_heads,
+                int key_dim, int value_dim, float min_dt, float max_dt) {
+  const Sequences batch = {At{positions}, At{rows}, At{tentative}};
+  p.add(p.device.kernels.recurrence,
+        {strided(q), strided(k), strided(v), strided(dt), strided(beta), strided(states), batch,
+         At{decay_rates}, At{dt_bias}, At{skip}, At{out}, num_heads, num_key_heads, key_dim,
+         value_dim, min_dt, max_dt});
 }
 
 void sample(Program& p, Address logits, Address rows, Address positions, Address temperature,
@@ -166,10 +220,20 @@ NB_MODULE(_tailrace_cpu, m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("gelu", Activation::gelu)
-      .value("swiglu", Activation::swiglu);
+      .value("relu2", Activation::relu2)
+      .value("swiglu", Activation::swiglu)
+      .value("geglu", Activation::geglu)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
+  nb::enum_<Formula>(m, "Formula")
+      .value("product", Formula::product)
+      .value("sigmoid_gate", Formula::sigmoid_gate)
+      .value("silu_gate", Formula::silu_gate)
+      .value("scaled_sum", Formula::scaled_sum)
+      .value("soft_cap", Formula::soft_cap);
   nb::class_<Weight>(m, "Weight")
       .def("__init__", new_weight, "panels"_a, "bias"_a, "dtype"_a, "activation"_a, "bits"_a,
-           "inputs"_a, "outputs"_a);
+           "inputs"_a, "outputs"_a, "alpha"_a, "limit"_a);
+  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<Weight>>());
   nb::class_<Adapters>(m, "Adapters")
       .def(nb::init<>())
       .def("add", &Adapters::add, "number"_a, "a"_a, "b"_a);
@@ -179,13 +243,26 @@ NB_MODULE(_tailrace_cpu, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("embed", embed, "ids"_a, "table"_a, "out"_a)
-      .def("norm", norm, "x"_a, "add"_a, "weight"_a, "bias"_a, "out"_a, "width"_a, "eps"_a)
+      .def("norm", norm, "x"_a, "add"_a, "weight"_a, "bias"_a, "out"_a, "width"_a,
+           "group_size"_a, "eps"_a)
+      .def("pointwise", pointwise, "formula"_a, "x"_a, "y"_a, "out"_a, "width"_a, "y_width"_a,
+           "constant"_a)
       .def("linear", linear, "x"_a, "weight"_a, "out"_a, "wanted"_a, "add"_a)
+      .def("linear_per_head", linear_per_head, "x"_a, "stack"_a, "out"_a)
+      .def("experts", experts, "x"_a, "router_logits"_a, "up"_a, "down"_a, "top_k"_a,
+           "num_groups"_a, "top_groups"_a, "uses_sigmoid"_a, "renormalizes"_a, "bias"_a,
+           "scales"_a, "out"_a, "wanted"_a)
       .def("lora", lora, "x"_a, "adapters"_a, "rows"_a, "adapter_of_row"_a, "out"_a, "wanted"_a)
-      .def("attention", attention, "qkv"_a, "out"_a, "cache"_a, "dtype"_a, "positions"_a, "rows"_a,
-           "block_tables"_a, "rope"_a, "q_norm"_a, "k_norm"_a, "max_blocks"_a, "block_size"_a,
-           "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "padded_dim"_a, "sliding_window"_a,
-           "scale"_a, "eps"_a, "wanted"_a)
+      .def("attention", attention, "q"_a, "k"_a, "v"_a, "out"_a, "cache"_a, "block_stride"_a,
+           "dtype"_a, "positions"_a, "rows"_a, "block_tables"_a, "rope"_a, "q_norm"_a, "k_norm"_a,
+           "v_norm"_a, "sinks"_a, "max_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a,
+           "head_dim"_a, "padded_dim"_a, "latent_dim"_a, "num_angles"_a, "rope_dim"_a,
+           "sliding_window"_a, "scale"_a, "eps"_a, "soft_cap"_a, "wanted"_a)
+      .def("conv", conv, "x"_a, "states"_a, "positions"_a, "rows"_a, "tentative"_a, "weight"_a,
+           "bias"_a, "out"_a, "channels"_a, "kernel_size"_a, "has_silu"_a)
+      .def("recurrence", recurrence, "q"_a, "k"_a, "v"_a, "dt"_a, "beta"_a, "states"_a,
+           "positions"_a, "rows"_a, "tentative"_a, "decay_rates"_a, "dt_bias"_a, "skip"_a, "out"_a,
+           "num_heads"_a, "num_key_heads"_a, "key_dim"_a, "value_dim"_a, "min_dt"_a, "max_dt"_a)
       .def("sample", sample, "logits"_a, "rows"_a, "positions"_a, "temperature"_a, "top_p"_a,
            "min_p"_a, "top_k"_a, "seed"_a, "out"_a, "vocab_size"_a)
       .def("run", run, nb::call_guard<nb::gil_scoped_release>());

@@ -26,13 +26,14 @@ inline void norm_row(const float* x, const float* weight, const float* bias, flo
 }
 
 inline void norm(Pool& pool, const Norm& op, int tokens) {
-  constexpr int kRowsPerPiece = 8;
-  pool.run(ceil_div(tokens, kRowsPerPiece), [&](int piece) {
-    for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t) {
-      const long start = t * op.width;
-      if (op.add)
-        for (int i = 0; i < op.width; ++i) op.x[start + i] += op.add[start + i];
-      norm_row(op.x + start, op.weight, op.bias, op.out + start, op.width, op.eps);
+  for_each_token(pool, tokens, [&](long t) {
+    const long start = t * op.width;
+    float* x = row_of(op.x, t);
+    if (op.add)
+      for (int i = 0; i < op.width; ++i) x[i] += op.add[start + i];
+    for (int i = 0; i < op.width; i += op.group_size) {
+      const float* bias = op.bias ? op.bias + i : nullptr;
+      norm_row(x + i, op.weight + i, bias, op.out + start + i, op.group_size, op.eps);
     }
   });
 }

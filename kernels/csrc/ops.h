@@ -9,12 +9,18 @@
 namespace tailrace {
 
 enum class Dtype { float32, float16, bfloat16 };
-enum class Activation { none, gelu, swiglu };
+enum class Activation { none, gelu, relu2, swiglu, geglu, clamped_swiglu };
+
+// A matrix that may be some of the columns of a wider one.
+struct Strided {
+  float* data;
+  long stride;
+};
 
 // A matrix, stored as [panel][input][channel]. A panel is as many output channels as fill two SIMD
-// vectors. For swiglu, the first vector holds gate channels and the second the matching up
-// channels. In bfloat16 the two vectors are interleaved, so that a shift and a mask widen them to
-// float32. quantized.h gives the layout of a quantized panel.
+// vectors. With a gated activation, the first vector holds gate channels and the second the
+// matching up channels. In bfloat16 the two vectors are interleaved, so that a shift and a mask
+// widen them to float32. quantized.h gives the layout of a quantized panel.
 struct Weight {
   const void* panels;
   const float* bias;  // in panel order; may be null
@@ -22,7 +28,8 @@ struct Weight {
   Activation activation;
   int bits;  // 8 or 4 if the matrix is quantized, else 0
   int inputs;
-  int outputs;  // after the activation, so for swiglu half of the matrix's rows
+  int outputs;         // after the activation, so with a gated one half of the matrix's rows
+  float alpha, limit;  // of clamped_swiglu
 };
 
 struct Embed {
@@ -32,22 +39,56 @@ struct Embed {
 };
 
 struct Norm {
-  float* x;
+  Strided x;
   const float* add;  // first added to x, in place; may be null
   const float* weight;
   const float* bias;  // null for an RMSNorm
   float* out;
-  int width;
+  int width, group_size;
   float eps;
 };
 
-// In Linear, Lora and Attention, the output of a token whose `wanted` is 0 may be left unwritten.
+// With y and x as below, these compute x y, x sigmoid(y), x silu(y), (x + y) c and c tanh(x / c).
+enum class Formula { product, sigmoid_gate, silu_gate, scaled_sum, soft_cap };
+
+struct Pointwise {
+  Formula formula;
+  Strided x, y;  // y's data may be null, which stands for 0
+  float* out;
+  int width, y_width;  // a y of width 1 applies to all of x's columns
+  float constant;
+};
+
+// In any op with a `wanted`, the output of a token whose `wanted` is 0 may be left unwritten.
 struct Linear {
   const float* x;
   Weight weight;
   float* out;
   const int32_t* wanted;  // may be null
   const float* add;       // [token][matrix row], added before the activation; may be null
+  long out_stride;        // 0 if the rows of `out` are adjacent
+};
+
+// Head h of `x` is multiplied by weights[h].
+struct LinearPerHead {
+  const float* x;
+  const Weight* weights;
+  int num_heads;
+  float* out;
+};
+
+struct Routing {
+  int num_experts, top_k, num_groups, top_groups;
+  bool uses_sigmoid, renormalizes;
+  const float *bias, *scales;  // for each expert; each may be null
+};
+
+struct Experts {
+  const float *x, *router_logits;
+  Routing routing;
+  const Weight *up, *down;  // for each expert
+  float* out;
+  const int32_t* wanted;  // may be null
 };
 
 // One adapter's update B A of one matrix. Both are unquantized and have no bias or activation.
@@ -70,18 +111,50 @@ struct Lora {
 };
 
 // The cache is [block][KV head][keys, then values]. Keys are stored as [dim][slot], and values as
-// [slot][dim]. Both have `padded_dim` dims.
+// [slot][dim]. Both have `padded_dim` dims. A latent cache holds only keys, stored as values are.
 struct Attention {
-  float* qkv;
+  Strided q, k, v;  // k's data is null if the cache is only read, and v's if it is latent too
   float* out;
   void* cache;
-  Dtype dtype;  // of the cache
+  long block_stride;  // in elements
+  Dtype dtype;        // of the cache
   const int32_t *positions, *rows, *block_tables;
-  const float *rope, *q_norm, *k_norm;  // each may be null
+  const float *rope, *q_norm, *k_norm, *v_norm, *sinks;  // each may be null
   int max_blocks, block_size, num_heads, num_kv_heads, head_dim, padded_dim;
-  int sliding_window;  // 0 for none
+  int latent_dim;           // 0 unless the cache is latent
+  int num_angles, rope_dim;  // as in Rope of params.py
+  int sliding_window;       // 0 for none
   float scale, eps;
+  float soft_cap;         // 0 for none
   const int32_t* wanted;  // may be null
+};
+
+// What a recurrent op needs to know of the batch.
+struct Sequences {
+  const int32_t *positions, *rows;
+  const int32_t* tentative;  // may be null
+};
+
+// A request's state is its last kernel_size - 1 inputs, as [input][channel].
+struct Conv {
+  Strided x, states;
+  Sequences batch;
+  const float* weight;  // [tap][channel]
+  const float* bias;    // may be null
+  float* out;
+  int channels, kernel_size;
+  bool has_silu;
+};
+
+// A request's state is [head][strip][key dim][value dim within the strip]; see recurrence.h.
+struct Recurrence {
+  Strided q, k, v, dt, beta, states;  // beta's data is null for Mamba2
+  Sequences batch;
+  const float *decay_rates, *dt_bias;
+  const float* skip;  // null for the delta rule
+  float* out;
+  int num_heads, num_key_heads, key_dim, value_dim;
+  float min_dt, max_dt;
 };
 
 struct Sample {
@@ -100,9 +173,14 @@ struct Kernels {
   int lanes;  // the floats in one SIMD vector
   void (*embed)(Pool&, const Embed&, int tokens);
   void (*norm)(Pool&, const Norm&, int tokens);
+  void (*pointwise)(Pool&, const Pointwise&, int tokens);
   void (*linear)(Pool&, const Linear&, int tokens);
+  void (*linear_per_head)(Pool&, const LinearPerHead&, int tokens);
+  void (*experts)(Pool&, const Experts&, int tokens);
   void (*lora)(Pool&, const Lora&, int tokens);
   void (*attention)(Pool&, const Attention&, int tokens);
+  void (*conv)(Pool&, const Conv&, int tokens);
+  void (*recurrence)(Pool&, const Recurrence&, int tokens);
   void (*sample)(Pool&, const Sample&, int tokens);
 };
 

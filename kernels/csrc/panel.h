@@ -24,6 +24,25 @@ ALWAYS_INLINE Vec widen(const Bfloat* channels, int which) {
 // GELU's tanh approximation, written with a sigmoid.
 ALWAYS_INLINE Vec gelu(Vec x) { return x * sigmoid(1.59576912f * fma(0.044715f * x, x * x, x)); }
 
+ALWAYS_INLINE bool is_gated(const Weight& w) { return w.activation >= Activation::swiglu; }
+
+// The outputs that one panel gives.
+ALWAYS_INLINE int panel_outputs(const Weight& w) { return is_gated(w) ? kLanes : kPanel; }
+
+ALWAYS_INLINE Vec activate(const Weight& w, Vec x) {
+  if (w.activation == Activation::gelu) return gelu(x);
+  if (w.activation == Activation::relu2) return max(x, Vec{}) * x;
+  return x;
+}
+
+ALWAYS_INLINE Vec activate(const Weight& w, Vec gate, Vec up) {
+  if (w.activation == Activation::swiglu) return silu(gate) * up;
+  if (w.activation == Activation::geglu) return gelu(gate) * up;
+  gate = min(gate, splat(w.limit));
+  up = max(min(up, splat(w.limit)), splat(-w.limit));
+  return gate * sigmoid(gate * w.alpha) * (up + 1);
+}
+
 // Where a tile lies in the output.
 struct Place {
   long row;          // its first token
@@ -39,10 +58,12 @@ struct Place {
 inline void finish_panel(const Linear& op, long row, int rows, int panel, const Vec* sums,
                          int stride) {
   const Weight w = op.weight;
-  const int column = panel * (w.activation == Activation::swiglu ? kLanes : kPanel);
+  const bool gated = is_gated(w);
+  const int column = panel * panel_outputs(w);
   const int count = w.outputs - column;
-  float* out = op.out + row * w.outputs + column;
-  for (int r = 0; r < rows; ++r, sums += stride, out += w.outputs) {
+  const long out_stride = op.out_stride ? op.out_stride : w.outputs;
+  float* out = op.out + row * out_stride + column;
+  for (int r = 0; r < rows; ++r, sums += stride, out += out_stride) {
     Vec first = sums[0];
     Vec second = sums[1];
     if (w.bias) {
@@ -50,8 +71,7 @@ inline void finish_panel(const Linear& op, long row, int rows, int panel, const 
       second += load(w.bias + panel * kPanel + kLanes);
     }
     if (op.add) {
-      // A row of `add` is in the order of the unpacked matrix: for swiglu, all of gate, then up.
-      const bool gated = w.activation == Activation::swiglu;
+      // A row of `add` is in the order of the unpacked matrix: all of the gate, then all of up.
       const float* add = op.add + (row + r) * w.outputs * (gated ? 2 : 1) + column;
       first += load_first(add, count);
       if (gated) {
@@ -60,16 +80,12 @@ inline void finish_panel(const Linear& op, long row, int rows, int panel, const 
         second += load_first(add + kLanes, count - kLanes);
       }
     }
-    if (w.activation == Activation::swiglu) {
-      store_first(out, first * sigmoid(first) * second, count);
+    if (gated) {
+      store_first(out, activate(w, first, second), count);
       continue;
     }
-    if (w.activation == Activation::gelu) {
-      first = gelu(first);
-      second = gelu(second);
-    }
-    store_first(out, first, count);
-    if (count > kLanes) store_first(out + kLanes, second, count - kLanes);
+    store_first(out, activate(w, first), count);
+    if (count > kLanes) store_first(out + kLanes, activate(w, second), count - kLanes);
   }
 }
 
@@ -118,7 +134,7 @@ struct WeightPrefetcher {
 template <int MaxRows, int MaxPanels, class Tile>
 void cover(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
   const Weight& w = op.weight;
-  const int panels = ceil_div(w.outputs, w.activation == Activation::swiglu ? kLanes : kPanel);
+  const int panels = ceil_div(w.outputs, panel_outputs(w));
   const int panel_groups = max(ceil_div(panels, MaxPanels), min(panels, pool.threads()));
   const int row_tiles = ceil_div(tokens, MaxRows);
   const int row_blocks = ceil_div(row_tiles, max(8, kRowBlockBytes / (w.inputs * 4 * MaxRows)));

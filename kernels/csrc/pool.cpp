@@ -120,11 +120,17 @@ void Pool::dispatch(int pieces, void (*call)(const void*, int), const void* work
   }
 }
 
-float* scratch(size_t floats) {
+Pool& serial_pool() {
+  static Pool pool(1);
+  return pool;
+}
+
+float* scratch(size_t floats, Use use) {
   struct alignas(64) Line {
     float values[16];
   };
-  thread_local std::vector<Line> lines;
+  thread_local std::vector<Line> buffers[3];
+  std::vector<Line>& lines = buffers[int(use)];
   if (lines.size() * 16 < floats) lines.resize(floats / 8 + 1);
   return reinterpret_cast<float*>(lines.data());
 }

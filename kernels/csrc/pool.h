@@ -32,8 +32,15 @@ class Pool {
   State* state_;
 };
 
+// Returns a pool with no threads of its own, for use inside a piece of another pool's work. Any
+// number of threads may use it at once.
+Pool& serial_pool();
+
+// A thread has one scratch buffer for each of these uses, which may be nested.
+enum class Use { piece, outer_piece, whole_op };
+
 // Returns the calling thread's own buffer, aligned to a cache line. It is valid until that thread
-// calls this function again.
-float* scratch(size_t floats);
+// calls this function again for the same use.
+float* scratch(size_t floats, Use use = Use::piece);
 
 }  // namespace tailrace

@@ -90,15 +90,11 @@ void quantized_tile(const Linear& op, const Rounded& x, const Place& place) {
 
 template <int WeightBits>
 void quantized_linear(Pool& pool, const Linear& op, int tokens) {
-  constexpr int kRowsPerPiece = 8;
   const int inputs = op.weight.inputs;
   const long depth = ceil_div(inputs, kGroup<WeightBits>) * kGroup<WeightBits>;
   float* memory = scratch(tokens * (depth / 2 + 1));
   const Rounded x = {memory + tokens * depth / 2, reinterpret_cast<int16_t*>(memory), depth};
-  pool.run(ceil_div(tokens, kRowsPerPiece), [&](int piece) {
-    for (long t = piece * kRowsPerPiece; t < min(tokens, (piece + 1) * kRowsPerPiece); ++t)
-      round_row(op.x + t * inputs, inputs, x, t);
-  });
+  for_each_token(pool, tokens, [&](long t) { round_row(op.x + t * inputs, inputs, x, t); });
   for_each_tile(pool, op, tokens, [&]<int Rows, int Panels>(const Place& place) {
     quantized_tile<WeightBits, Rows, Panels>(op, x, place);
   });

@@ -217,6 +217,23 @@ ALWAYS_INLINE Vec exp2_of_negative(Vec x) {
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
+ALWAYS_INLINE Vec silu(Vec x) { return x * sigmoid(x); }
+
+// cap * tanh(x / cap)
+ALWAYS_INLINE Vec soft_cap(Vec x, float cap) { return 2 * cap * sigmoid(x * (2 / cap)) - cap; }
+
+ALWAYS_INLINE float* row_of(const Strided& rows, long row) { return rows.data + row * rows.stride; }
+
+// Calls body(token) for each token, for work that is too small to be a piece of its own.
+template <class Body>
+void for_each_token(Pool& pool, int tokens, const Body& body) {
+  constexpr int kTokensPerPiece = 8;
+  pool.run(ceil_div(tokens, kTokensPerPiece), [&](int piece) {
+    for (long t = piece * kTokensPerPiece; t < min(tokens, (piece + 1) * kTokensPerPiece); ++t)
+      body(t);
+  });
+}
+
 // Calls body(T{}) with the element type that `dtype` names.
 template <class Body>
 ALWAYS_INLINE void with_type(Dtype dtype, const Body& body) {

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_kernels.ops import Batch, LoraUpdate
+from tailrace_kernels.ops import Batch
+from tailrace_kernels.params import LoraUpdate
 
 
 def merge_updates(updates: Sequence[LoraUpdate], outputs: int, inputs: int) -> list[LoraUpdate]:

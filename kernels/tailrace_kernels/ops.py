@@ -1,20 +1,34 @@
 """The interface between a model and the hardware.
 
-Activations are matrices with a row for each token. Each running request owns one row of the block
-tables, of the sampling table and of `Batch.adapters`; that number is "the request's row".
+Activations are matrices with a row for each token. An op's input may be a slice of a wider matrix's
+columns, except for the `x` of a matrix product and the `add` of a norm.
+
+Each running request owns one row of the block tables, of the recurrent states, of the sampling
+table and of `Batch.adapters`; that number is "the request's row".
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-Activation = Literal["none", "gelu", "swiglu"]  # gelu is the tanh approximation
+from tailrace_kernels.params import (
+    Activation,
+    Attention,
+    Conv,
+    GateActivation,
+    LoraUpdate,
+    Norm,
+    Recurrence,
+    Routing,
+)
+
 Packed = TypeVar("Packed")  # a back end's own form of a matrix
+Stack = Any  # a back end's own form of several matrices of one shape
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,9 @@ class Batch:
     rows: Tensor  # [tokens]: the row of the token's request
     adapters: Tensor | None = None  # [rows]: the number of the request's LoRA adapter, or 0
     wanted: Tensor | None = None  # [tokens]: 0 if nothing will read the token's hidden state
+    # [tokens]: 1 if the token must leave no trace in a recurrent state. Such tokens are the last of
+    # their request: drafts, which may be wrong, and padding.
+    tentative: Tensor | None = None
 
     def first(self, count: int) -> "Batch":
         """Return a view of the first `count` tokens."""
@@ -35,64 +52,18 @@ class Batch:
             rows=self.rows[:count],
             adapters=self.adapters,
             wanted=None if self.wanted is None else self.wanted[:count],
+            tentative=None if self.tentative is None else self.tentative[:count],
         )
 
 
 @dataclass(frozen=True)
 class PagedCache:
-    """One layer's keys and values. Layers may share either tensor, but never both."""
+    """One layer's keys and values."""
 
-    blocks: Tensor  # [blocks, *kv_block_shape]
+    blocks: Tensor  # [blocks, *kv_block_shape]; there may be a gap between one block and the next
     # int32 [rows, max blocks]. An entry that lies wholly behind a layer's window may name any block
     # whose values are finite.
     block_tables: Tensor
-
-
-@dataclass(frozen=True)
-class Norm:
-    """A LayerNorm if it has a bias, an RMSNorm if not. Its tensors are float32."""
-
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class LoraUpdate:
-    """One adapter's change to a matrix: the rows from `first_output` on gain `b @ a`.
-
-    In a fused matrix, such as QKV or gate and up, each part that an adapter changes has its own
-    update. With tensor parallelism, pass the columns of `a` and the rows of `b` that a rank keeps.
-    """
-
-    adapter: int  # the number that `Batch.adapters` uses, from 1
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [changed rows, rank], already multiplied by the adapter's scaling
-    first_output: int = 0
-
-
-@dataclass(frozen=True)
-class Attention:
-    """The parameters of one layer's attention. Its tensors are float32."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    sliding_window: int | None = None  # the positions that a token sees, its own included
-    rope: Tensor | None = None  # [positions, head_dim]: the cosines, then the sines
-    q_norm: Norm | None = None  # applied to each head, before RoPE
-    k_norm: Norm | None = None
-
-    def qk_norms(self) -> tuple[Tensor | None, Tensor | None, float]:
-        """Return Q's weight, K's weight and eps, which is the only form that the kernels take."""
-        q = self.q_norm
-        k = self.k_norm
-        if q is None and k is None:
-            return None, None, 0.0
-        if q is None or k is None or q.eps != k.eps or q.bias is not None or k.bias is not None:
-            raise ValueError("q_norm and k_norm must be two RMSNorms with the same eps, or absent")
-        return q.weight, k.weight, q.eps
 
 
 @dataclass(frozen=True)
@@ -113,6 +84,9 @@ class Ops(ABC, Generic[Packed]):
     device = torch.device("cpu")
     kv_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
 
+    def activation_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
     @abstractmethod
     def pack(
         self,
@@ -123,8 +97,7 @@ class Ops(ABC, Generic[Packed]):
     ) -> Packed:
         """Prepare an [outputs, inputs] matrix for `linear` and `embed`.
 
-        For swiglu, the matrix holds the gate projection's rows and then the up projection's. With
-        `bits` (8 or 4) it is quantized, and then only `linear` can use it.
+        With `bits` (8 or 4) it is quantized, and then `embed` cannot use it.
         """
 
     @abstractmethod
@@ -135,7 +108,13 @@ class Ops(ABC, Generic[Packed]):
         """
 
     @abstractmethod
-    def kv_block_shape(self, num_kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
+    def stack(self, weights: Sequence[Packed]) -> Stack:
+        """Join matrices that were packed alike, and have no adapters."""
+
+    @abstractmethod
+    def kv_block_shape(
+        self, num_kv_heads: int, head_dim: int, block_size: int, *, is_latent: bool = False
+    ) -> tuple[int, ...]:
         """Return the shape of one KV block, or raise ValueError for an unsupported block size."""
 
     @abstractmethod
@@ -147,6 +126,21 @@ class Ops(ABC, Generic[Packed]):
         """Do `x += add` in place if `add` is given, and return the norm of `x` as a new tensor."""
 
     @abstractmethod
+    def gate(self, x: Tensor, gate: Tensor, activation: GateActivation) -> Tensor:
+        """Return x * activation(gate). `gate` is as wide as `x`, or has one column."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> Tensor:
+        """Return (x + add) * factor."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.scale(x, 1.0, add=y)
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Return cap * tanh(x / cap)."""
+
+    @abstractmethod
     def linear(self, x: Tensor, weight: Packed, batch: Batch | None = None) -> Tensor:
         """Return activation(x @ weight.T + bias + the LoRA update of each token's own adapter).
 
@@ -155,12 +149,52 @@ class Ops(ABC, Generic[Packed]):
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
-        """Return causal attention's output, as [tokens, num_heads * head_dim].
+    def linear_per_head(self, x: Tensor, weights: Stack) -> Tensor:
+        """Split `x` into a head for each matrix, multiply each by its own, and join the results."""
 
-        A row of `qkv` holds a token's Q heads, then its K heads, then its V heads, and may be
-        overwritten. Q and K are normalized and rotated, and the whole batch's K and V are written
-        to `cache`, before any token attends over the cache.
+    @abstractmethod
+    def experts(
+        self, x: Tensor, router_logits: Tensor, routing: Routing, up: Stack, down: Stack
+    ) -> Tensor:
+        """Return the weighted sum of down(up(x)) over each token's experts, its best one first."""
+
+    @abstractmethod
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Attention,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        """Return causal attention's output, as [tokens, num_heads * value_dim].
+
+        The norms and RoPE are applied, and the whole batch's K and V are written to `cache`, before
+        any token attends over it. `q` may be overwritten, and `k` and `v` may be one tensor. A
+        latent layer has no `v`. With no `k`, the layer only reads what another layer has cached.
+        """
+
+    @abstractmethod
+    def conv(self, x: Tensor, layer: Conv, states: Tensor, batch: Batch) -> Tensor:
+        """Convolve each request's tokens. `states` is as for `recurrence`."""
+
+    @abstractmethod
+    def recurrence(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor | None,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Run the gated delta rule if `beta` is given, and Mamba2's scan if not.
+
+        `states` is float32 [rows, layer.state_size]. A request goes on from its row, or from zeros
+        at position 0. The row is left with the state after its last token that is not tentative.
         """
 
     @abstractmethod
@@ -185,7 +219,7 @@ class Ops(ABC, Generic[Packed]):
     def skip_unneeded(self, wanted: Tensor | None) -> AbstractContextManager[None]:
         """In this context, an op may return garbage for the tokens whose `wanted` is 0.
 
-        `attention` still writes every token's K and V to the cache.
+        Every token still reaches the KV cache and the recurrent states.
         """
         return nullcontext()
 

@@ -8,7 +8,9 @@ from tailrace_shared.settings import Settings, setting
 @dataclass(frozen=True)
 class BenchSettings(Settings):
     workload: str = setting(
-        "chat", "Workload to run: single, chat, prefix, long or copy. Separate several with commas."
+        "chat",
+        "Workload to run: single, chat, prefix, long or copy, or for a large model decode, prompt "
+        "or batch. Separate several with commas.",
     )
     requests: int | None = setting(None, "Requests in each run. Default: the workload's.", least=1)
     prompt_tokens: int | None = setting(

@@ -66,6 +66,10 @@ STANDARD_WORKLOADS = (
     ),
     Workload("long", requests=4, concurrency=4, prompt_tokens=2048, output_tokens=64),
     Workload("copy", requests=4, concurrency=1, prompt_tokens=0, output_tokens=100),
+    # These three are short enough for a large model on a CPU.
+    Workload("decode", requests=1, concurrency=1, prompt_tokens=8, output_tokens=64),
+    Workload("prompt", requests=1, concurrency=1, prompt_tokens=512, output_tokens=2),
+    Workload("batch", requests=16, concurrency=16, prompt_tokens=16, output_tokens=24),
 )
 WORKLOADS = {workload.name: workload for workload in STANDARD_WORKLOADS}
 

@@ -8,8 +8,8 @@ from tailrace.cli.settings import PlanSettings
 from tailrace_engine.core.build import torch_dtype
 from tailrace_engine.kv_cache.layout import KVCacheLayout
 from tailrace_engine.kv_cache.sizing import GPU_STEP_TOKENS
+from tailrace_engine.models.config import load_config
 from tailrace_engine.models.footprint import measure_footprint
-from tailrace_engine.models.loader import load_config
 from tailrace_engine.settings import BITS
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.settings import ModelSettings
@@ -22,35 +22,42 @@ class Sizes(NamedTuple):
 
     weights: int
     kv_per_token: int
-    kv_per_request: int  # at its peak, which a sliding window lowers
+    state_per_request: int  # of the recurrent layers
+    per_request: int  # its state and its KV at the peak, which a sliding window lowers
 
 
 def sizes(config: Any, settings: PlanSettings) -> Sizes:
     dtype = torch_dtype(settings.dtype) or config.dtype or torch.float32
-    kv_dtype = torch_dtype(settings.kv_cache_dtype) or torch.float16
-    footprint = measure_footprint(config, dtype, BITS.get(settings.quantization or ""))
-    layout = KVCacheLayout.of(footprint.cache_specs, max_positions=settings.length)
-    values_per_slot = sum(2 * each.num_kv_heads * each.head_dim for each in layout.tensors)
-    slot_bytes = values_per_slot * kv_dtype.itemsize
+    itemsize = (torch_dtype(settings.kv_cache_dtype) or torch.float16).itemsize
+    block_size = settings.block_size
+    footprint = measure_footprint(config, BITS.get(settings.quantization or ""))
+    layout = KVCacheLayout.of(
+        footprint.cache_specs, settings.length, lambda spec: spec.values_per_token * block_size
+    )
+    block_bytes = layout.block_bytes(itemsize)
+    state_bytes = layout.blocks_per_state(itemsize) * block_bytes
     # A GPU's steps are the larger ones, so a CPU's window never needs more blocks than this.
     peak_blocks = layout.peak_blocks(
-        settings.length, block_size=settings.block_size, chunk_size=GPU_STEP_TOKENS
+        settings.length, block_size=block_size, chunk_size=GPU_STEP_TOKENS
     )
     return Sizes(
-        weights=footprint.weight_bytes,
-        kv_per_token=len(layout.windows) * slot_bytes,
-        kv_per_request=peak_blocks * settings.block_size * slot_bytes,
+        weights=footprint.weight_bytes(dtype),
+        kv_per_token=len(layout.windows) * block_bytes // block_size,
+        state_per_request=state_bytes,
+        per_request=peak_blocks * block_bytes + state_bytes,
     )
 
 
 def report(model: str, memory: int, source: ModelSettings, settings: PlanSettings) -> None:
     config = load_config(Checkpoint.find(model, source))
-    weights, kv_per_token, kv_per_request = sizes(config, settings)
+    weights, kv_per_token, state_per_request, per_request = sizes(config, settings)
     pool_bytes = max(0, memory - weights)
     block_size = settings.block_size
     num_blocks = pool_bytes // (kv_per_token * block_size)
-    num_requests = pool_bytes // kv_per_request
+    num_requests = pool_bytes // per_request
     print(f"Weights   {weights / GIB:,.2f} GiB of {memory / GIB:,.2f}")
     print(f"KV cache  {kv_per_token:,} bytes a token; {num_blocks * block_size:,} tokens fit")
+    if state_per_request:
+        print(f"States    {state_per_request:,} bytes a request, from the same memory")
     print(f"Requests  {num_requests:,} of {settings.length:,} tokens")
     print("The process and a step's activations need room too: about 1 GiB, or a few on a GPU.")

@@ -10,10 +10,13 @@ def describe_engine(checkpoint: Checkpoint, info: EngineInfo) -> None:
     say("Model", f"{checkpoint.names[0]}, with a context of {info.max_model_len:,} tokens")
     say("Back end", info.backend)
     if info.kv_cache_bytes:  # an embedding model has no KV cache
-        tokens = info.kv_cache_bytes // info.kv_bytes_per_token
-        gibibytes = info.kv_cache_bytes / 2**30
+        block_bytes = info.kv_cache_bytes - info.state_bytes
+        tokens = block_bytes // info.kv_bytes_per_token
+        gibibytes = block_bytes / 2**30
         per_token = f"{info.kv_bytes_per_token:,} bytes a token"
         say("KV cache", f"{per_token}; {tokens:,} tokens fit in {gibibytes:.2f} GiB")
+    if info.state_bytes:
+        say("States", f"up to {info.state_bytes / 2**30:.2f} GiB, for the recurrent layers")
     if info.note:
         say("Note", info.note)
 

@@ -100,8 +100,21 @@ def test_plan_counts_only_the_blocks_that_a_window_keeps():
     config = transformers.AutoConfig.for_model("mistral", num_hidden_layers=1, sliding_window=1024)
     short = sizes(config, PlanSettings(length=2048))
     long = sizes(config, PlanSettings(length=32768))
-    assert short.kv_per_request == 2048 * short.kv_per_token
-    assert long.kv_per_request == (1024 + 4096 + 16) * long.kv_per_token
+    assert short.per_request == 2048 * short.kv_per_token
+    assert long.per_request == (1024 + 4096 + 16) * long.kv_per_token
+
+
+def test_plan_counts_recurrent_states_and_only_the_latent():
+    qwen = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4)
+    got = sizes(qwen, PlanSettings(length=2048))
+    assert got.kv_per_token == 2 * 2 * 4 * 256  # one of the four layers has attention
+    exact = 3 * 4 * (32 * 128 * 128 + 3 * 8192)
+    assert exact <= got.state_per_request < exact + 16 * got.kv_per_token
+    assert got.per_request == got.state_per_request + 2048 * got.kv_per_token
+
+    deepseek = sizes(transformers.AutoConfig.for_model("deepseek_v3"), PlanSettings(dtype="half"))
+    assert deepseek.kv_per_token == 2 * 61 * (512 + 64)
+    assert round(deepseek.weights / 2e9) in (671, 672)
 
 
 def test_plan(smol):

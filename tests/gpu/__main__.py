@@ -16,7 +16,15 @@ from tests.support.checkpoints import find, save
 
 
 def check_engine(device, dtype, folder):
-    for family in "qwen3", "mistral", "gpt2":
+    for family in (
+        "qwen3",
+        "mistral",
+        "gpt2",
+        "qwen3.5-moe",
+        "gemma4-shared-kv",
+        "granite4",
+        "deepseek-v3",
+    ):
         model, ops = save(folder / family, family), TritonOps(device, deterministic=True)
         assert engine.traffic(model, TritonOps(device), 12) == engine.traffic(
             model, ReferenceOps(), 12

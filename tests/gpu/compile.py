@@ -16,17 +16,37 @@ from tailrace_engine.runner.gpu_memory import worst_step
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
-from tailrace_kernels.ops import Batch, LoraUpdate, Norm
+from tailrace_kernels.ops import Batch
+from tailrace_kernels.params import LoraUpdate, Norm
 from tests.gpu.shapes import config, random_model
-from tests.support.engines import with_windows
+from tests.support.engines import for_model
 
 SHARED_MEMORY_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # by architecture
 FIRST_ARCH_WITH_FP8 = 89
-TENSOR_CORE_KERNELS = {"attend", "lora_expand", "lora_shrink", "matmul"}
-OTHER_KERNELS = {"activate", "add_norm", "merge_spans", "rope_and_cache", "sample"}
+TENSOR_CORE_KERNELS = {"attend", "grouped_matmul", "lora_expand", "lora_shrink", "matmul"}
+OTHER_KERNELS = {
+    "activate",
+    "add_norm",
+    "combine",
+    "conv",
+    "merge_spans",
+    "pointwise",
+    "recurrence",
+    "rope_and_cache",
+    "route",
+    "sample",
+}
 MAX_MODEL_LEN = 8192
 # These sizes give the same kernel variants as Llama-3-8B's, and are much quicker to quantize.
 SMALL_MATRICES = {"num_hidden_layers": 1, "vocab_size": 8192, "intermediate_size": 1024}
+# Each has the head sizes of its family's real models.
+OTHER_FAMILIES = [
+    {"kind": "qwen3_5_moe_text", "layer_types": ["linear_attention"], "num_experts": 8},
+    {"kind": "gemma4_text", "layer_types": ["full_attention"], "hidden_size_per_layer_input": 0},
+    {"kind": "gpt_oss", "num_local_experts": 8, "max_position_embeddings": 2**17, "bits": 4},
+    {"kind": "granitemoehybrid", "num_local_experts": 0},
+    {"kind": "deepseek_v3", "first_k_dense_replace": 0, "n_routed_experts": 16},
+]
 META = torch.device("meta")
 
 
@@ -55,7 +75,7 @@ def record_launch(kernel, *positional, grid, warmup, **named):
         signature[parameter.name] = mangle_type(value)
         if torch.is_tensor(value):
             assert value.is_meta, parameter.name
-            assert value.is_contiguous(), parameter.name
+            assert value[:1].is_contiguous(), parameter.name
         is_aligned_int = type(value) is int and value % 16 == 0 and not parameter.do_not_specialize
         if torch.is_tensor(value) or is_aligned_int:
             attributes[index,] = [["tt.divisibility", 16]]
@@ -64,15 +84,17 @@ def record_launch(kernel, *positional, grid, warmup, **named):
     launches[repr((kernel, signature, constants, options))] = Launch(source, options, uses_fp8)
 
 
-def run_model(dtype, *, kv_dtype=None, bits=None, deterministic=False, **shape):
-    """Run a small step and a large one, which pick different tiles."""
+def run_model(
+    dtype, *, kv_dtype=None, bits=None, deterministic=False, step_sizes=(2, 1024), **shape
+):
+    """A small step and a large one pick different tiles."""
     ops = TritonOps(META, deterministic=deterministic)
-    model = random_model(ops, dtype, config(**SMALL_MATRICES, **shape), bits)
-    for tokens in 2, 1024:
+    model = random_model(ops, dtype, config(**SMALL_MATRICES | shape), bits)
+    for tokens in step_sizes:
         scheduler_config = SchedulerConfig(
             num_blocks=64, block_size=16, max_num_seqs=2, max_num_batched_tokens=tokens
         )
-        scheduler_config = with_windows(scheduler_config, model)
+        scheduler_config = for_model(scheduler_config, model, kv_dtype or dtype)
         runner = ModelRunner(model, scheduler_config, MAX_MODEL_LEN, kv_dtype or dtype, eager=True)
         plan = worst_step(scheduler_config, MAX_MODEL_LEN)
         plan.prompt_logprobs = {0: range(plan.chunks[0].start, MAX_MODEL_LEN - 1)}
@@ -99,6 +121,8 @@ def record_all_launches():
         run_model(dtype, bits=4, head_dim=256, kind="qwen3")
         run_model(dtype, kv_dtype=torch.float8_e4m3fn)
         run_other_ops(dtype)
+    for shape in OTHER_FAMILIES:
+        run_model(torch.bfloat16, step_sizes=[2], **shape)
     names = {launch.source.name for launch in launches.values()}
     assert names == TENSOR_CORE_KERNELS | OTHER_KERNELS
 

@@ -9,8 +9,9 @@ from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from tests.support.checkpoints import VOCAB, find
-from tests.support.engines import random_tokens, with_windows
+from tests.support.checkpoints import find
+from tests.support.engines import for_model, random_tokens
+from tests.support.families import VOCAB
 
 TIGHT = SchedulerConfig(num_blocks=6, block_size=16, max_num_seqs=4, max_num_batched_tokens=21)
 CANCELLED = 2
@@ -28,7 +29,8 @@ def traffic(folder, ops, length, *, overlap=0, eager=True, dtype=torch.float32):
     adds[0] = replace(adds[0], sampling=Sampling(length, logit_bias={5: 1.0}, logprobs=2))
     adds[1] = replace(adds[1], sampling=replace(sampling, stop_token_ids=frozenset(range(150))))
     model = load_model(find(folder), ops, dtype)
-    config = with_windows(TIGHT, model)
+    config = for_model(TIGHT, model, dtype)
+    config = replace(config, num_blocks=config.num_blocks * len(config.windows))
     core = EngineCore(
         Scheduler(config), ModelRunner(model, config, 96, dtype, eager=eager), overlap
     )

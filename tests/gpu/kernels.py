@@ -4,26 +4,26 @@
 """
 
 import random
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from tailrace_kernels.gpu.backend import TritonOps
-from tailrace_kernels.ops import Attention, Norm
+from tailrace_kernels.gpu.mixers import SplitKV
+from tailrace_kernels.params import Norm
 from tailrace_kernels.reference import ReferenceOps
-from tests.kernels.cases import LoraCase, ints, random_sampling_inputs, two_steps, unwritten_cache
+from tests.kernels.cases import LoraCase, ints, random_sampling_inputs
+from tests.kernels.layer_cases import (
+    ACTIVATIONS,
+    AttentionCase,
+    ExpertCase,
+    RecurrentCase,
+    SmallOpsCase,
+    moved,
+)
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
-ACTIVATIONS = ["none", "gelu", "swiglu"]
 reference = ReferenceOps()
-
-
-def moved(value, device):
-    """Move a tensor, or all the tensors in a dataclass, to `device`."""
-    if is_dataclass(value):
-        changes = {field.name: moved(getattr(value, field.name), device) for field in fields(value)}
-        return replace(value, **changes)
-    return value.to(device) if torch.is_tensor(value) else value
 
 
 def assert_close(got, want, dtype, scale=1):
@@ -45,7 +45,7 @@ def check_norm(device, dtype, seed):
 
 def check_linear(device, dtype, seed):
     pick = random.Random(seed)
-    activation = ACTIVATIONS[seed % 3]
+    activation = ACTIVATIONS[seed % len(ACTIVATIONS)]
     for bits, deterministic in (None, False), (None, True), (8, False), (4, False), (4, True):
         ops = TritonOps(device, deterministic=deterministic)
         rows = pick.choice([1, 7, 70])
@@ -83,69 +83,49 @@ def check_lora(device, dtype, seed):
         assert torch.equal(alone[0], got[30])
 
 
-class AttentionCase:
-    """Six requests in shuffled blocks, with lengths on both sides of block and span boundaries."""
-
-    LENGTHS = (1, 16, 17, 63, 65, 140)
-
-    def __init__(self, dtype, seed, kv_dtype=None):
-        pick = random.Random(seed)
-        num_kv_heads = pick.choice([1, 2])
-        group = pick.choice([1, 3, 4, 7])
-        head_dim = [64, 12, 128, 80, 256][seed % 5]
-        angles = torch.rand(200, head_dim // 2) * 6
-        has_norms = seed % 4 == 1
-        self.layer = Attention(
-            num_heads=num_kv_heads * group,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            scale=head_dim**-0.5,
-            sliding_window=pick.choice([None, None, 1, 16, 70]),
-            rope=torch.cat([angles.cos(), angles.sin()], 1) if seed % 3 else None,
-            q_norm=Norm(torch.rand(head_dim) + 0.5, 1e-6) if has_norms else None,
-            k_norm=Norm(torch.rand(head_dim) + 0.5, 1e-6) if has_norms else None,
-        )
-        self.dtype = dtype
-        self.kv_dtype = kv_dtype or dtype
-        self.block_size = pick.choice([8, 16, 32])
-        self.block_tables = torch.randperm(6 * 18, dtype=torch.int32).view(6, 18)
-        self.qkv = torch.randn(6, 140, (group + 2) * num_kv_heads * head_dim).to(dtype)
-        self.random_cuts = [pick.randrange(length) for length in self.LENGTHS]
-
-    def run(self, ops, cuts):
-        """Return every token's output, computed in two steps that split each request at its cut."""
-        layer = moved(self.layer, ops.device)
-        dtype = torch.float32 if ops is reference else self.dtype
-        cache = unwritten_cache(ops, layer, self.block_tables, self.block_size, self.kv_dtype)
-        outputs = {}
-        for batch in two_steps(cuts, self.LENGTHS):
-            qkv = self.qkv[batch.rows, batch.positions].to(ops.device, dtype)
-            out = ops.attention(qkv, layer, cache, moved(batch, ops.device))
-            tokens = zip(batch.rows.tolist(), batch.positions.tolist(), strict=True)
-            outputs.update(zip(tokens, out, strict=True))
-        return torch.stack([outputs[token] for token in sorted(outputs)])
-
-
 def check_attention(device, dtype, seed, kv_dtype=None):
-    case = AttentionCase(dtype, seed, kv_dtype)
+    is_thorough = device.type == "cuda" or (seed == 0 and not kv_dtype)  # the interpreter is slow
+    case = AttentionCase(
+        dtype, seed, kv_dtype, AttentionCase.LENGTHS if is_thorough else (1, 17, 67)
+    )
     if kv_dtype:
         # The interpreter rounds to fp8 differently from a GPU, so K and V must need no rounding.
         case.qkv = case.qkv.to(kv_dtype).to(dtype)
-        case.layer = replace(case.layer, rope=None, q_norm=None, k_norm=None)
+        case.layer = replace(case.layer, rope=None, q_norm=None, k_norm=None, v_norm=None)
     ops = TritonOps(device)
-    ops.span = 64
-    ops.split_kv_threshold = 0
+    ops.split_kv = SplitKV(span=64, threshold=0)
     unsplit = case.run(ops, case.random_cuts)
     assert_close(unsplit, case.run(reference, case.random_cuts), dtype, scale=2)
 
     # The second step is now six decodes, which are few enough for split-KV.
-    ops.split_kv_threshold = 12
-    split = case.run(ops, cuts=[length - 1 for length in case.LENGTHS])
+    ops.split_kv = SplitKV(span=64, threshold=12)
+    split = case.run(ops, case.decode_cuts)
     assert torch.equal(split, unsplit)
 
 
 def check_fp8_attention(device, dtype, seed):
     check_attention(device, dtype, seed, torch.float8_e4m3fn)
+
+
+def check_recurrent(device, dtype, seed):
+    case = RecurrentCase(dtype, seed)
+    whole = case.run(TritonOps(device), chunk=30)
+    assert_close(whole, case.run(reference, chunk=30), dtype, scale=4)
+    assert torch.equal(case.run(TritonOps(device), chunk=[1, 3, 8][seed % 3], num_drafts=1), whole)
+
+
+def check_experts(device, dtype, seed):
+    case = ExpertCase(dtype, seed)
+    want = case.run(reference)
+    assert_close(case.run(TritonOps(device)), want, dtype, scale=2)
+    if device.type == "cuda":  # see check_linear
+        ops = TritonOps(device, deterministic=True)
+        assert torch.equal(case.run(ops, slice(17, 18)), case.run(ops)[17:18])
+
+
+def check_small_ops(device, dtype, seed):
+    case = SmallOpsCase(dtype, seed)
+    assert_close(case.run(TritonOps(device)), case.run(reference), dtype)
 
 
 def check_sampling(device, dtype, seed):
@@ -155,4 +135,14 @@ def check_sampling(device, dtype, seed):
     assert got.tolist() == reference.sample(*inputs).tolist()
 
 
-CHECKS = check_norm, check_linear, check_lora, check_attention, check_fp8_attention, check_sampling
+CHECKS = (
+    check_norm,
+    check_linear,
+    check_lora,
+    check_attention,
+    check_fp8_attention,
+    check_recurrent,
+    check_experts,
+    check_small_ops,
+    check_sampling,
+)

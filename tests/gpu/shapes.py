@@ -18,8 +18,8 @@ LLAMA_3_8B = {
 
 
 class RandomWeights(EmptyWeights):
-    def matrix(self, *arguments):
-        return super().matrix(*arguments).normal_(std=0.02)
+    def matrix(self, *arguments, **options):
+        return super().matrix(*arguments, **options).normal_(std=0.02)
 
 
 def config(kind="llama", **changes):

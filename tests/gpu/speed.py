@@ -13,9 +13,11 @@ from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
-from tailrace_kernels.ops import Attention, Batch, PagedCache
+from tailrace_kernels.ops import Batch, PagedCache
+from tailrace_kernels.params import Attention
 from tests.gpu.shapes import random_model
-from tests.support.engines import generate, random_tokens, with_windows
+from tests.kernels.cases import split_qkv
+from tests.support.engines import for_model, generate, random_tokens
 
 BLOCK_SIZE = 16
 NUM_HEADS = 32
@@ -59,7 +61,7 @@ def attention(device, dtype, requests, context, queries, repeats=10):
     positions = torch.arange(context - queries, context, device=device).repeat(requests).int()
     batch = Batch(token_ids=rows, positions=positions, rows=rows)
     qkv = randn(len(rows), (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM)
-    ours = seconds(partial(ops.attention, qkv, layer, cache, batch), repeats)
+    ours = seconds(partial(ops.attention, *split_qkv(qkv, layer), layer, cache, batch), repeats)
 
     q = randn(requests, NUM_HEADS, queries, HEAD_DIM)
     k, v = randn(2, requests, NUM_KV_HEADS, context, HEAD_DIM)
@@ -104,7 +106,7 @@ def time_tailrace(device, dtype, shape, prompts, batch_sizes):
         prefix_caching=False,
     )
     model = random_model(TritonOps(device), dtype, shape)
-    config = with_windows(config, model)
+    config = for_model(config, model, dtype)
     runner = ModelRunner(model, config, 2 * length, dtype)
     core = EngineCore(Scheduler(config), runner, overlap=1)
     times = {}

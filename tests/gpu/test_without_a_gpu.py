@@ -18,17 +18,19 @@ from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.errors import StartupError
 from tests.gpu import engine, kernels, shapes, speed
-from tests.support.checkpoints import SHAPE, find, save
+from tests.support.checkpoints import find, save
+from tests.support.engines import all_logits
+from tests.support.families import SHAPE
 
 CPU = torch.device("cpu")
 GIB = 2**30
+NUM_SEEDS = {kernels.check_fp8_attention: 1, kernels.check_attention: 7, kernels.check_linear: 6}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 
 def checks_and_seeds():
     for check in kernels.CHECKS:
-        num_seeds = 1 if check is kernels.check_fp8_attention else 5
-        for seed in range(num_seeds):
+        for seed in range(NUM_SEEDS.get(check, 5)):
             yield check, seed
 
 
@@ -44,6 +46,15 @@ def test_the_engine_gives_the_references_tokens(tmp_path):
     assert got == engine.traffic(tmp_path, ReferenceOps(), 5)
 
 
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4-shared-kv", "deepseek-v3", "granite4"])
+def test_a_family_gives_the_references_logits(tmp_path, family):
+    checkpoint = find(save(tmp_path, family))
+    tokens = [5, 200, 7, 31, 9]
+    got = all_logits(load_model(checkpoint, TritonOps(CPU)), tokens, chunk=3, eager=True)
+    want = all_logits(load_model(checkpoint, ReferenceOps()), tokens)
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=0)
+
+
 class PaddedOps(CpuOps):
     """The GPU's padding and fixed buffers, around the CPU kernels, which are quick here."""
 
@@ -51,7 +62,7 @@ class PaddedOps(CpuOps):
     capture = TritonOps.capture
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "qwen3.5-moe", "lfm2", "gemma4-shared-kv"])
 def test_overlap_and_padded_buffers_give_the_plain_loops_tokens(tmp_path, family):
     plain = engine.traffic(save(tmp_path, family), CpuOps(1), 40)
     assert engine.traffic(tmp_path, PaddedOps(1), 40, overlap=1, eager=False) == plain

@@ -2,7 +2,8 @@
 
 import torch
 
-from tailrace_kernels.ops import Batch, LoraUpdate, PagedCache, SamplingTable
+from tailrace_kernels.ops import Batch, PagedCache, SamplingTable
+from tailrace_kernels.params import LoraUpdate
 from tailrace_kernels.reference import ReferenceOps
 
 
@@ -83,6 +84,14 @@ def two_steps(cuts, lengths):
 
 def unwritten_cache(ops, layer, block_tables, block_size, dtype=torch.float32):
     """Return a cache full of NaN, so that reading a slot which was never written shows."""
-    block_shape = ops.kv_block_shape(layer.num_kv_heads, layer.head_dim, block_size)
-    blocks = torch.full((block_tables.numel(), *block_shape), torch.nan, device=ops.device)
-    return PagedCache(blocks.to(dtype), block_tables.to(ops.device))
+    is_latent = bool(layer.latent_dim)
+    shape = ops.kv_block_shape(layer.num_kv_heads, layer.head_dim, block_size, is_latent=is_latent)
+    # Each block shares its page with another layer's.
+    pages = torch.full((block_tables.numel(), 2, *shape), torch.nan, device=ops.device)
+    return PagedCache(pages.to(dtype)[:, 1], block_tables.to(ops.device))
+
+
+def split_qkv(qkv, layer):
+    kv_width = layer.num_kv_heads * layer.head_dim
+    q, k, v = qkv.split([layer.num_heads * layer.head_dim, kv_width, kv_width], dim=1)
+    return q, k, None if layer.latent_dim else v

@@ -40,7 +40,9 @@ struct Matrix {
                .activation = activation,
                .bits = bits,
                .inputs = inputs,
-               .outputs = outputs} {
+               .outputs = outputs,
+               .alpha = 1.7f,
+               .limit = 0.8f} {
     if (bits) {
       fill_quantized();
     } else {
@@ -50,7 +52,7 @@ struct Matrix {
 
   // The row of the matrix that a panel's channel holds.
   int row_of(int panel, int channel) const {
-    if (weight.activation != Activation::swiglu) return panel * kPanel + channel;
+    if (!is_gated(weight)) return panel * kPanel + channel;
     return 2 * (panel * kLanes + channel % kLanes) + channel / kLanes;
   }
 
@@ -95,7 +97,7 @@ struct Matrix {
 };
 
 void run_linear(Pool& pool, Dtype dtype, int bits) {
-  for (Activation activation : {Activation::swiglu, Activation::gelu}) {
+  for (Activation activation : {Activation::swiglu, Activation::gelu, Activation::clamped_swiglu}) {
     const Matrix matrix(dtype, bits, activation);
     for (int tokens : {1, 2, 3, 6, 9, 17}) {
       const std::vector<float> x = numbers(tokens * kInputs, tokens);
@@ -144,7 +146,7 @@ void run_lora(Pool& pool, Dtype dtype, Activation activation) {
 }
 
 // A prefill, and then one decode.
-void run_attention(Pool& pool, Dtype dtype, int sliding_window) {
+void run_attention(Pool& pool, Dtype dtype, int sliding_window, int latent_dim) {
   constexpr int kTokens = 90;
   constexpr int kDim = 72;
   constexpr int kPaddedDim = 80;
@@ -157,11 +159,14 @@ void run_attention(Pool& pool, Dtype dtype, int sliding_window) {
   std::vector<float> cache(6 * 2 * 16 * kPaddedDim);
   for (auto [start, count] : {std::pair{0, kTokens - 1}, {kTokens - 1, 1}}) {
     std::vector<float> qkv = numbers(count * 5 * kDim, 3);
-    std::vector<float> out(count * 3 * kDim);
+    std::vector<float> out(count * 3 * (latent_dim ? latent_dim : kDim));
     const Attention op = {
-        .qkv = qkv.data(),
+        .q = {qkv.data(), 5 * kDim},
+        .k = {qkv.data() + 3 * kDim, 5 * kDim},
+        .v = {latent_dim ? nullptr : qkv.data() + 4 * kDim, 5 * kDim},
         .out = out.data(),
         .cache = cache.data(),
+        .block_stride = 2 * 16 * kPaddedDim,
         .dtype = dtype,
         .positions = &positions[start],
         .rows = rows.data(),
@@ -169,17 +174,108 @@ void run_attention(Pool& pool, Dtype dtype, int sliding_window) {
         .rope = rope.data(),
         .q_norm = norm_weight.data(),
         .k_norm = norm_weight.data(),
+        .sinks = sliding_window ? norm_weight.data() : nullptr,
         .max_blocks = 6,
         .block_size = 16,
         .num_heads = 3,
         .num_kv_heads = 1,
         .head_dim = kDim,
         .padded_dim = kPaddedDim,
+        .latent_dim = latent_dim,
+        .num_angles = (kDim - latent_dim) / 2,
+        .rope_dim = kDim - latent_dim,
         .sliding_window = sliding_window,
         .scale = 0.02f,
         .eps = 1e-6f,
+        .soft_cap = sliding_window ? 2.f : 0.f,
     };
     kernels.attention(pool, op, count);
+    print(out);
+  }
+}
+
+// The three experts differ only in their activations.
+void run_experts(Pool& pool) {
+  constexpr int kTokens = 9;
+  const Matrix up[] = {{Dtype::bfloat16, 0, Activation::swiglu},
+                       {Dtype::bfloat16, 0, Activation::geglu},
+                       {Dtype::bfloat16, 0, Activation::relu2}};
+  const Matrix down(Dtype::bfloat16, 0, Activation::none, kOutputs, kOutputs);
+  const Weight ups[] = {up[0].weight, up[1].weight, up[2].weight};
+  const Weight downs[] = {down.weight, down.weight, down.weight};
+  const std::vector<float> x = numbers(kTokens * kInputs, 7);
+  std::vector<float> out(kTokens * kOutputs);
+  for (bool uses_sigmoid : {false, true}) {
+    const Routing routing = {.num_experts = 3,
+                             .top_k = 2,
+                             .num_groups = 1,
+                             .top_groups = 1,
+                             .uses_sigmoid = uses_sigmoid,
+                             .renormalizes = true};
+    kernels.experts(pool, {x.data(), x.data(), routing, ups, downs, out.data()}, kTokens);
+    print(out);
+  }
+}
+
+// A convolution feeds a recurrence, in two chunks.
+void run_recurrent(Pool& pool, bool is_delta) {
+  constexpr int kTokens = 6;
+  constexpr int kKeyDim = 21;
+  constexpr int kValueDim = 37;
+  constexpr int kChannels = 2 * kKeyDim + 2 * kValueDim;
+  const int32_t rows[kTokens] = {};
+  const int32_t positions[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
+  const float decay_rates[] = {0.1f, 0.7f};
+  const std::vector<float> weight = numbers(3 * kChannels, 8);
+  std::vector<float> conv_state(2 * kChannels);
+  std::vector<float> state(2 * kKeyDim * 64);
+  for (int start : {0, kTokens}) {
+    std::vector<float> x = numbers(kTokens * kChannels, start);
+    std::vector<float> qkv(kTokens * kChannels);
+    std::vector<float> out(kTokens * 2 * kValueDim);
+    const Sequences batch = {.positions = positions + start, .rows = rows};
+    const Conv conv_op = {
+        .x = {x.data(), kChannels},
+        .states = {conv_state.data(), 0},
+        .batch = batch,
+        .weight = weight.data(),
+        .out = qkv.data(),
+        .channels = kChannels,
+        .kernel_size = 3,
+        .has_silu = true,
+    };
+    kernels.conv(pool, conv_op, kTokens);
+    const Recurrence recurrence_op = {
+        .q = {qkv.data(), kChannels},
+        .k = {qkv.data() + kKeyDim, kChannels},
+        .v = {qkv.data() + 2 * kKeyDim, kChannels},
+        .dt = {x.data(), kChannels},
+        .beta = {is_delta ? x.data() + 2 : nullptr, kChannels},
+        .states = {state.data(), 0},
+        .batch = batch,
+        .decay_rates = decay_rates,
+        .dt_bias = weight.data(),
+        .skip = is_delta ? nullptr : weight.data(),
+        .out = out.data(),
+        .num_heads = 2,
+        .num_key_heads = 1,
+        .key_dim = kKeyDim,
+        .value_dim = kValueDim,
+        .min_dt = 0.1f,
+        .max_dt = 2,
+    };
+    kernels.recurrence(pool, recurrence_op, kTokens);
+    print(out);
+  }
+}
+
+void run_pointwise(Pool& pool) {
+  std::vector<float> x = numbers(2 * kOutputs, 9);
+  std::vector<float> out(kOutputs);
+  for (Formula formula : {Formula::product, Formula::sigmoid_gate, Formula::silu_gate,
+                          Formula::scaled_sum, Formula::soft_cap}) {
+    const Strided y = {x.data() + kOutputs, 0};
+    kernels.pointwise(pool, {formula, {x.data(), 0}, y, out.data(), kOutputs, kOutputs, 0.7f}, 1);
     print(out);
   }
 }
@@ -191,12 +287,13 @@ void run_norm_and_sample(Pool& pool) {
   const std::vector<float> other = numbers(3 * kWidth, 5);
   std::vector<float> logits(3 * kWidth);
   const Norm norm_op = {
-      .x = x.data(),
+      .x = {x.data(), kWidth},
       .add = other.data(),
       .weight = other.data(),
       .bias = other.data(),
       .out = logits.data(),
       .width = kWidth,
+      .group_size = kWidth,
       .eps = 1e-5f,
   };
   kernels.norm(pool, norm_op, 3);
@@ -232,8 +329,12 @@ int main() {
     run_embed(pool, dtype);
     for (Activation activation : {Activation::swiglu, Activation::gelu})
       run_lora(pool, dtype, activation);
-    for (int sliding_window : {0, 37}) run_attention(pool, dtype, sliding_window);
+    for (int sliding_window : {0, 37}) run_attention(pool, dtype, sliding_window, 0);
+    run_attention(pool, dtype, 0, 50);
   }
   for (int bits : {8, 4}) run_linear(pool, Dtype::float32, bits);
+  run_experts(pool);
+  for (bool is_delta : {false, true}) run_recurrent(pool, is_delta);
+  run_pointwise(pool);
   run_norm_and_sample(pool);
 }

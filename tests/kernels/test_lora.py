@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tailrace_kernels.cpu import CpuOps
-from tailrace_kernels.ops import LoraUpdate
+from tailrace_kernels.params import LoraUpdate
 from tailrace_kernels.reference import ReferenceOps
 from tests.kernels.cases import LoraCase, ints
 

@@ -8,10 +8,12 @@ import torch
 
 from tailrace_kernels.backends import load_ops
 from tailrace_kernels.cpu import CpuOps
-from tailrace_kernels.ops import Attention, Batch, Norm, SamplingTable
+from tailrace_kernels.ops import Batch, SamplingTable
+from tailrace_kernels.params import Attention, Norm, is_gated
 from tailrace_kernels.quantize import quantize
 from tailrace_kernels.reference import ReferenceOps
-from tests.kernels.cases import ints, random_sampling_inputs, two_steps, unwritten_cache
+from tests.kernels.cases import ints, random_sampling_inputs, split_qkv, two_steps, unwritten_cache
+from tests.kernels.layer_cases import ACTIVATIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 reference = ReferenceOps()
@@ -23,14 +25,14 @@ def ops(instruction_set):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", ["none", "gelu", "swiglu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_linear(ops, dtype, activation, bits):
     pick = random.Random(0)
     for rows in [*range(1, 15), 301]:
         inputs = pick.choice([1, 33, 700])
         outputs = pick.randint(1, 150)
-        weight_rows = 2 * outputs if activation == "swiglu" else outputs
+        weight_rows = 2 * outputs if is_gated(activation) else outputs
         weight = (torch.randn(weight_rows, inputs) / inputs**0.5).to(dtype)
         bias = torch.randn(weight_rows) if rows % 2 else None
         x = torch.randn(rows, inputs)
@@ -90,8 +92,8 @@ def test_ragged_attention(ops, dtype, seed):
     cuts = [pick.choice([length - 1, pick.randrange(length)]) for length in lengths]
     for batch in two_steps(cuts, lengths):
         qkv = torch.randn(len(batch.rows), (group + 2) * num_kv_heads * head_dim)
-        want = reference.attention(qkv, layer, reference_cache, batch)
-        got = ops.attention(qkv, layer, native_cache, batch)
+        want = reference.attention(*split_qkv(qkv, layer), layer, reference_cache, batch)
+        got = ops.attention(*split_qkv(qkv, layer), layer, native_cache, batch)
         torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
 
 
@@ -110,7 +112,9 @@ def test_attention_has_the_same_bits_in_any_batch(ops, group, window):
         for positions in ints(range(count)).split(size):
             zeros = torch.zeros_like(positions)
             batch = Batch(token_ids=zeros, positions=positions, rows=zeros)
-            outputs.append(backend.attention(qkv[positions], layer, cache, batch))
+            outputs.append(
+                backend.attention(*split_qkv(qkv[positions], layer), layer, cache, batch)
+            )
         return torch.cat(outputs)
 
     whole = in_pieces(ops, count)
@@ -146,7 +150,8 @@ def test_a_value_past_float16_saturates(ops):
     layer = Attention(num_heads=1, num_kv_heads=1, head_dim=16, scale=1.0)
     cache = unwritten_cache(ops, layer, ints([[0]]), block_size=16, dtype=torch.float16)
     batch = Batch(ints([0]), ints([0]), ints([0]))
-    assert ops.attention(torch.full((1, 48), 1e6), layer, cache, batch).tolist() == [[65504] * 16]
+    qkv = split_qkv(torch.full((1, 48), 1e6), layer)
+    assert ops.attention(*qkv, layer, cache, batch).tolist() == [[65504] * 16]
 
 
 @pytest.mark.parametrize("vocab_size", [2, 301, 5000])

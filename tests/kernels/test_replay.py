@@ -12,7 +12,8 @@ import torch
 
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.cpu.replay import CaptureError
-from tailrace_kernels.ops import Attention, Batch, Norm
+from tailrace_kernels.ops import Batch
+from tailrace_kernels.params import Attention, Norm, Rope
 from tests.kernels.cases import ints, unwritten_cache
 
 WIDTH = 48
@@ -131,8 +132,8 @@ def test_the_kernels_refuse_a_tensor_of_the_wrong_form(ops, table, batch):
     x = torch.ones(TOKENS, WIDTH)
     cache = unwritten_cache(ops, LAYER, ints([[0]]), block_size=16)
 
-    def attend(qkv=x, layer=LAYER, cache=cache, batch=batch):
-        return ops.attention(qkv, layer, cache, batch)
+    def attend(layer=LAYER, cache=cache, batch=batch):
+        return ops.attention(*x.chunk(3, dim=1), layer, cache, batch)
 
     def skip_with_a_short_mask():
         with ops.skip_unneeded(ints([1])):
@@ -150,9 +151,9 @@ def test_the_kernels_refuse_a_tensor_of_the_wrong_form(ops, table, batch):
         "an even number of rows": lambda: ops.pack(x[:3], activation="swiglu"),
         "add as": lambda: ops.norm(x, NORM, add=x[:1]),
         "norm.weight as": lambda: ops.norm(x, replace(NORM, weight=NORM.weight.half())),
-        "qkv as": lambda: attend(layer=replace(LAYER, num_heads=2)),
-        "rope as": lambda: attend(layer=replace(LAYER, rope=torch.ones(16, 8))),
-        "q_norm and k_norm": lambda: attend(layer=replace(LAYER, q_norm=NORM)),
+        "q as": lambda: attend(layer=replace(LAYER, num_heads=2)),
+        "rope.table as": lambda: attend(layer=replace(LAYER, rope=Rope(x.half(), 16))),
+        "q_norm.weight as": lambda: attend(layer=replace(LAYER, q_norm=NORM)),
         "cache.blocks as": lambda: attend(cache=replace(cache, blocks=cache.blocks[0])),
         "KV cache of float64": lambda: attend(cache=replace(cache, blocks=cache.blocks.double())),
         "block_tables as": lambda: attend(cache=replace(cache, block_tables=ints([0]))),

@@ -10,47 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.settings import ModelSettings
+from tests.support.families import FAMILIES, VOCAB
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB = 301
 EOS = 0
-# No size is a multiple of a SIMD vector's width, so the kernels' code for remainders runs too.
-SHAPE = {
-    "vocab_size": VOCAB,
-    "hidden_size": 72,
-    "intermediate_size": 100,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 10000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-LINEAR = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}
-WINDOWED = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-GPT2 = {"vocab_size": VOCAB, "n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": 512}
-# Each has a model type and the values for its config. test_models.py runs every one of them.
-FAMILIES = {
-    "llama2": ("llama", {**SHAPE, "num_key_value_heads": 6}),
-    "llama2-linear": ("llama", {**SHAPE, "rope_parameters": LINEAR}),
-    "llama3": ("llama", {**SHAPE, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
-    "llama3.1": ("llama", {**SHAPE, "rope_parameters": LLAMA3}),
-    "llama-biased": ("llama", {**SHAPE, "attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {**SHAPE, "sliding_window": 21}),
-    "qwen2": ("qwen2", {**SHAPE, "tie_word_embeddings": True}),
-    "qwen2-windowed": ("qwen2", {**SHAPE, **WINDOWED}),
-    "qwen3": ("qwen3", {**SHAPE, "head_dim": 80}),
-    "gpt2": ("gpt2", {**GPT2, "scale_attn_by_inverse_layer_idx": True}),
-    "gpt2-four-heads": ("gpt2", {**GPT2, "n_head": 4, "n_inner": 101}),
-    "one-kv-head": ("qwen2", {**SHAPE, "num_key_value_heads": 1, "intermediate_size": 101}),
-    "served": ("llama", {**SHAPE, "max_position_embeddings": 8192}),
-}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'ghost' %}{{ raise_exception('no ghosts') }}{% endif %}"
@@ -76,12 +40,19 @@ def save_model(folder, model_type, values, dtype=torch.float32, **options):
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # a test would not miss a norm of ones or a bias of zeros
-            parameter.data += 0.3 * torch.randn_like(parameter)
+    perturb(model)
     model.to(dtype).save_pretrained(folder, **options)
     save_tokenizer(folder)
     return folder
+
+
+def perturb(model):
+    """A test would not miss a norm of ones or a bias of zeros."""
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or name.endswith("_bias"):
+            tensor += 0.3 * torch.randn_like(tensor)
+        if name.endswith("A_log"):
+            tensor -= 4  # or a state would forget each token at once
 
 
 def save_tokenizer(folder):
@@ -116,11 +87,9 @@ def edit_json(path, **changes):
 
 
 def oracle_logits(model, tokens):
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    )
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **EAGER)
     with torch.no_grad():
-        return oracle(torch.tensor([tokens])).logits[0]
+        return oracle(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def edit_tensors(folder, change, name="model.safetensors"):

@@ -6,7 +6,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, processors
 
-from tests.support.checkpoints import SHAPE, VOCAB, save_tokenizer
+from tests.support.checkpoints import save_tokenizer
+from tests.support.families import SHAPE, VOCAB
 
 WIDTH = SHAPE["hidden_size"]
 BERT = {**SHAPE, "max_position_embeddings": 66, "pad_token_id": 1}

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 
 from tailrace_engine.core.loop import EngineCore
-from tailrace_engine.kv_cache.layout import KVCacheLayout, count_blocks
+from tailrace_engine.kv_cache.layout import count_blocks
 from tailrace_engine.messages import Sampling
+from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -18,18 +19,21 @@ def random_tokens(count, vocab, seed=0):
     return random.Random(seed).choices(range(vocab), k=count)
 
 
-def with_windows(config, model):
-    return replace(config, windows=KVCacheLayout.of(model.cache_specs, model.max_positions).windows)
+def for_model(config, model, kv_dtype):
+    """Fill in the fields of a scheduler's config that the model's layers decide."""
+    layout = layout_of(model, config.block_size)
+    blocks_per_state = layout.blocks_per_state(kv_dtype.itemsize)
+    return replace(config, windows=layout.windows, blocks_per_state=blocks_per_state)
 
 
 def all_logits(model, tokens, chunk=37, kv_dtype=torch.float32, adapter=0, **options):
     """Logits at every position, computed in chunks over shuffled blocks in a pool full of NaN."""
-    config = with_windows(SchedulerConfig(0, 16, 2, chunk), model)
+    config = for_model(SchedulerConfig(0, 16, 2, chunk), model, kv_dtype)
     per_group = count_blocks(len(tokens), 16)
     config = replace(config, num_blocks=per_group * len(config.windows) + 3)
     runner = ModelRunner(model, config, len(tokens) + 1, kv_dtype, **options)
     for cache in runner.caches:
-        cache.blocks.fill_(torch.nan)
+        getattr(cache, "blocks", cache).fill_(torch.nan)
     blocks = random.Random(0).sample(range(config.num_blocks), config.num_blocks)
     plan = StepPlan([NewRequest(1, tokens, len(tokens), Sampling(1, adapter=adapter))])
     for group in range(len(config.windows)):
@@ -54,17 +58,19 @@ class RecordingRunner(ModelRunner):
     def forward(self, plan):
         logits = super().forward(plan)
         self.seeds.update((each.row, each.sampling.seed) for each in plan.new_requests)
-        for index, chunk in enumerate(c for c in plan.chunks if c.num_logits):
-            self.logits[self.seeds[chunk.row], chunk.start + chunk.size].append(
-                logits[index].clone()
-            )
+        index = 0
+        for chunk in plan.chunks:
+            if chunk.num_logits:  # only the first logits follow no draft
+                position = chunk.start + chunk.size - chunk.num_logits + 1
+                self.logits[self.seeds[chunk.row], position].append(logits[index].clone())
+            index += chunk.num_logits
         return logits
 
 
-def make_core(model, config, kv_dtype=torch.float16, overlap=0, **options):
-    config = with_windows(config, model)
+def make_core(model, config, kv_dtype=torch.float16, overlap=0, speculation=None, **options):
+    config = for_model(config, model, kv_dtype)
     runner = RecordingRunner(model, config, 512, kv_dtype, **options)
-    return EngineCore(Scheduler(config), runner, overlap)
+    return EngineCore(Scheduler(config, speculation), runner, overlap)
 
 
 def audit_blocks(scheduler):
@@ -75,6 +81,13 @@ def audit_blocks(scheduler):
             held.update(table.held)
     assert pool.num_used == len(held)
     assert {block: count for block, count in enumerate(pool._ref_counts) if count} == held
+    # Every other block that was ever used is empty, cached, or part of a snapshot, and only once.
+    free = list(pool._empty)
+    for block in pool._evictable:
+        free += pool._snapshots.get(block, [block])
+    assert sorted([*free, *held]) == list(range(len(pool._ref_counts)))
+    rows = [request.allocation.row for request in scheduler.running]
+    assert sorted(rows + scheduler._free_rows) == list(range(scheduler.config.max_num_seqs))
 
 
 def generate(core, adds):

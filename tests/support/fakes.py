@@ -3,7 +3,8 @@
 import os
 import time
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import reduce
+from itertools import accumulate, product
 
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import EngineInfo, TokenLogprobs
@@ -54,6 +55,7 @@ class FakeRunner:
         self.audit = audit
         self.groups = range(len(config.windows))
         self.slots = {}
+        self.states = {}  # by row, for a recurrent model: the digest of its computed tokens
         self.tokens = {}
         self.tables = {}
         self.requests = {}
@@ -80,6 +82,8 @@ class FakeRunner:
             self.tokens[row][start:] = ids
         for row, group, first, ids in plan.block_updates:
             self.tables[row][group][first : first + len(ids)] = ids
+        if self.config.blocks_per_state:
+            self.advance_states(plan)
         for row, start, size, _ in plan.chunks:
             assert size > 0
             for position in range(start, start + size):
@@ -91,6 +95,23 @@ class FakeRunner:
             self.check(plan)
         if self.delay:
             time.sleep(self.delay)
+
+    def advance_states(self, plan):
+        """A snapshot fills every slot of its blocks, so any other use of them shows."""
+        for row, blocks, is_save in plan.state_copies:
+            assert len(blocks) == self.config.blocks_per_state
+            slots = list(product(blocks, range(self.config.block_size)))
+            if is_save:
+                self.slots.update(dict.fromkeys(slots, ("snapshot", self.states[row])))
+            else:
+                [(kind, self.states[row])] = {self.slots[slot] for slot in slots}
+                assert kind == "snapshot"
+        draft_starts = {draft.row: draft.start for draft in plan.drafts}
+        for row, start, size, _ in plan.chunks:
+            state = self.states[row] if start else 0
+            assert state == reduce(digest, self.tokens[row][:start], 0)
+            end = draft_starts.get(row, start + size)
+            self.states[row] = reduce(digest, self.tokens[row][start:end], state)
 
     def check(self, plan):
         """Each group's slots hold what the chunk attends to, and the null block is behind that."""

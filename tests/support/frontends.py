@@ -6,7 +6,7 @@ from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.settings import FrontendSettings, LimitSettings
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1 import events_pb2 as pb
-from tests.support.checkpoints import VOCAB
+from tests.support.families import VOCAB
 
 
 class SilentBus:

@@ -17,8 +17,9 @@ from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
 from tests.support import jobs, kafka
 from tests.support.adapters import adapted_logits, save_adapter
 from tests.support.api import Api
-from tests.support.checkpoints import VOCAB, find, oracle_logits
+from tests.support.checkpoints import find, oracle_logits
 from tests.support.engines import random_tokens
+from tests.support.families import VOCAB
 from tests.support.processes import Service
 from tests.support.schemas import closed, random_schema
 from tests.support.streams import client

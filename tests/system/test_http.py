@@ -7,7 +7,8 @@ import pytest
 import transformers
 
 from tests.support.api import Api, sse_data
-from tests.support.checkpoints import EOS, VOCAB
+from tests.support.checkpoints import EOS
+from tests.support.families import VOCAB
 from tests.support.processes import Service, wait_for
 
 CONTEXT = 8000

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from tailrace_kernels.lora import merge_updates
 from tailrace_kernels.memory import Arena
-from tailrace_kernels.ops import Activation, LoraUpdate, dtype_name
+from tailrace_kernels.ops import dtype_name
+from tailrace_kernels.params import Activation, LoraUpdate, is_gated, unpack_activation
 from tailrace_kernels.quantize import quantize
 
 
@@ -22,11 +23,25 @@ class Panels:
     handle: Any  # a native.Weight
     inputs: int
     outputs: int  # after the activation
-    unpacked_rows: int  # twice `outputs` for swiglu
+    unpacked_rows: int  # twice `outputs` with a gated activation
     dtype: torch.dtype  # before any quantization
     is_quantized: bool
     storage: object  # keeps alive the memory that `handle` and `adapters` point to
     adapters: Any = None  # a native.Adapters
+
+
+class PanelStack:
+    """Packed matrices of one shape."""
+
+    def __init__(self, weights: Sequence[Panels]) -> None:
+        self.count = len(weights)
+        self.inputs = weights[0].inputs
+        self.outputs = weights[0].outputs
+        for weight in weights:
+            if (weight.inputs, weight.outputs) != (self.inputs, self.outputs) or weight.adapters:
+                raise ValueError("stacked matrices must have one shape, and no adapters")
+        self.handle = native.Stack([weight.handle for weight in weights])
+        self._storage = list(weights)
 
 
 class Packer:
@@ -44,8 +59,8 @@ class Packer:
         bits: int | None = None,
     ) -> Panels:
         rows, inputs = weight.shape
-        if activation == "swiglu" and rows % 2:
-            raise ValueError(f"a swiglu matrix needs an even number of rows, not {rows}")
+        if is_gated(activation) and rows % 2:
+            raise ValueError(f"a gated matrix needs an even number of rows, not {rows}")
         if bias is not None and bias.shape != (rows,):
             raise ValueError(f"a bias of shape {list(bias.shape)} for a matrix of {rows} rows")
         if bits:
@@ -56,15 +71,18 @@ class Packer:
         packed = memory.view(panels.dtype).view(panels.shape).copy_(panels)
         if bias is not None:
             bias = self._split(bias.float()[:, None], activation).contiguous()
-        outputs = rows // 2 if activation == "swiglu" else rows
+        outputs = rows // 2 if is_gated(activation) else rows
+        name, alpha, limit = unpack_activation(activation)
         handle = native.Weight(
             panels=packed.data_ptr(),
             bias=0 if bias is None else bias.data_ptr(),
             dtype=native.Dtype[dtype_name(weight.dtype)],
-            activation=native.Activation[activation],
+            activation=native.Activation[name],
             bits=bits or 0,
             inputs=inputs,
             outputs=outputs,
+            alpha=alpha,
+            limit=limit,
         )
         return Panels(
             handle=handle,
@@ -110,7 +128,7 @@ class Packer:
     def _split(self, matrix: Tensor, activation: Activation) -> Tensor:
         """Split a matrix's rows into panels, as [panel, vector, lane, column]."""
         columns = matrix.shape[1]
-        if activation == "swiglu":
+        if is_gated(activation):
             gate_and_up = pad_rows(matrix.reshape(2, -1, columns), self._lanes)
             return gate_and_up.reshape(2, -1, self._lanes, columns).transpose(0, 1)
         return pad_rows(matrix, 2 * self._lanes).reshape(-1, 2, self._lanes, columns)

@@ -1,36 +1,33 @@
 """Launches the Triton kernels. Activations have the same dtype as the weights."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_kernels.gpu import attention, graphs, lora, matmul, rows, sample
+from tailrace_kernels.gpu import experts, graphs, lora, matmul, mixers, rows, sample
 from tailrace_kernels.lora import merge_updates, rows_and_adapters
-from tailrace_kernels.ops import (
+from tailrace_kernels.ops import Batch, Ops, PagedCache, SamplingTable
+from tailrace_kernels.params import (
+    GATE_FORMULAS,
     Activation,
     Attention,
-    Batch,
+    Conv,
+    GateActivation,
     LoraUpdate,
     Norm,
-    Ops,
-    PagedCache,
-    SamplingTable,
+    Recurrence,
+    Routing,
+    is_gated,
+    unpack_activation,
 )
 from tailrace_kernels.quantize import GROUP, quantize
 
-SPAN = 512  # the positions in a span; see attention.py
-MAX_KV_SPLITS = 16
-# Split-KV is used when attention would have at most this many programs without it, which is about
-# one for each multiprocessor, and when its partial results fit in MAX_PARTS_BYTES.
-SPLIT_KV_THRESHOLD = 128
-MAX_PARTS_BYTES = 128 << 20
-NO_WINDOW = 2**30
-HEADS_PER_PROGRAM = 8
+COLUMNS_PER_PROGRAM = 1024
 LORA_BLOCK_M = 32
 LORA_BLOCK_R = 16
 LORA_BLOCK_N = 128
@@ -48,6 +45,8 @@ class Adapters:
 
 @dataclass(frozen=True)
 class Matrix:
+    """In a stack, `weight`, `scales` and `bias` have one more dim, in front."""
+
     weight: Tensor
     scales: Tensor | None
     bias: Tensor | None
@@ -72,9 +71,10 @@ class TritonOps(Ops[Matrix]):
         place = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreted"
         mode = ", deterministic" if deterministic else ""
         self.description = f"Triton kernels ({place}{mode})"
-        # Tests shrink these, to reach split-KV with short sequences.
-        self.span = SPAN
-        self.split_kv_threshold = SPLIT_KV_THRESHOLD
+        self.split_kv = mixers.SplitKV()
+
+    def activation_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        return weight_dtype
 
     def pack(
         self,
@@ -123,8 +123,17 @@ class TritonOps(Ops[Matrix]):
         )
         return replace(weight, adapters=adapters)
 
-    def kv_block_shape(self, num_kv_heads: int, head_dim: int, block_size: int) -> tuple[int, ...]:
-        return 2, num_kv_heads, block_size, head_dim
+    def stack(self, weights: Sequence[Matrix]) -> Matrix:
+        tensors: dict[str, Any] = {}
+        for name in "weight", "scales", "bias":
+            if getattr(weights[0], name) is not None:
+                tensors[name] = torch.stack([getattr(each, name) for each in weights])
+        return replace(weights[0], **tensors)
+
+    def kv_block_shape(
+        self, num_kv_heads: int, head_dim: int, block_size: int, *, is_latent: bool = False
+    ) -> tuple[int, ...]:
+        return 1 if is_latent else 2, num_kv_heads, block_size, head_dim
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         if table.bits:
@@ -132,36 +141,59 @@ class TritonOps(Ops[Matrix]):
         return table.weight.index_select(0, ids)
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        out = torch.empty_like(x)
-        block = triton.next_power_of_2(x.shape[1])
-        rows.add_norm[len(x),](
+        out = x.new_empty(x.shape)
+        group_size = norm.group_size or x.shape[1]
+        block = triton.next_power_of_2(group_size)
+        rows.add_norm[len(x), x.shape[1] // group_size](
             x=x,
             add=add,
             weight=norm.weight,
             bias=norm.bias,
             out=out,
-            width=x.shape[1],
+            x_stride=x.stride(0),
+            group_size=group_size,
             eps=norm.eps,
             BLOCK=block,
             num_warps=min(16, max(1, block // 512)),
         )
         return out
 
+    def gate(self, x: Tensor, gate: Tensor, activation: GateActivation) -> Tensor:
+        return pointwise(GATE_FORMULAS[activation], x, gate)
+
+    def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> Tensor:
+        return pointwise("scaled_sum", x, add, factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return pointwise("soft_cap", x, None, cap)
+
     def linear(self, x: Tensor, weight: Matrix, batch: Batch | None = None) -> Tensor:
+        x = x.to(weight.dtype)  # a router is float32 in any model
         if weight.bits or self._deterministic:
             out = self._matmul(x, weight)
         else:
             out = functional.linear(x, weight.weight, weight.bias)
         if weight.adapters:
             self._add_lora(x, weight.adapters, batch, out)
-        if weight.activation == "none":
-            return out
-        return self._activate(out, gated=weight.activation == "swiglu")
+        return activate(out, weight.activation)
 
-    def _activate(self, x: Tensor, *, gated: bool) -> Tensor:
-        width = x.shape[1] // 2 if gated else x.shape[1]
+    def linear_per_head(self, x: Tensor, weights: Matrix) -> Tensor:
+        return self._matmul(x, weights)
+
+    def experts(
+        self, x: Tensor, router_logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+    ) -> Tensor:
+        ids, weights = route(router_logits, routing)
+        sorted_ids, slots = ids.sort(stable=True)
+        borders = torch.arange(len(up.weight) + 1, dtype=torch.int32, device=self.device)
+        starts = torch.searchsorted(sorted_ids, borders, out_int32=True)
+        hidden = activate(self._grouped_matmul(x, up, slots, starts), up.activation)
+        results = self._grouped_matmul(hidden, down, slots, starts)
+        width = results.shape[1]
         out = x.new_empty(len(x), width)
-        rows.activate[len(x), triton.cdiv(width, 1024)](x, out, width, GATED=int(gated), BLOCK=1024)
+        experts.combine[len(x), triton.cdiv(width, COLUMNS_PER_PROGRAM)](
+            results, weights, out, width, TOP_K=routing.top_k, BLOCK=COLUMNS_PER_PROGRAM
+        )
         return out
 
     def _add_lora(self, x: Tensor, adapters: Adapters, batch: Batch | None, out: Tensor) -> None:
@@ -190,104 +222,78 @@ class TritonOps(Ops[Matrix]):
         )
 
     def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
-        tokens, inputs = x.shape
-        outputs = len(matrix.weight)
-        out = x.new_empty(tokens, outputs)
+        tokens = len(x)
+        num_matrices = x.shape[1] // matrix.inputs
+        arguments = self._matmul_arguments(x, matrix, typical_rows=tokens)
+        out = x.new_empty(tokens, num_matrices * arguments["outputs"])
+        token_blocks = triton.cdiv(tokens, arguments["BLOCK_M"])
+        output_blocks = triton.cdiv(arguments["outputs"], arguments["BLOCK_N"])
+        matmul.matmul[token_blocks, output_blocks, num_matrices](
+            out=out, tokens=tokens, **arguments
+        )
+        return out
+
+    def _grouped_matmul(self, x: Tensor, stack: Matrix, slots: Tensor, starts: Tensor) -> Tensor:
+        num_experts = len(stack.weight)
+        arguments = self._matmul_arguments(x, stack, typical_rows=len(slots) // num_experts)
+        out = x.new_empty(len(slots), arguments["outputs"])
+        # Each expert in use may leave one tile partly empty.
+        max_tiles = len(slots) // arguments["BLOCK_M"] + min(num_experts, len(slots))
+        experts.grouped_matmul[max_tiles, triton.cdiv(arguments["outputs"], arguments["BLOCK_N"])](
+            out=out,
+            slots=slots,
+            starts=starts,
+            EXPERTS=num_experts,
+            SLOTS_PER_ROW=len(slots) // len(x),
+            BLOCK_E=triton.next_power_of_2(num_experts),
+            **arguments,
+        )
+        return out
+
+    def _matmul_arguments(self, x: Tensor, matrix: Matrix, typical_rows: int) -> dict[str, Any]:
         # The tile's shape decides which instruction is used, so deterministic mode has one shape.
-        use_small_tile = tokens <= 32 and not self._deterministic
-        block_m = 16 if use_small_tile else 64
-        block_n = 32 if use_small_tile else 64
-        matmul.matmul[triton.cdiv(tokens, block_m), triton.cdiv(outputs, block_n)](
-            x=x,
-            weight=matrix.weight,
-            scales=matrix.scales,
-            bias=matrix.bias,
-            out=out,
-            tokens=tokens,
-            outputs=outputs,
-            inputs=inputs,
-            BITS=matrix.bits,
-            BLOCK_M=block_m,
-            BLOCK_N=block_n,
-            BLOCK_K=GROUP[matrix.bits] if matrix.bits else 128 // x.itemsize,
-            num_stages=4,
-        )
-        return out
-
-    def attention(self, qkv: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
-        # The arguments that `rope_and_cache` and `attend` both take.
-        common = {
-            "qkv": qkv,
-            "cache": cache.blocks,
-            "positions": batch.positions,
-            "rows": batch.rows,
-            "block_tables": cache.block_tables,
-            "max_blocks": cache.block_tables.shape[1],
-            "HEADS": layer.num_heads,
-            "KV_HEADS": layer.num_kv_heads,
-            "DIM": layer.head_dim,
-            "BLOCK_SIZE": cache.blocks.shape[3],
+        use_small_tile = typical_rows <= 32 and not self._deterministic
+        return {
+            "x": x,
+            "weight": matrix.weight,
+            "scales": matrix.scales,
+            "bias": matrix.bias,
+            "outputs": matrix.weight.shape[-2],
+            "inputs": matrix.inputs,
+            "BITS": matrix.bits,
+            "BLOCK_M": 16 if use_small_tile else 64,
+            "BLOCK_N": 32 if use_small_tile else 64,
+            "BLOCK_K": GROUP[matrix.bits] if matrix.bits else 128 // x.itemsize,
+            "num_stages": 4,
         }
-        tokens = len(qkv)
-        block_d = max(16, triton.next_power_of_2(layer.head_dim))
-        q_norm, k_norm, eps = layer.qk_norms()
-        all_heads = layer.num_heads + 2 * layer.num_kv_heads
-        rows.rope_and_cache[tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM)](
-            rope=layer.rope,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            eps=eps,
-            CACHE_MAX=torch.finfo(cache.blocks.dtype).max,
-            BLOCK_H=HEADS_PER_PROGRAM,
-            BLOCK_D=block_d // 2,
-            **common,
-        )
 
-        out = qkv.new_empty(tokens, layer.num_heads * layer.head_dim)
-        window = layer.sliding_window or NO_WINDOW
-        max_positions = cache.block_tables.shape[1] * cache.blocks.shape[3]
-        max_spans = triton.cdiv(max_positions, self.span)
-        parts = self._split_kv_buffer(tokens, layer, max_spans)
-        kv_splits = 1 if parts is None else min(max_spans, MAX_KV_SPLITS)
-        # Wide heads get smaller tiles, so that a program fits in shared memory.
-        head_bytes = block_d * max(qkv.itemsize, cache.blocks.itemsize)
-        group = layer.num_heads // layer.num_kv_heads
-        attention.attend[tokens, layer.num_kv_heads, kv_splits](
-            out=out,
-            parts=parts,
-            tokens=tokens,
-            max_spans=max_spans,
-            window=window,
-            scale=layer.scale * math.log2(math.e),
-            SPAN=self.span,
-            BLOCK_M=max(64 if head_bytes <= 256 else 32, triton.next_power_of_2(group)),
-            BLOCK_N=min(64, self.span, max(16, 16384 // head_bytes)),
-            BLOCK_D=block_d,
-            num_stages=2,
-            **common,
-        )
-        if parts is not None:
-            attention.merge_spans[tokens, triton.cdiv(layer.num_heads, HEADS_PER_PROGRAM)](
-                parts=parts,
-                out=out,
-                positions=batch.positions,
-                max_spans=max_spans,
-                window=window,
-                HEADS=layer.num_heads,
-                DIM=layer.head_dim,
-                SPAN=self.span,
-                BLOCK_H=HEADS_PER_PROGRAM,
-                BLOCK_D=block_d,
-            )
-        return out
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Attention,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        q = mixers.write_cache(q, k, v, layer, cache, batch)
+        return mixers.attend(q, layer, cache, batch, self.split_kv)
 
-    def _split_kv_buffer(self, tokens: int, layer: Attention, max_spans: int) -> Tensor | None:
-        """Return a buffer for the spans' partial results, or None if split-KV does not pay."""
-        size = tokens * layer.num_heads * max_spans * (layer.head_dim + 2)
-        has_few_programs = tokens * layer.num_kv_heads <= self.split_kv_threshold
-        if has_few_programs and max_spans > 1 and size * 4 <= MAX_PARTS_BYTES:
-            return torch.empty(size, dtype=torch.float32, device=self.device)
-        return None
+    def conv(self, x: Tensor, layer: Conv, states: Tensor, batch: Batch) -> Tensor:
+        return mixers.conv(x, layer, states, batch)
+
+    def recurrence(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor | None,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return mixers.recurrence(q, k, v, dt, beta, layer, states, batch)
 
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
@@ -316,3 +322,58 @@ class TritonOps(Ops[Matrix]):
 
     def capture(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Callable[[int], Tensor]:
         return graphs.Graphs(forward, batch)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "none":
+        return x
+    gated = is_gated(activation)
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    name, alpha, limit = unpack_activation(activation)
+    out = x.new_empty(len(x), width)
+    rows.activate[len(x), triton.cdiv(width, COLUMNS_PER_PROGRAM)](
+        x, out, width, alpha, limit, NAME=name, GATED=int(gated), BLOCK=COLUMNS_PER_PROGRAM
+    )
+    return out
+
+
+def pointwise(formula: str, x: Tensor, y: Tensor | None, constant: float = 0) -> Tensor:
+    tokens, width = x.shape
+    out = x.new_empty(tokens, width)
+    rows.pointwise[tokens, triton.cdiv(width, COLUMNS_PER_PROGRAM)](
+        x=x,
+        y=y,
+        out=out,
+        x_stride=x.stride(0),
+        y_stride=mixers.row_stride(y),
+        width=width,
+        constant=float(constant),
+        FORMULA=formula,
+        Y_STEP=int(y is not None and y.shape[1] > 1),
+        BLOCK=COLUMNS_PER_PROGRAM,
+    )
+    return out
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Return the expert and the weight of each slot; see experts.py."""
+    tokens, num_experts = logits.shape
+    routing.check(num_experts)
+    ids = logits.new_empty(tokens * routing.top_k, dtype=torch.int32)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    experts.route[tokens,](
+        logits=logits,
+        bias=routing.bias,
+        scales=routing.scales,
+        ids=ids,
+        weights=weights,
+        EXPERTS=num_experts,
+        TOP_K=routing.top_k,
+        GROUPS=routing.num_groups,
+        TOP_GROUPS=routing.top_groups,
+        SIGMOID=routing.scoring == "sigmoid",
+        RENORMALIZES=routing.renormalizes,
+        BLOCK_E=triton.next_power_of_2(num_experts),
+        num_warps=1,
+    )
+    return ids, weights

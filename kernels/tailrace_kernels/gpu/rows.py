@@ -1,7 +1,12 @@
-"""Kernels in which each program works on one token: norms, activations, RoPE and the KV write."""
+"""Kernels in which each program works on one token: norms, activations and gates."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1
 
 
 @triton.jit
@@ -11,22 +16,26 @@ def add_norm(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    width: tl.tensor,
+    x_stride: tl.tensor,
+    group_size: tl.tensor,
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Compute `Ops.norm`. Grid: (tokens). `add` and `bias` may be None."""
-    columns = tl.arange(0, BLOCK)
-    inside = columns < width
-    offsets = tl.program_id(0).to(tl.int64) * width + columns
-    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    """Compute `Ops.norm`. Grid: (tokens, groups). `add` and `bias` may be None."""
+    token = tl.program_id(0).to(tl.int64)
+    inside = tl.arange(0, BLOCK) < group_size
+    columns = tl.program_id(1) * group_size + tl.arange(0, BLOCK)
+    source = x + token * x_stride + columns
+    offsets = token * tl.num_programs(1) * group_size + columns
+    values = tl.load(source, inside, 0.0).to(tl.float32)
     if add is not None:
         total = (values + tl.load(add + offsets, inside, 0.0).to(tl.float32)).to(x.dtype.element_ty)
-        tl.store(x + offsets, total, inside)
+        tl.store(source, total, inside)
         values = total.to(tl.float32)
     if bias is not None:
-        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / width + eps) * tl.load(weight + columns, inside)
+        values = tl.where(inside, values - tl.sum(values) / group_size, 0.0)
+    scale = tl.rsqrt(tl.sum(values * values) / group_size + eps)
+    values *= scale * tl.load(weight + columns, inside)
     if bias is not None:
         values += tl.load(bias + columns, inside)
     tl.store(out + offsets, values.to(out.dtype.element_ty), inside)
@@ -34,82 +43,70 @@ def add_norm(
 
 @triton.jit
 def activate(
-    x: tl.tensor, out: tl.tensor, width: tl.tensor, GATED: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    NAME: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Compute SwiGLU if GATED, else GELU. Grid: (tokens, column blocks)."""
+    """Compute the `Activation` of that name. Grid: (tokens, column blocks)."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     source = x + token * width * (1 + GATED) + columns
     values = tl.load(source, inside, 0.0).to(tl.float32)
-    if GATED:
-        values *= tl.sigmoid(values) * tl.load(source + width, inside, 0.0).to(tl.float32)
+    if NAME == "swiglu":
+        values *= tl.sigmoid(values)
+    elif NAME == "clamped_swiglu":
+        values = tl.minimum(values, limit)
+        values *= tl.sigmoid(alpha * values)
+    elif NAME == "relu2":
+        values *= tl.maximum(values, 0.0)
     else:
         values *= tl.sigmoid(1.59576912 * (values + 0.044715 * values * values * values))
+    if GATED:
+        up = tl.load(source + width, inside, 0.0).to(tl.float32)
+        if NAME == "clamped_swiglu":
+            up = tl.clamp(up, -limit, limit) + 1
+        values *= up
     tl.store(out + token * width + columns, values.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
-def rope_and_cache(
-    qkv: tl.tensor,
-    cache: tl.tensor,
-    positions: tl.tensor,
-    rows: tl.tensor,
-    block_tables: tl.tensor,
-    rope: tl.tensor,
-    q_norm: tl.tensor,
-    k_norm: tl.tensor,
-    max_blocks: tl.tensor,
-    eps: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    CACHE_MAX: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+def pointwise(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    y_stride: tl.tensor,
+    width: tl.tensor,
+    constant: tl.tensor,
+    FORMULA: tl.constexpr,
+    Y_STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Normalize and rotate Q and K, store Q in place, and write K and V to the cache.
+    """Compute `Ops.gate`, `scale` or `soft_cap`. Grid: (tokens, column blocks).
 
-    Grid: (tokens, head blocks). RoPE pairs the two halves of a head, which are `a` and `b` here.
+    `y` may be None. Y_STEP is 0 if its one column applies to all of those of `x`, and otherwise 1.
     """
     token = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
-    d = tl.arange(0, BLOCK_D)[None, :]
-    in_half = d < DIM // 2
-    inside = in_half & (head < HEADS + 2 * KV_HEADS)
-    is_query = head < HEADS
-    is_value = head >= HEADS + KV_HEADS
-    position = tl.load(positions + token).to(tl.int64)
-
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + d
-    raw_a = tl.load(source, inside, 0.0).to(tl.float32)
-    raw_b = tl.load(source + DIM // 2, inside, 0.0).to(tl.float32)
-    a = raw_a
-    b = raw_b
-    if q_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / DIM + eps)[:, None]
-        q_weight = tl.load(q_norm + d, in_half)
-        k_weight = tl.load(k_norm + d, in_half)
-        a *= scale * tl.where(is_query, q_weight, k_weight)
-        q_weight = tl.load(q_norm + (d + DIM // 2), in_half)
-        k_weight = tl.load(k_norm + (d + DIM // 2), in_half)
-        b *= scale * tl.where(is_query, q_weight, k_weight)
-    if rope is not None:
-        cos = tl.load(rope + position * DIM + d, in_half)
-        sin = tl.load(rope + position * DIM + DIM // 2 + d, in_half)
-        rotated_a = a * cos - b * sin
-        b = b * cos + a * sin
-        a = rotated_a
-    tl.store(source, a.to(qkv.dtype.element_ty), inside & is_query)
-    tl.store(source + DIM // 2, b.to(qkv.dtype.element_ty), inside & is_query)
-
-    table = block_tables + tl.load(rows + token).to(tl.int64) * max_blocks
-    block = tl.load(table + position // BLOCK_SIZE).to(tl.int64)
-    slot = (block * 2 * KV_HEADS + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
-    target = cache + slot * DIM + d
-    # An infinity in the cache would turn attention into NaN.
-    a = tl.clamp(tl.where(is_value, raw_a, a), -CACHE_MAX, CACHE_MAX)
-    b = tl.clamp(tl.where(is_value, raw_b, b), -CACHE_MAX, CACHE_MAX)
-    tl.store(target, a.to(cache.dtype.element_ty), inside & (head >= HEADS))
-    tl.store(target + DIM // 2, b.to(cache.dtype.element_ty), inside & (head >= HEADS))
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
+    other = tl.zeros([BLOCK], tl.float32)
+    if y is not None:
+        other = tl.load(y + token * y_stride + columns * Y_STEP, inside, 0.0).to(tl.float32)
+    if FORMULA == "product":
+        values *= other
+    elif FORMULA == "sigmoid_gate":
+        values *= tl.sigmoid(other)
+    elif FORMULA == "silu_gate":
+        values *= other * tl.sigmoid(other)
+    elif FORMULA == "scaled_sum":
+        values = (values + other) * constant
+    else:
+        values = constant * tanh(values / constant)
+    tl.store(out + token * width + columns, values.to(out.dtype.element_ty), inside)

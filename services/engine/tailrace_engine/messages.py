@@ -104,6 +104,7 @@ class EngineInfo:
     max_num_batched_tokens: int
     kv_cache_bytes: int = 0
     kv_bytes_per_token: int = 0  # while the token is inside every layer's window
+    state_bytes: int = 0  # the part of `kv_cache_bytes` for running requests' recurrent states
     note: str = ""  # for the user, at start-up
 
 

@@ -52,6 +52,11 @@ class EngineSettings(Settings):
         "auto", "Data type of the weights. auto is the checkpoint's on a CPU, and 16-bit on a GPU."
     )
     quantization: str | None = setting(None, "Quantize the weights to int8 or int4 as they load.")
+    model_impl: Literal["auto", "tailrace", "vllm", "transformers"] = setting(
+        "auto",
+        "Whose code runs the model: Tailrace's own (vllm means the same), or Transformers', which "
+        "is slower. auto uses Transformers' only for a family that Tailrace lacks.",
+    )
     backend: Literal["auto", "triton", "cpu", "reference"] = setting(
         "auto",
         "Kernels to use: triton (needs a GPU), cpu (native code) or reference (plain torch).",
@@ -94,6 +99,10 @@ class EngineSettings(Settings):
             SpeculativeConfig.parse(self.speculative_config)
         if len(self.adapters) < len(self.lora_modules):
             raise StartupError("--lora-modules: each adapter needs a name of its own")
+
+    @property
+    def bits(self) -> int | None:
+        return BITS.get(self.quantization or "")
 
     @property
     def adapters(self) -> dict[str, str]:

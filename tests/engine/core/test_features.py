@@ -13,8 +13,9 @@ from tailrace_engine.models.loader import load_model
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError
-from tests.support.checkpoints import EOS, VOCAB, find, oracle_logits
+from tests.support.checkpoints import EOS, find, oracle_logits
 from tests.support.engines import all_logits, generate, random_tokens
+from tests.support.families import VOCAB
 
 STOPS = frozenset([EOS])
 

@@ -8,10 +8,13 @@ import torch
 
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
+from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_kernels.cpu import CpuOps
-from tests.support.checkpoints import VOCAB, find, save
+from tests.support.checkpoints import find, save
 from tests.support.engines import all_logits, generate, make_core, random_tokens
+from tests.support.families import VOCAB
 
 ROOMY = SchedulerConfig(num_blocks=200, block_size=16, max_num_seqs=8, max_num_batched_tokens=512)
 ALONE = replace(ROOMY, max_num_seqs=1, prefix_caching=False)
@@ -24,6 +27,12 @@ ADDS = [
     )
     for i, own in enumerate([0, 1, 13, 14, 15, 47, 90], 1)
 ]
+
+
+def tight_config(model):
+    """Its pool just holds the longest request."""
+    num_blocks = layout_of(model, 16).peak_blocks(180, block_size=16, chunk_size=32)
+    return replace(ROOMY, num_blocks=num_blocks, max_num_batched_tokens=32)
 
 
 def assert_same(core, adds, baseline, tokens):
@@ -41,6 +50,12 @@ def assert_same(core, adds, baseline, tokens):
         ("qwen2-windowed", torch.float16),
         ("qwen3", torch.float16),
         ("gpt2", torch.float32),
+        ("qwen3.5-moe", torch.bfloat16),
+        ("gemma4-shared-kv", torch.bfloat16),
+        ("gpt-oss", torch.float16),
+        ("nemotron-h", torch.float32),
+        ("lfm2", torch.float16),
+        ("deepseek-v3", torch.bfloat16),
     ],
 )
 def test_scheduling_never_changes_a_bit(tmp_path, isa, family, dtype):
@@ -60,14 +75,29 @@ def test_scheduling_never_changes_a_bit(tmp_path, isa, family, dtype):
     assert sum(chunk.size for chunk in scheduled(core, ADDS[-1])) <= 16
 
     for overlap in 0, 1:
-        num_groups = len(baseline.scheduler.config.windows)
-        core = make_core(model, replace(ROOMY, num_blocks=12 * num_groups), dtype, overlap)
+        core = make_core(model, tight_config(model), dtype, overlap)
         assert_same(core, ADDS, baseline, tokens)
         assert core.scheduler.num_preemptions
 
     resumed = [replace(add, generated=tokens[add.id][:4]) for add in ADDS]
     rest = generate(make_core(model, replace(ROOMY, block_size=32), dtype), resumed)
     assert rest == {i: output[4:] for i, output in tokens.items()}
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "granite4", "lfm2", "gemma4-moe", "glm4-moe-lite"])
+def test_speculation_never_changes_a_bit(tmp_path, family):
+    model = load_model(find(save(tmp_path, family)), CpuOps(2))
+    # With two tokens to choose from, drafts are often right and often wrong.
+    sampling = Sampling(90, temperature=3, allowed_token_ids=(5, 6))
+    adds = [replace(add, sampling=replace(sampling, seed=add.id)) for add in ADDS[:3]]
+    baseline = make_core(model, ALONE)
+    tokens = generate(baseline, adds)
+    for config in ROOMY, tight_config(model):
+        core = make_core(model, config, speculation=SpeculativeConfig(4, 3, 1))
+        assert generate(core, adds) == tokens
+        assert len(core.runner.logits) < len(baseline.runner.logits) - 10  # drafts were accepted
+        for place, logits in core.runner.logits.items():
+            assert all(torch.equal(got, baseline.runner.logits[place][0]) for got in logits)
 
 
 def scheduled(core, add):

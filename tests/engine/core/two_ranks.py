@@ -28,7 +28,14 @@ class AllModels:
         self.config = next(iter(runners.values())).config
 
     def forward(self, plan):
-        return {model: runner.forward(plan).clone() for model, runner in self.runners.items()}
+        logits = {}
+        for model, runner in self.runners.items():
+            plan.block_updates = [
+                BlockTableUpdate(0, group, 0, [3 * group + 2, 3 * group, 3 * group + 1])
+                for group in range(len(runner.config.windows))
+            ]
+            logits[model] = runner.forward(plan).clone()
+        return logits
 
 
 def build_all(adapter_of_model, shard):
@@ -49,7 +56,7 @@ def compare(adapter_of_model):
     for adapter in 0, 1:
         plan = StepPlan(
             [NewRequest(0, PROMPT, len(PROMPT), Sampling(1, adapter=adapter))],
-            [BlockTableUpdate(0, 0, 0, [2, 0, 1])],
+            [],
             [Chunk(0, 0, len(PROMPT), len(PROMPT))],
         )
         want = one_rank.forward(plan)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_engine.kv_cache.block_hashes import BlockHashes
 from tailrace_engine.kv_cache.layout import KVCacheLayout
 from tailrace_engine.kv_cache.manager import KVCacheManager
-from tailrace_engine.kv_cache.spec import CacheSpec
+from tailrace_engine.kv_cache.spec import AttentionSpec, StateSpec
 
 WINDOWS = st.none() | st.integers(1, 9)
 
@@ -23,22 +24,42 @@ def make_manager(windows, block_size, chunk_size=100):
     )
 
 
-@given(st.lists(st.builds(CacheSpec, st.integers(1, 2), st.just(8), WINDOWS), min_size=1))
+def layout_of(specs, max_positions):
+    return KVCacheLayout.of(specs, max_positions, lambda spec: spec.values_per_token)
+
+
+ATTENTION_SPECS = st.builds(AttentionSpec, st.integers(1, 3), st.integers(1, 20), WINDOWS)
+
+
+@given(st.lists(ATTENTION_SPECS | st.builds(StateSpec, st.integers(1, 40)), min_size=1))
 def test_each_layer_has_its_own_window_and_no_two_layers_share_memory(specs):
-    layout = KVCacheLayout.of(specs, max_positions=8)
-    assert len(set(layout.layers)) == len(specs)
-    assert len(set(Counter(layer.group for layer in layout.layers).values())) == 1
-    for spec, layer in zip(specs, layout.layers, strict=True):
-        assert layout.tensors[layer.tensor] == (spec.num_kv_heads, spec.head_dim)
+    layout = layout_of(specs, max_positions=8)
+    used = Counter()
+    for layer, spec in enumerate(specs):
+        if isinstance(spec, StateSpec):
+            start = layout.state_offsets[layer]
+            assert start + spec.size <= layout.state_size
+            used.update(range(start, start + spec.size))
+            continue
+        group, tensor, start = layout.page_places[layer]
+        assert tensor < layout.num_tensors
+        assert start + spec.values_per_token <= layout.page_size
+        used.update((group, tensor, start + index) for index in range(spec.values_per_token))
         can_be_outgrown = spec.sliding_window and spec.sliding_window < 8
-        assert layout.windows[layer.group] == (spec.sliding_window if can_be_outgrown else None)
+        assert layout.windows[group] == (spec.sliding_window if can_be_outgrown else None)
+    assert set(used.values()) == {1}
 
 
-def test_five_windowed_layers_to_each_full_one_waste_no_memory():
-    specs = ([CacheSpec(2, 64, 512)] * 5 + [CacheSpec(2, 64)]) * 4
-    layout = KVCacheLayout.of(specs, max_positions=32768)
-    assert layout.windows == (512, 512, 512, 512, 512, None)
-    assert len(layout.tensors) == 4
+@pytest.mark.parametrize(
+    ("full", "padding"),
+    [(AttentionSpec(2, 64), 0), (AttentionSpec(1, 64), 0), (AttentionSpec(2, 128), 1024)],
+)
+def test_five_windowed_layers_to_each_full_one_waste_little_memory(full, padding):
+    specs = ([AttentionSpec(2, 64, 512)] * 5 + [full]) * 4
+    layout = layout_of(specs, max_positions=32768)
+    assert layout.windows.count(None) <= 2
+    total = len(layout.windows) * layout.num_tensors * layout.page_size
+    assert total == padding + sum(spec.values_per_token for spec in specs)
 
 
 @settings(max_examples=300)

@@ -10,8 +10,9 @@ from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError
-from tests.support.checkpoints import VOCAB, find, oracle_logits, save
+from tests.support.checkpoints import find, oracle_logits, save
 from tests.support.engines import generate, make_core, random_tokens
+from tests.support.families import VOCAB
 
 PROMPT = random_tokens(150, VOCAB)
 

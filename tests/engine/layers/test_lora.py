@@ -14,9 +14,10 @@ from tailrace_engine.models.loader import load_model
 from tailrace_kernels.backends import load_ops
 from tailrace_kernels.quantize import quantize
 from tailrace_shared.errors import StartupError
-from tests.support.adapters import adapted_logits, save_adapter
-from tests.support.checkpoints import VOCAB, edit_json, edit_tensors, find, save
+from tests.support.adapters import adapted_logits, save_adapter, save_dense_adapter
+from tests.support.checkpoints import edit_json, edit_tensors, find, save
 from tests.support.engines import all_logits, random_tokens
+from tests.support.families import VOCAB
 
 TOKENS = random_tokens(40, VOCAB)
 WEIGHTS = "adapter_model.safetensors"
@@ -42,6 +43,29 @@ def test_logits_match_peft_and_the_base_model_is_untouched(tmp_path, backend, fa
         torch.testing.assert_close(
             all_logits(model, TOKENS, adapter=number), want, atol=1e-3, rtol=0
         )
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("phi3", "olmo3", "gemma4-shared-kv", "gpt-oss", "mixtral", "qwen3-moe", "qwen3.5-moe"),
+        *("qwen3-next", "granite4", "nemotron-latent-moe", "lfm2", "deepseek-v3"),
+    ],
+)
+def test_every_kind_of_layer_takes_an_adapter(tmp_path, family):
+    folder = save(tmp_path / "model", family)
+    adapter = save_dense_adapter(folder, tmp_path / "adapter")
+    model = load_model(find(folder), load_ops("cpu", 1), adapters=[str(adapter)])
+    want = adapted_logits(folder, adapter, TOKENS)
+    assert (want - all_logits(model, TOKENS)).abs().max() > 0.1
+    torch.testing.assert_close(all_logits(model, TOKENS, adapter=1), want, atol=2e-3, rtol=0)
+
+
+def test_an_adapter_of_the_absorbed_matrix_is_refused(tmp_path):
+    folder = save(tmp_path / "model", "deepseek-v3")
+    adapter = save_adapter(folder, tmp_path / "adapter", target_modules=["kv_b_proj"])
+    with pytest.raises(StartupError, match="kv_b_proj"):
+        load_model(find(folder), load_ops("cpu", 1), adapters=[str(adapter)])
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

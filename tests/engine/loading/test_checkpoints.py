@@ -17,8 +17,9 @@ from tailrace_engine.worker.model_card import draft_card
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import VOCAB, edit_json, edit_tensors, find, oracle_logits, save
+from tests.support.checkpoints import edit_json, edit_tensors, find, oracle_logits, save
 from tests.support.engines import all_logits, random_tokens
+from tests.support.families import VOCAB
 
 TOKENS = random_tokens(40, VOCAB)
 TIED = [("qwen2", "model.embed_tokens.weight"), ("gpt2", "transformer.wte.weight")]

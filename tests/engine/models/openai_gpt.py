@@ -6,12 +6,9 @@ and there is no final norm.
 
 from dataclasses import replace
 
-from torch import Tensor
-
 from tailrace_engine.layers.attention import AttentionShape, SelfAttention
 from tailrace_engine.layers.mlp import MLP
 from tailrace_engine.models import family
-from tailrace_shared.errors import StartupError
 
 
 class PostNormBlock:
@@ -28,6 +25,7 @@ class PostNormBlock:
             loader.paged_attention(shape),
             loader.attention_output("attn.c_proj", shape=shape, bias=True),
         )
+        self.cache_spec = self.attn.cache_spec
         self.ln_1 = loader.layer_norm("ln_1", width, config.layer_norm_epsilon)
         self.mlp = MLP(
             loader.column_parallel(
@@ -44,11 +42,7 @@ class PostNormBlock:
 
 class OpenAIGPTLMHeadModel(family.CausalLM):
     config_keys = ("afn", "layer_norm_epsilon", "n_embd", "n_head", "n_layer", "n_positions")
-
-    @staticmethod
-    def check_config(config):
-        if config.afn != "gelu":
-            raise StartupError(f"afn {config.afn!r} is not supported: use a model with gelu")
+    allowed_values = {"afn": ("gelu",)}
 
     def __init__(self, config, loader, max_positions):
         super().__init__(config, loader, max_positions)
@@ -61,11 +55,10 @@ class OpenAIGPTLMHeadModel(family.CausalLM):
         self.positions_embed = loader.embedding(
             "positions_embed", count=config.n_positions, width=width
         )
-        self.cache_specs = [block.attn.cache_spec for block in self.h]
+        self.cache_specs = family.cache_specs(self.h)
 
     def forward(self, batch, caches):
-        x = self.tokens_embed(batch.token_ids)
-        self.ops.host_callback(Tensor.add_, x, self.positions_embed(batch.positions))
+        x = self.ops.add(self.tokens_embed(batch.token_ids), self.positions_embed(batch.positions))
         for block, cache, block_batch in family.each_layer(self.h, caches, batch):
             x = block(x, cache, block_batch)
         return x

@@ -1,5 +1,7 @@
 """Each family gives Transformers' logits, and start-up refuses what a family cannot run."""
 
+import random
+import re
 from contextlib import contextmanager
 from functools import cache
 
@@ -8,23 +10,24 @@ import torch
 from safetensors.torch import load_file
 
 from tailrace_engine.models import registry
+from tailrace_engine.models.config import load_config
 from tailrace_engine.models.footprint import measure_footprint
-from tailrace_engine.models.loader import load_config, load_model
+from tailrace_engine.models.loader import load_model
 from tailrace_kernels.backends import load_ops
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.errors import StartupError
 from tests.support.checkpoints import (
-    FAMILIES,
     SMOL,
-    VOCAB,
     cached,
     edit_json,
     edit_tensors,
     find,
     oracle_logits,
     save,
+    save_model,
 )
 from tests.support.engines import all_logits, random_tokens
+from tests.support.families import FAMILIES, VOCAB, YARN
 
 TOKENS = random_tokens(130, VOCAB)
 TOLERANCE = 1e-3
@@ -59,6 +62,37 @@ def test_every_family(tmp_path, family):
     assert error(load(tmp_path, "reference"), want) < TOLERANCE
 
 
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not re.search("gpt2|longr", name)])
+def test_drawn_shapes(tmp_path, family):
+    pick = random.Random(family)
+    model_type, values = FAMILIES[family]
+    num_heads = pick.choice([1, 3, 5])
+    drawn = {
+        "hidden_size": num_heads * pick.choice([6, 18, 34]),
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": pick.choice([1, num_heads]),
+        "tie_word_embeddings": pick.random() < 0.5 and model_type != "nemotron_h",
+    }
+    if "kv_lora_rank" in values:
+        drawn["num_key_value_heads"] = num_heads
+    for key in "sliding_window", "linear_key_head_dim", "moe_intermediate_size", "ssm_state_size":
+        if key in values:
+            drawn[key] = pick.choice([2, 3, 17, 33])
+    want = oracle_logits(save_model(tmp_path, model_type, values | drawn), TOKENS)
+    assert error(load(tmp_path), want) < TOLERANCE
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4-shared-kv", "gpt-oss", "deepseek-v3"])
+def test_quantized_families_agree_across_back_ends(tmp_path, family, bits):
+    save(tmp_path, family)
+    want = all_logits(load(tmp_path, "reference", bits=bits), TOKENS)
+    plain = all_logits(load(tmp_path), TOKENS)
+    got = all_logits(load(tmp_path, bits=bits), TOKENS)
+    # The median, because rounded activations can tip a close choice of experts.
+    assert (got - want).abs().median() < (plain - want).abs().median() / 10
+
+
 def test_every_registered_class_has_a_tiny_checkpoint():
     tested = {registry.FAMILIES[model_type] for model_type, _ in FAMILIES.values()}
     assert tested == set(registry.FAMILIES.values())
@@ -68,16 +102,23 @@ def test_every_registered_class_has_a_tiny_checkpoint():
 def test_the_footprint_needs_no_weights_and_matches_the_loaded_model(tmp_path, family):
     model = load(save(tmp_path, family))
     weights = tmp_path / "model.safetensors"
-    matrix_bytes = sum(each.nbytes for each in load_file(weights).values() if each.ndim == 2)
+    matrix_bytes = sum(
+        tensor.nbytes
+        for name, tensor in load_file(weights).items()
+        if tensor.ndim > 1 and not re.search(r"_bias$|conv(1d)?\.weight", name)
+    )
     weights.unlink()
-    footprint = measure_footprint(load_config(find(tmp_path)), torch.float32, bits=None)
-    assert footprint.weight_bytes == matrix_bytes
+    footprint = measure_footprint(load_config(find(tmp_path)), bits=None)
+    if "kv_lora_rank" in FAMILIES[family][1]:  # the absorbed form has matrices of its own
+        assert matrix_bytes < footprint.weight_bytes(torch.float32) < 1.1 * matrix_bytes
+    else:
+        assert footprint.weight_bytes(torch.float32) == matrix_bytes
     assert footprint.cache_specs == model.cache_specs
 
 
 def test_the_footprint_does_not_depend_on_rope(tmp_path):
     def footprint():
-        return measure_footprint(load_config(find(tmp_path)), torch.float32, bits=8)
+        return measure_footprint(load_config(find(tmp_path)), bits=8)
 
     save(tmp_path, "qwen3")
     want = footprint()
@@ -136,6 +177,34 @@ def test_dtype_rounds_the_weights(tmp_path):
         ("mistral", {"sliding_window": 22}),
         ("qwen2-windowed", {"layer_types": ["sliding_attention"] * 2}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
+        ("qwen3-yarn", {"rope_parameters": {**YARN, "attention_factor": 1.0}}),
+        ("phi3", {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 1.0}}),
+        (
+            "phi3-longrope",
+            {"max_position_embeddings": 140, "original_max_position_embeddings": 140},
+        ),
+        ("smollm3", {"no_rope_layers": [1, 1]}),
+        ("olmo3", {"sliding_window": 8}),
+        ("granite", {"embedding_multiplier": 1.0}),
+        ("granite", {"residual_multiplier": 1.0}),
+        ("granite", {"attention_multiplier": 12**-0.5}),
+        ("granite", {"logits_scaling": 1.0}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma3", {"query_pre_attn_scalar": 20}),
+        ("gemma4", {"final_logit_softcapping": None}),
+        ("gemma4-moe", {"top_k_experts": 3}),
+        ("qwen3-moe", {"norm_topk_prob": True}),
+        ("qwen3-next", {"norm_topk_prob": False}),
+        ("gpt-oss", {"swiglu_limit": 7.0}),
+        ("gpt-oss", {"swiglu_alpha": 1.0}),
+        ("granite4", {"time_step_limit": [0.0, 1000.0]}),
+        ("granite4", {"position_embedding_type": "rope"}),
+        ("nemotron-h", {"topk_group": 3}),
+        ("nemotron-h", {"routed_scaling_factor": 1.0}),
+        ("deepseek-v3", {"rope_interleave": False}),
+        ("deepseek-v3", {"rope_parameters": YARN}),
+        ("glm4-moe-lite", {"norm_topk_prob": True}),
     ],
 )
 def test_the_comparison_notices_a_changed_config(tmp_path, family, change):
@@ -190,11 +259,14 @@ def test_a_config_in_the_older_rope_scaling_form(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*qwen3"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*impl"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized .awq."),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "scaling 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "scaling 'spiral'"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types has 'linear_attention'"),
+        ({"num_key_value_heads": 4}, "6 heads cannot share 4 KV heads"),
+        ({"intermediate_size": 2**30}, r"weights need 8\d\d\.\d GiB of memory, and .* available"),
         ({"intermediate_size": 64}, "gate_proj.weight has the shape"),
         ({"num_hidden_layers": 3}, "no tensor layers.2"),
         ({"hidden_size": "wide"}, "config.json is not valid"),

@@ -10,13 +10,15 @@ from tailrace.cli.settings import PlanSettings
 from tailrace_engine.core.build import build_core
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models import registry
-from tailrace_engine.models.loader import load_config, load_model
+from tailrace_engine.models.config import load_config
+from tailrace_engine.models.loader import load_model
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError
 from tests.support.adapters import adapted_logits, save_adapter
-from tests.support.checkpoints import GPT2, VOCAB, edit_json, find, oracle_logits, save_model
+from tests.support.checkpoints import edit_json, find, oracle_logits, save_model
 from tests.support.engines import all_logits, generate, random_tokens
+from tests.support.families import GPT2, VOCAB
 
 TOKENS = random_tokens(60, VOCAB)
 

@@ -40,7 +40,7 @@ def random_request(rng, request_id, max_len):
     return replace(add, tenant=rng.choice("xxyz"), is_job=rng.random() < 0.2), whole
 
 
-@settings(max_examples=500)
+@settings(max_examples=800)
 @given(
     seed=st.integers(),
     blocks_per_request=st.integers(2, 12),
@@ -51,19 +51,33 @@ def random_request(rng, request_id, max_len):
     caching=st.booleans(),
     chunked=st.booleans(),
     mode=st.sampled_from([{}, {"overlap": 1}, {"drafts": True}]),
+    state=st.sampled_from([0, 0, 1, 3]),
+    spare=st.sampled_from([0, 0, 2, 30]),
 )
 def test_random_traffic(
-    seed, blocks_per_request, block_size, windows, seqs, budget, caching, chunked, mode
+    seed,
+    blocks_per_request,
+    block_size,
+    windows,
+    seqs,
+    budget,
+    caching,
+    chunked,
+    mode,
+    state,
+    spare,
 ):
-    """The pool is as small as the longest request allows."""
+    """Without `spare` blocks, the pool is as small as the longest request allows."""
     rng = random.Random(seed)
     max_len = blocks_per_request * block_size
     budget = budget if chunked else max(budget, max_len)
-    num_blocks = sum(
+    num_blocks = spare + sum(
         peak_group_blocks(window, max_len, block_size=block_size, chunk_size=budget)
         for window in windows
     )
-    config = SchedulerConfig(num_blocks, block_size, seqs, budget, caching, chunked, tuple(windows))
+    config = SchedulerConfig(
+        num_blocks, block_size, seqs, budget, caching, chunked, tuple(windows), state
+    )
     core = make(config, vocab=2, **mode)
     want = {}
     got = {}

@@ -19,8 +19,9 @@ from tailrace_gateway.frontend.input.grammar import build_grammar
 from tailrace_gateway.frontend.input.options import Options
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
-from tests.support.checkpoints import VOCAB, find
+from tests.support.checkpoints import find
 from tests.support.engines import random_tokens
+from tests.support.families import VOCAB
 
 LABELS = [f"label_{number}" for number in range(2500)]
 ALTERNATIVES = " | ".join(map(json.dumps, LABELS))

@@ -279,7 +279,7 @@ def test_a_grammar_that_fails_midway_fails_alone_and_once(mode):
 
 
 @settings(max_examples=150)
-@example(seed=14, num_blocks=6, seqs=5, budget=17, caching=False, mode={"overlap": 1})
+@example(seed=14, num_blocks=6, seqs=5, budget=17, caching=False, mode={"overlap": 1}, state=0)
 @given(
     seed=st.integers(),
     num_blocks=st.integers(5, 12),
@@ -287,11 +287,13 @@ def test_a_grammar_that_fails_midway_fails_alone_and_once(mode):
     budget=st.integers(1, 20),
     caching=st.booleans(),
     mode=st.sampled_from(MODES),
+    state=st.sampled_from([0, 2]),
 )
-def test_late_masks_change_no_token(seed, num_blocks, seqs, budget, caching, mode):
+def test_late_masks_change_no_token(seed, num_blocks, seqs, budget, caching, mode, state):
     """Each mask is held for a random number of steps, amid preemptions, replays and aborts."""
     rng = random.Random(seed)
-    engine = Engine(SchedulerConfig(num_blocks, 4, seqs, budget, caching), **mode)
+    config = SchedulerConfig(num_blocks, 4, seqs, budget, caching, blocks_per_state=state)
+    engine = Engine(config, **mode)
     engine.core._constraints._lanes = SteppedLanes(rng)
     engine.core._constraints._all_made.wait = lambda _: None  # no other thread would end the wait
     adds = {}

@@ -30,7 +30,7 @@ from tailrace_shared.errors import RequestError
 from tailrace_shared.events import error_event
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1 import events_pb2 as pb
-from tests.support.checkpoints import VOCAB
+from tests.support.families import VOCAB
 from tests.support.frontends import make_frontend, token_event
 
 

@@ -10,17 +10,20 @@ from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import EngineInfo, Loop
-from tailrace_engine.models.loader import checked_config, load_config, load_model
+from tailrace_engine.models.base import Model
+from tailrace_engine.models.config import raw_config
+from tailrace_engine.models.loader import check_fits, checked_config, load_model
+from tailrace_engine.models.registry import is_served
 from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.builder import RunnerBuilder
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler
-from tailrace_engine.settings import BITS, EngineSettings
+from tailrace_engine.settings import EngineSettings
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.backends import load_ops, resolve
-from tailrace_kernels.ops import Ops, dtype_name
+from tailrace_kernels.ops import Ops
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
@@ -55,9 +58,15 @@ def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, 
 
 def start_ranks(checkpoint: Checkpoint, settings: EngineSettings, *, on_gpu: bool) -> Leader:
     size = settings.tensor_parallel_size
-    checked_config(checkpoint, settings.max_model_len, Shard(0, size))
+    shard = Shard(0, size)
+    if uses_transformers(checkpoint, settings):
+        shard.refuse("a model that runs on Transformers' code")
+    _, footprint = checked_config(checkpoint, settings.max_model_len, shard, settings.bits)
     if on_gpu:
         gpu_memory.check_count(size)
+    else:  # the ranks share one memory
+        dtype = torch_dtype(settings.dtype) or torch.bfloat16
+        check_fits(size * footprint.weight_bytes(dtype), torch.device("cpu"))
     checkpoint.weight_files()  # downloads them once, before every rank would
     return Leader(partial(build_runner, checkpoint, settings), size, "nccl" if on_gpu else "gloo")
 
@@ -74,20 +83,41 @@ def build_runner(
     gpu_free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
     torch.set_num_threads(threads)
     try:
-        model = load_model(
-            checkpoint,
-            ops,
-            dtype,
-            settings.max_model_len,
-            shard=shard,
-            adapters=list(settings.adapters.values()),
-            bits=BITS.get(settings.quantization or ""),
-        )
+        model = build_model(checkpoint, settings, ops, dtype, shard)
         if not isinstance(ops, ReferenceOps):
             torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
         return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start).build()
     except torch.OutOfMemoryError as error:
         raise gpu_memory.out_of_memory() from error
+
+
+def uses_transformers(checkpoint: Checkpoint, settings: EngineSettings) -> bool:
+    if settings.model_impl == "auto":
+        return not is_served(str(raw_config(checkpoint).get("model_type")))
+    return settings.model_impl == "transformers"
+
+
+def build_model(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    ops: Ops[Any],
+    dtype: torch.dtype | None,
+    shard: Shard,
+) -> Model:
+    if uses_transformers(checkpoint, settings):
+        # This imports Transformers' model classes, which takes seconds.
+        from tailrace_engine.fallback.loader import load_transformers_model
+
+        return load_transformers_model(checkpoint, ops, dtype, settings)
+    return load_model(
+        checkpoint,
+        ops,
+        dtype,
+        settings.max_model_len,
+        shard=shard,
+        adapters=list(settings.adapters.values()),
+        bits=settings.bits,
+    )
 
 
 def choose_dtypes(
@@ -97,7 +127,9 @@ def choose_dtypes(
     dtype = torch_dtype(settings.dtype)
     kv_dtype = torch_dtype(settings.kv_cache_dtype)
     if ops.device.type == "cuda":
-        stored = dtype_name(load_config(checkpoint).dtype)  # a torch type, or its name
+        raw = raw_config(checkpoint)
+        keys = (raw.get("text_config") or {}) | raw
+        stored = keys.get("dtype") or keys.get("torch_dtype")
         dtype = dtype or (torch.bfloat16 if stored == "bfloat16" else torch.float16)
         kv_dtype = kv_dtype or dtype
         gpu_memory.check_dtype("--dtype", dtype)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tailrace_engine.kv_cache.block_hashes import BlockHashes
 from tailrace_engine.kv_cache.block_pool import BlockPool
 from tailrace_engine.kv_cache.layout import Windows, count_blocks, peak_group_blocks
+from tailrace_engine.kv_cache.snapshots import StateSnapshots
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class KVCacheBlocks:
     tables: list[BlockTable]  # one for each group, all of one length
     num_slots: int  # the tokens that the tables cover
     num_cached_blocks: int  # so many leading entries were offered to the prefix cache
+    branch_point: int = 0  # how many tokens the hit would have had, with a snapshot of the state
     first_changed: dict[int, int] = field(default_factory=dict)  # by group
 
     def mark_changed(self, group: int, index: int) -> None:
@@ -68,6 +70,7 @@ class KVCacheManager:
         windows: Windows,
         chunk_size: int,
         prefix_caching: bool,
+        blocks_per_state: int = 0,
     ) -> None:
         """`chunk_size` is the most tokens of one request that a step computes."""
         self.pool = BlockPool(num_blocks)
@@ -77,19 +80,23 @@ class KVCacheManager:
         self._sliding_groups = [group for group, window in enumerate(windows) if window]
         self._chunk_size = chunk_size
         self._prefix_caching = prefix_caching
+        self.snapshots: StateSnapshots | None = None
+        if prefix_caching and blocks_per_state:
+            self.snapshots = StateSnapshots(
+                self.pool, block_size=block_size, blocks_per_state=blocks_per_state
+            )
 
     def find_hit(self, hashes: BlockHashes, max_tokens: int) -> KVCacheBlocks:
-        """Return the longest prefix that every group can go on from. Its blocks are not held."""
-        length = max_tokens // self._block_size if self._prefix_caching else 0
-        tables: list[BlockTable] = []
-        while len(tables) < len(self._windows):
-            table = self._find_group_hit(len(tables), hashes, length)
-            if tables and len(table.ids) < length:
-                tables.clear()  # a shorter hit needs other blocks in each window, so ask again
-            else:
-                tables.append(table)
-            length = len(table.ids)
-        return KVCacheBlocks(tables, num_slots=length * self._block_size, num_cached_blocks=length)
+        """Return the longest prefix that every layer can go on from. Its blocks are not held."""
+        hit = self._find_blocks(hashes, max_tokens if self._prefix_caching else 0)
+        branch_point = hit.num_slots
+        while self.snapshots:
+            position = self.snapshots.find(hashes, hit.num_slots)
+            if position == hit.num_slots:
+                break
+            hit = self._find_blocks(hashes, position)
+        hit.branch_point = branch_point
+        return hit
 
     def blocks_to_admit(self, hit: KVCacheBlocks, num_tokens: int) -> int:
         """Return the free blocks that it takes to claim a hit and go on to `num_tokens`."""
@@ -166,6 +173,18 @@ class KVCacheManager:
         by_position = zip(*(table.ids for table in blocks.tables), strict=True)
         held = [block for ids in by_position for block in ids if block != self.null_block]
         self.pool.release(held)
+
+    def _find_blocks(self, hashes: BlockHashes, max_tokens: int) -> KVCacheBlocks:
+        length = max_tokens // self._block_size
+        tables: list[BlockTable] = []
+        while len(tables) < len(self._windows):
+            table = self._find_group_hit(len(tables), hashes, length)
+            if tables and len(table.ids) < length:
+                tables.clear()  # a shorter hit needs other blocks in each window, so ask again
+            else:
+                tables.append(table)
+            length = len(table.ids)
+        return KVCacheBlocks(tables, num_slots=length * self._block_size, num_cached_blocks=length)
 
     def _find_group_hit(self, group: int, hashes: BlockHashes, length: int) -> BlockTable:
         """Return the longest prefix, of at most `length` blocks, that a group can go on from."""

@@ -1,4 +1,4 @@
-"""Works out how many blocks a pool has, and how long a context they can hold."""
+"""Divides the pool between blocks and recurrent states, and finds the context that it holds."""
 
 from bisect import bisect_right
 from functools import partial
@@ -16,6 +16,7 @@ SHORTEST_CONTEXT = 2  # a token of prompt and a token of output
 class PoolSize(NamedTuple):
     num_blocks: int
     max_model_len: int
+    max_num_seqs: int
 
 
 def step_budget(settings: EngineSettings, max_model_len: int, *, on_gpu: bool) -> int:
@@ -31,23 +32,35 @@ def size_pool(
     settings: EngineSettings,
     *,
     memory_bytes: int,
-    block_bytes: int,
+    itemsize: int,
     max_positions: int,
     on_gpu: bool,
 ) -> PoolSize:
-    """The context is cut until one request fits the pool alone, as the scheduler requires."""
-    num_blocks = memory_bytes // block_bytes
+    """The context is cut until one request fits the pool alone, as the scheduler requires.
+
+    The running requests' states get at most half of the memory, and no more than leaves room for
+    --max-model-len. There is always room for one.
+    """
+    block_bytes = layout.block_bytes(itemsize)
+    blocks_per_state = layout.blocks_per_state(itemsize)
     peak_blocks = partial(
         layout.peak_blocks,
         block_size=settings.block_size,
         chunk_size=step_budget(settings, max_positions, on_gpu=on_gpu),
     )
-    longest = bisect_right(range(1, max_positions + 1), num_blocks, key=peak_blocks)
     wanted = settings.max_model_len or SHORTEST_CONTEXT
+    num_blocks = memory_bytes // block_bytes
+    max_num_seqs = settings.max_num_seqs
+    if blocks_per_state:
+        for_states = min(num_blocks // 2, num_blocks - peak_blocks(wanted))
+        max_num_seqs = max(1, min(max_num_seqs, for_states // blocks_per_state))
+        num_blocks -= max_num_seqs * blocks_per_state
+    longest = bisect_right(range(1, max_positions + 1), num_blocks, key=peak_blocks)
     if longest >= wanted:
-        return PoolSize(num_blocks, max_model_len=longest)
+        return PoolSize(num_blocks, max_model_len=longest, max_num_seqs=max_num_seqs)
 
-    advice = f"raise --kv-cache-memory-bytes to {peak_blocks(wanted) * block_bytes}"
+    needed_bytes = (peak_blocks(wanted) + blocks_per_state) * block_bytes
+    advice = f"raise --kv-cache-memory-bytes to {needed_bytes}"
     if on_gpu:
         advice += " (or --gpu-memory-utilization)"
     if longest >= SHORTEST_CONTEXT:

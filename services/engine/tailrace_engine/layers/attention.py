@@ -1,13 +1,16 @@
 """Causal self-attention over the paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from tailrace_engine.kv_cache.spec import CacheSpec
+from tailrace_engine.kv_cache.spec import AttentionSpec, CacheSpec
 from tailrace_engine.layers.linear import Linear, RowParallelLinear
-from tailrace_kernels.ops import Attention, Batch, Ops, PagedCache
+from tailrace_kernels.ops import Batch, Ops, PagedCache
+from tailrace_kernels.params import Attention
 
 
 class Mixer(Protocol):
@@ -16,7 +19,8 @@ class Mixer(Protocol):
     @property
     def cache_spec(self) -> CacheSpec: ...
 
-    def __call__(self, x: Tensor, cache: PagedCache, batch: Batch) -> Tensor: ...
+    def __call__(self, x: Tensor, cache: Any, batch: Batch, /) -> Tensor:
+        """`cache` is a `PagedCache` or a tensor of states, as `cache_spec` asks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +41,30 @@ class PagedAttention:
     params: Attention  # counts only this rank's heads
 
     @property
-    def cache_spec(self) -> CacheSpec:
-        return CacheSpec(
+    def cache_spec(self) -> AttentionSpec:
+        return AttentionSpec(
             num_kv_heads=self.params.num_kv_heads,
             head_dim=self.params.head_dim,
             sliding_window=self.params.sliding_window,
+            is_latent=self.params.latent_dim is not None,
         )
 
-    def __call__(self, qkv: Tensor, cache: PagedCache, batch: Batch) -> Tensor:
-        return self.ops.attention(qkv, self.params, cache, batch)
+    @property
+    def q_width(self) -> int:
+        return self.params.num_heads * self.params.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.params.num_kv_heads * self.params.head_dim
+
+    def split(self, qkv: Tensor) -> Sequence[Tensor]:
+        """Return views of Q, K and V in the output of a fused product."""
+        return torch.split(qkv, [self.q_width, self.kv_width, self.kv_width], dim=1)
+
+    def __call__(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        return self.ops.attention(q, k, v, self.params, cache, batch)
 
 
 @dataclass(frozen=True)
@@ -59,8 +78,8 @@ class SelfAttention:
         return self.attention.cache_spec
 
     def __call__(self, x: Tensor, cache: PagedCache, batch: Batch) -> Tensor:
-        qkv = self.qkv_proj(x, batch)
+        q, k, v = self.attention.split(self.qkv_proj(x, batch))
         # Every token's keys and values are needed, but only a wanted token's output.
         with self.attention.ops.skip_unneeded(batch.wanted):
-            x = self.attention(qkv, cache, batch)
+            x = self.attention(q, k, v, cache, batch)
             return self.o_proj(x, batch)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tailrace_kernels.ops import Norm, Ops
+from tailrace_kernels.ops import Ops
+from tailrace_kernels.params import Norm
 
 
 @dataclass(frozen=True)

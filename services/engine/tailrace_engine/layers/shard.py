@@ -17,7 +17,11 @@ class Shard:
     size: int = 1  # the number of ranks
 
     def check(self, num_heads: int, num_kv_heads: int) -> None:
-        """Refuse a number of ranks that the attention heads cannot be split across."""
+        """Refuse a number of ranks that a layer's heads cannot be split across."""
+        if num_heads % num_kv_heads:
+            raise StartupError(
+                f"config.json is not valid: {num_heads} heads cannot share {num_kv_heads} KV heads"
+            )
 
         def fits(size: int) -> bool:
             splits_kv_heads = num_kv_heads % size == 0 or size % num_kv_heads == 0
@@ -29,6 +33,22 @@ class Shard:
                 f"--tensor-parallel-size {self.size} does not divide the model's {num_heads} heads "
                 f"and {num_kv_heads} KV heads: use one of {sizes}"
             )
+
+    def check_groups(self, num_heads: int, num_groups: int, what: str) -> None:
+        """Refuse a number of ranks that would split a group of a recurrent layer's heads."""
+        if num_heads % num_groups:
+            raise StartupError(
+                f"config.json is not valid: {num_groups} {what} do not divide its {num_heads} heads"
+            )
+        if num_groups % self.size:
+            raise StartupError(
+                f"--tensor-parallel-size {self.size} does not divide the {num_groups} {what}"
+            )
+
+    def refuse(self, what: str) -> None:
+        """Refuse several ranks, for a layer that cannot be split."""
+        if self.size > 1:
+            raise StartupError(f"--tensor-parallel-size {self.size} is not supported with {what}")
 
     def part(self, count: int) -> range:
         """This rank's part of `count` items. The parts are equal, but the last may be shorter."""
@@ -42,6 +62,11 @@ class Shard:
         """This rank's heads. With fewer heads than ranks, several ranks hold the same head."""
         first = self.rank * num_heads // self.size
         return range(first, first + max(1, num_heads // self.size))
+
+    def channels(self, num_heads: int, head_dim: int) -> range:
+        """The columns of this rank's heads, in a matrix that has all heads side by side."""
+        heads = self.heads(num_heads)
+        return range(heads.start * head_dim, heads.stop * head_dim)
 
     def min_over_ranks(self, value: int, device: torch.device) -> int:
         if self.size == 1:

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tailrace_engine.loading.adapter_config import LoraConfig, unsupported
-from tailrace_kernels.ops import LoraUpdate
+from tailrace_engine.loading.weights import BASE_PREFIX
+from tailrace_kernels.params import LoraUpdate
 from tailrace_shared.checkpoint import Checkpoint, fetch_adapter, read_json
 from tailrace_shared.errors import StartupError, first_line
 
@@ -20,7 +21,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"
 TENSOR_NAME = re.compile(
-    r"base_model\.model\.(?P<prefix>model\.|transformer\.|)"
+    rf"base_model\.model\.(?P<prefix>{BASE_PREFIX.pattern})"
     r"(?P<module>.+)\.lora_(?P<factor>[AB])\.weight"
 )
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
+from tailrace_engine.layers.rope import rope_parameters
 from tailrace_engine.loading.generation_config import GENERATION_KEYS
 from tailrace_shared.errors import StartupError
 
@@ -43,13 +44,21 @@ ROPE_KEYS = (
 )
 # These are the keys inside `rope_parameters` that are applied.
 ROPE_PARAMETERS = {
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
     "factor",
     "high_freq_factor",
+    "long_factor",
     "low_freq_factor",
+    "mscale",
+    "mscale_all_dim",
     "original_max_position_embeddings",
     "partial_rotary_factor",
     "rope_theta",
     "rope_type",
+    "short_factor",
+    "truncate",
     "type",
 }
 # These concern training, other heads, speed, or the tool that saved the file.
@@ -63,7 +72,11 @@ HARMLESS = re.compile(
     | (attn|experts)_implementation | pretraining_tp | chunk_size_feed_forward
     | reorder_and_upcast_attn | distributed_config | fusion_config | torchscript | use_bfloat16
     | tf_legacy_loss | is_decoder | add_cross_attention | cross_attention_hidden_size
-    | tie_encoder_decoder | pruned_heads
+    | tie_encoder_decoder | pruned_heads | output_router_logits
+    | router_(aux_loss_coef|jitter_noise)
+    | aux_loss_alpha | seq_aux | ep_size | moe_shared_expert_overlap | num_logits_to_keep
+    | (mamba_)?chunk_size | use_mamba_kernels | mamba_ssm(_cache)?_dtype | residual_in_fp32
+    | rescale_prenorm_residual | time_step_(min|max|floor) | mamba_dt_(min|max|init_floor) | mtp_.*
     """,
     re.VERBOSE,
 )
@@ -77,14 +90,21 @@ ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "kv_sharing_modes": (),
 }
 # An unknown key needs no warning if it is null. These need none if they have this value.
-OFF_VALUES = {"rope_interleaved": False, "use_mrope": False}
+OFF_VALUES = {
+    "attn_output_gate": True,
+    "mlp_only_layers": [],
+    "moe_layer_freq": 1,
+    "normalization_function": "rmsnorm",
+    "rope_interleaved": False,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "use_mrope": False,
+}
 
 
 def check_keys(raw: dict[str, Any], config: Any, family_keys: Collection[str]) -> None:
     """Refuse the keys that Transformers applies and Tailrace does not."""
-    for key, allowed in ALLOWED_VALUES.items():
-        if raw.get(key) is not None and raw[key] not in allowed:
-            raise unsupported(key, raw[key])
+    check_plain_decoder(raw, family_keys)
     # A later Transformers may give the family a new option.
     for field in fields(config):
         is_set = raw.get(field.name, field.default) != field.default
@@ -92,17 +112,22 @@ def check_keys(raw: dict[str, Any], config: Any, family_keys: Collection[str]) -
             raise unsupported(field.name, raw[field.name])
 
 
+def check_plain_decoder(raw: dict[str, Any], family_keys: Collection[str] = ()) -> None:
+    for key, allowed in ALLOWED_VALUES.items():
+        if key not in family_keys and raw.get(key) is not None and raw[key] not in allowed:
+            raise unsupported(key, raw[key])
+
+
 def ignored_keys(raw: dict[str, Any], config: Any, family_keys: Collection[str]) -> list[str]:
     """Return the keys that are set, and that neither Tailrace nor Transformers knows."""
     ignored = []
     for key, value in raw.items():
-        is_set = value != OFF_VALUES.get(key)
+        is_set = value is not None and value != OFF_VALUES.get(key)
         if is_set and not is_declared(config, key) and not is_known(key, family_keys):
             ignored.append(key)
-    for key in getattr(config, "rope_parameters", None) or {}:
-        if key not in ROPE_PARAMETERS:
-            ignored.append(f"rope_parameters.{key}")
-    return ignored
+    rope_keys = {key for parameters in rope_parameters(config).values() for key in parameters}
+    nested = [f"rope_parameters.{key}" for key in sorted(rope_keys - ROPE_PARAMETERS)]
+    return ignored + [key for key in nested if key not in family_keys]
 
 
 def is_known(key: str, family_keys: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tailrace_engine.layers.rope import rope_parameters
 from tailrace_engine.loading.config_keys import is_declared
 from tailrace_shared.errors import StartupError
 
@@ -27,9 +28,22 @@ def check_max_model_len(max_model_len: int | None, trained: int) -> None:
 
 
 def trained_context(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    factor = rope["factor"] if rope.get("rope_type") == "linear" else 1
-    return int(config.max_position_embeddings * factor)
+    rope = rope_parameters(config).get(None, {})
+    context: int = config.max_position_embeddings
+    if rope.get("rope_type") == "linear":
+        return int(context * rope["factor"])
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Qwen's instructions add YaRN to a config, and leave max_position_embeddings as it was.
+        return max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return context
+
+
+def longrope_switch(config: Any) -> int | None:
+    """Return the length past which longrope uses its long factors, if the model has longrope."""
+    for rope in rope_parameters(config).values():
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+    return None
 
 
 def stray_window(config: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Finds the Python code that a checkpoint carries, which may make it another model."""
 
 import logging
+import re
 from typing import Any
 
 from tailrace_shared.checkpoint import Checkpoint
@@ -27,7 +28,8 @@ def is_copy_of_transformers(reference: str, model_type: str) -> bool:
     without_repo = reference.rpartition("--")[2]
     module, _, class_name = without_repo.partition(".")
     family = model_type.replace("-", "_")
-    if module not in (f"modeling_{family}", f"configuration_{family}"):
+    unversioned = re.sub(r"_v\d+$", "", family)  # DeepSeek's files leave the version out
+    if not re.fullmatch(f"(modeling|configuration)_({family}|{unversioned})", module):
         return False
     stem = family.replace("_", "")
     return any(class_name.lower() == stem + suffix for suffix in CLASS_SUFFIXES)

@@ -1,57 +1,29 @@
 """Makes layers from a checkpoint's tensors: it shards, fuses, quantizes and packs them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from tqdm import tqdm
 
 from tailrace_engine.layers.attention import AttentionShape, PagedAttention
 from tailrace_engine.layers.embedding import Embedding, LMHead, VocabParallelEmbedding
 from tailrace_engine.layers.linear import Linear, RowParallelLinear
+from tailrace_engine.layers.mlp import MLP
 from tailrace_engine.layers.norm import NormLayer
-from tailrace_engine.layers.rope import rope_table
+from tailrace_engine.layers.rope import layer_ropes
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading.adapters import Adapters
-from tailrace_engine.loading.weights import WeightSource
-from tailrace_kernels.ops import Activation, Attention, LoraUpdate, Norm, Ops
+from tailrace_engine.loading.parts import Part, stack_rows, stacked_parts, whole_part
+from tailrace_engine.loading.weights import Slot, WeightSource
+from tailrace_kernels.ops import Ops, Stack
+from tailrace_kernels.params import Activation, Attention, Conv, LoraUpdate, Norm, Rope
 
 LM_HEAD = "lm_head"
 # The output head is the matrix most sensitive to rounding, so it keeps 8 bits under int4 too.
 LM_HEAD_BITS = 8
-
-
-class Part(NamedTuple):
-    """The rows that one module of the checkpoint gives to a fused matrix on this rank."""
-
-    module: str
-    outputs: int  # of the whole module
-    spans: Sequence[range]  # several if the module is itself fused, as GPT-2's c_attn is
-
-    def select(self, whole: Tensor) -> Tensor:
-        return torch.cat([whole[span.start : span.stop] for span in self.spans])
-
-
-def fused_part(module: str, sizes: Sequence[int], spans: Sequence[range]) -> Part:
-    """Describe a module that stacks matrices of these sizes, of which this rank keeps the spans."""
-    shifted = []
-    start = 0
-    for size, span in zip(sizes, spans, strict=True):
-        shifted.append(range(start + span.start, start + span.stop))
-        start += size
-    return Part(module, sum(sizes), shifted)
-
-
-def stack_rows(matrices: Sequence[Tensor]) -> Tensor:
-    """Do what `torch.cat` does. On the tensors of `tailrace plan`, that would import Dynamo."""
-    heights = [len(matrix) for matrix in matrices]
-    stacked = matrices[0].new_empty(sum(heights), matrices[0].shape[1])
-    for target, matrix in zip(stacked.split(heights), matrices, strict=True):
-        target.copy_(matrix)
-    return stacked
 
 
 @dataclass(frozen=True)
@@ -88,14 +60,53 @@ class LayerLoader:
         for index in indexes:
             yield index, self.within(f"{module}.{index}")
 
-    def rms_norm(self, module: str, size: int, eps: float) -> NormLayer:
-        weight = self._vector(f"{module}.weight", size)
-        return NormLayer(self.ops, Norm(weight, eps))
+    def leave_out(self, *modules: str) -> None:
+        """Allow a checkpoint to hold these modules, which the model does not need."""
+        for module in modules:
+            self.weights.leave_out(self.prefix + module)
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """Return a small tensor whole, in float32."""
+        return self.weights.floats(self.prefix + name, *shape).to(self.ops.device)
+
+    def norm(self, weight: Tensor, eps: float, *, group_size: int | None = None) -> NormLayer:
+        """Return an RMSNorm whose weight the family has worked out itself."""
+        return NormLayer(self.ops, Norm(weight.to(self.ops.device), eps, group_size=group_size))
+
+    def rms_norm(self, module: str, size: int, eps: float, *, offset: float = 0.0) -> NormLayer:
+        """Some families store a norm's weight less an `offset` of one."""
+        return self.norm(self.floats(f"{module}.weight", size) + offset, eps)
 
     def layer_norm(self, module: str, size: int, eps: float) -> NormLayer:
-        weight = self._vector(f"{module}.weight", size)
-        bias = self._vector(f"{module}.bias", size)
+        weight = self.floats(f"{module}.weight", size)
+        bias = self.floats(f"{module}.bias", size)
         return NormLayer(self.ops, Norm(weight, eps, bias))
+
+    def fused(
+        self, *parts: Part, inputs: int, activation: Activation = "none", bias: bool = False
+    ) -> Linear:
+        """Stack the parts into one matrix, so that one product computes them all."""
+        return self._linear(parts, inputs, range(inputs), self._bias(parts, bias), activation)
+
+    def replicated(
+        self,
+        module: str,
+        *,
+        inputs: int,
+        outputs: int,
+        activation: Activation = "none",
+        bias: bool = False,
+    ) -> Linear:
+        """Return a product that every rank computes whole."""
+        part = whole_part(module, outputs)
+        return self.fused(part, inputs=inputs, activation=activation, bias=bias)
+
+    def router(self, module: str, *, inputs: int, outputs: int, bias: bool = False) -> Linear:
+        """Return a product that is kept in float32, since rounding would change the experts."""
+        parts = [whole_part(module, outputs)]
+        matrix = self.floats(f"{module}.weight", outputs, inputs)
+        weight = self.ops.pack(matrix, self._bias(parts, bias))
+        return self._with_adapters(weight, parts, inputs, range(inputs))
 
     def column_parallel(
         self, *modules: str, inputs: int, outputs: int, activation: Activation, bias: bool
@@ -105,64 +116,108 @@ class LayerLoader:
         Each rank computes its own part of the `outputs` of each module.
         """
         rows = self.shard.part(outputs)
-        parts = [Part(self.prefix + module, outputs, [rows]) for module in modules]
-        return self._linear(parts, inputs, range(inputs), self._bias(parts, bias), activation)
+        parts = [Part(module, outputs, [rows]) for module in modules]
+        return self.fused(*parts, inputs=inputs, activation=activation, bias=bias)
 
     def row_parallel(
-        self, module: str, *, inputs: int, outputs: int, bias: bool
+        self, module: str, *, inputs: int, outputs: int, bias: bool, columns: range | None = None
     ) -> RowParallelLinear:
-        """Split a module's inputs across ranks, as `column_parallel` splits its outputs."""
-        return self._row_parallel(module, inputs, self.shard.part(inputs), outputs, bias)
+        """Split a module's inputs across ranks: by default, as `column_parallel` splits outputs."""
+        parts = [whole_part(module, outputs)]
+        bias_vector = self._bias(parts, bias)
+        if self.shard.rank > 0:
+            bias_vector = None  # the ranks' results are summed, so only one of them adds it
+        if columns is None:
+            columns = self.shard.part(inputs)
+        return RowParallelLinear(self._linear(parts, inputs, columns, bias_vector), self.shard)
+
+    def gated_mlp(
+        self,
+        width: int,
+        inner: int,
+        *,
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+        activation: Activation = "swiglu",
+        bias: bool = False,
+    ) -> MLP:
+        """With only two `names`, the first module holds the gate and then the up projection."""
+        *up_names, down_name = names
+        rows = self.shard.part(inner)
+        parts = stacked_parts(up_names, [inner, inner], [rows, rows])
+        return MLP(
+            self.fused(*parts, inputs=width, activation=activation, bias=bias),
+            self.row_parallel(down_name, inputs=inner, outputs=width, bias=bias),
+        )
+
+    def head_part(self, module: str, num_heads: int, head_dim: int) -> Part:
+        """Describe this rank's heads of a module."""
+        return Part(module, num_heads * head_dim, [self.shard.channels(num_heads, head_dim)])
 
     def qkv_parallel(self, *modules: str, shape: AttentionShape, bias: bool) -> Linear:
         """Fuse this rank's heads of Q, K and V, from three modules or from one that holds all."""
         head_counts = (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
         sizes = [num_heads * shape.head_dim for num_heads in head_counts]
-        spans = [self._channels(num_heads, shape.head_dim) for num_heads in head_counts]
-        if len(modules) == 1:
-            parts = [fused_part(self.prefix + modules[0], sizes, spans)]
-        else:
-            parts = [
-                Part(self.prefix + module, size, [span])
-                for module, size, span in zip(modules, sizes, spans, strict=True)
-            ]
-        inputs = shape.hidden_size
-        return self._linear(parts, inputs, range(inputs), self._bias(parts, bias))
+        spans = [self.shard.channels(num_heads, shape.head_dim) for num_heads in head_counts]
+        parts = stacked_parts(modules, sizes, spans)
+        return self.fused(*parts, inputs=shape.hidden_size, bias=bias)
 
     def attention_output(
         self, module: str, *, shape: AttentionShape, bias: bool
     ) -> RowParallelLinear:
         """Split the inputs of the attention's output projection across ranks, head by head."""
-        inputs = shape.num_heads * shape.head_dim
-        columns = self._channels(shape.num_heads, shape.head_dim)
-        return self._row_parallel(module, inputs, columns, shape.hidden_size, bias)
+        return self.row_parallel(
+            module,
+            inputs=shape.num_heads * shape.head_dim,
+            outputs=shape.hidden_size,
+            bias=bias,
+            columns=self.shard.channels(shape.num_heads, shape.head_dim),
+        )
 
     def paged_attention(
         self,
         shape: AttentionShape,
         *,
         scale: float | None = None,
-        sliding_window: int | None = None,
-        rope: Tensor | None = None,
         q_norm: NormLayer | None = None,
         k_norm: NormLayer | None = None,
+        v_norm: NormLayer | None = None,
+        **options: Any,
     ) -> PagedAttention:
-        """`scale` is 1 / sqrt(head_dim) by default. The two norms are over one head."""
+        """`scale` is 1 / sqrt(head_dim) by default. The options are other fields of `Attention`."""
+        self.shard.check(shape.num_heads, shape.num_kv_heads)
         params = Attention(
             num_heads=len(self.shard.heads(shape.num_heads)),
             num_kv_heads=len(self.shard.heads(shape.num_kv_heads)),
             head_dim=shape.head_dim,
             scale=shape.head_dim**-0.5 if scale is None else scale,
-            sliding_window=sliding_window,
-            rope=rope,
             q_norm=q_norm.params if q_norm else None,
             k_norm=k_norm.params if k_norm else None,
+            v_norm=v_norm.params if v_norm else None,
+            **options,
         )
         return PagedAttention(self.ops, params)
 
-    def rope(self, parameters: dict[str, Any], head_dim: int, max_positions: int) -> Tensor:
-        """Return the table for `paged_attention`. Layers should share it, since it is large."""
-        return rope_table(parameters, head_dim, max_positions).to(self.ops.device)
+    def per_head(self, name: str, num_heads: int) -> Tensor:
+        """Return this rank's part of a vector that has a value for each head."""
+        heads = self.shard.heads(num_heads)
+        return self.floats(name, num_heads)[heads.start : heads.stop].clone()
+
+    def ropes(self, config: Any, max_positions: int) -> Sequence[Rope | None]:
+        """Return each layer's RoPE. Layers of one type share a table, since it is large."""
+        return layer_ropes(config, max_positions, self.ops.device)
+
+    def conv(self, part: Part, *, taps: int, bias: bool, has_silu: bool) -> Conv:
+        """Return a depthwise convolution of the part's channels."""
+        whole = self.floats(f"{part.module}.weight", part.outputs, 1, taps)
+        weight = part.select(whole)[:, 0].T.contiguous()
+        bias_vector = self._bias([part], bias)
+        if bias_vector is not None:
+            bias_vector = bias_vector.to(self.ops.device)
+        return Conv(weight, bias_vector, has_silu)
+
+    def stack(self, indexes: range, pack_one: Callable[[int], Any]) -> Stack:
+        """Pack a matrix for each expert or head, one at a time so that little memory is needed."""
+        return self.ops.stack([pack_one(index) for index in indexes])
 
     def embedding(self, module: str, *, count: int, width: int) -> Embedding:
         table = self.weights.matrix(f"{self.prefix}{module}.weight", count, width)
@@ -187,6 +242,17 @@ class LayerLoader:
             LMHead(self.ops, head, self.shard, vocab_size),
         )
 
+    def read_part(
+        self, name: str, part: Part, inputs: int, columns: range, slot: Slot | None = None
+    ) -> list[Tensor]:
+        """Return the part's spans of a tensor, unpacked. `name` includes the prefix."""
+        rows = part.bounds
+        if self.transposed:
+            matrix = self.weights.matrix(name, inputs, part.outputs, columns, rows, slot=slot).T
+        else:
+            matrix = self.weights.matrix(name, part.outputs, inputs, rows, columns, slot=slot)
+        return part.pieces(matrix, rows.start)
+
     def _resolve_tie(self, table_name: str, head_name: str) -> tuple[str, str]:
         """As in Transformers, either tensor serves as both, unless both are saved and differ."""
         if head_name not in self.weights:
@@ -204,37 +270,16 @@ class LayerLoader:
             return matrix
         # Every rank needs the same height, and one row of zeros: see VocabParallelEmbedding.
         padding = self.shard.longest_part(vocab_size) + 1 - len(rows)
-        return functional.pad(matrix, (0, 0, 0, padding))
-
-    def _channels(self, num_heads: int, head_dim: int) -> range:
-        heads = self.shard.heads(num_heads)
-        return range(heads.start * head_dim, heads.stop * head_dim)
-
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self.weights.vector(self.prefix + name, size).to(self.ops.device)
+        return stack_rows([matrix, matrix.new_zeros(padding, width)])
 
     def _bias(self, parts: Sequence[Part], has_bias: bool) -> Tensor | None:
         if not has_bias:
             return None
         biases = []
         for part in parts:
-            biases.append(part.select(self.weights.bias(f"{part.module}.bias", part.outputs)))
+            whole = self.weights.bias(f"{self.prefix}{part.module}.bias", part.outputs)
+            biases.append(part.select(whole))
         return torch.cat(biases)
-
-    def _matrix(self, part: Part, rows: range, inputs: int, columns: range) -> Tensor:
-        name = f"{part.module}.weight"
-        if self.transposed:
-            return self.weights.matrix(name, inputs, part.outputs, columns, rows).T
-        return self.weights.matrix(name, part.outputs, inputs, rows, columns)
-
-    def _row_parallel(
-        self, module: str, inputs: int, columns: range, outputs: int, has_bias: bool
-    ) -> RowParallelLinear:
-        parts = [Part(self.prefix + module, outputs, [range(outputs)])]
-        bias = self._bias(parts, has_bias)
-        if self.shard.rank > 0:
-            bias = None  # the ranks' results are summed, so only one of them adds it
-        return RowParallelLinear(self._linear(parts, inputs, columns, bias), self.shard)
 
     def _linear(
         self,
@@ -244,21 +289,23 @@ class LayerLoader:
         bias: Tensor | None,
         activation: Activation = "none",
     ) -> Linear:
-        matrix = stack_rows(
-            [self._matrix(part, rows, inputs, columns) for part in parts for rows in part.spans]
-        )
-        weight = self.ops.pack(matrix, bias, activation, self.bits)
-        updates = self._lora_updates(parts, inputs, columns)
-        return Linear(self.ops, self.ops.pack_lora(weight, updates))
+        pieces = []
+        for part in parts:
+            name = f"{self.prefix}{part.module}.weight"
+            pieces += self.read_part(name, part, inputs, columns)
+        weight = self.ops.pack(stack_rows(pieces), bias, activation, self.bits)
+        return self._with_adapters(weight, parts, inputs, columns)
 
-    def _lora_updates(self, parts: Sequence[Part], inputs: int, columns: range) -> list[LoraUpdate]:
+    def _with_adapters(
+        self, weight: Any, parts: Sequence[Part], inputs: int, columns: range
+    ) -> Linear:
         """Cut the adapters' updates down to this rank, and place them in the fused matrix."""
         updates = []
         first_output = 0
         for part in parts:
-            for whole in self.adapters.take(part.module, part.outputs, inputs):
+            for whole in self.adapters.take(self.prefix + part.module, part.outputs, inputs):
                 a = whole.a[:, columns]
                 b = part.select(whole.b)
                 updates.append(LoraUpdate(whole.adapter, a, b, first_output))
-            first_output += sum(len(span) for span in part.spans)
-        return updates
+            first_output += part.height
+        return Linear(self.ops, self.ops.pack_lora(weight, updates))

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -15,15 +16,22 @@ from tailrace_shared.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # These are dropped from tensor names, since a checkpoint saved without its output head lacks them.
-BASE_PREFIXES = ("model.", "transformer.")
+BASE_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?|(model|transformer|backbone)\.|")
 # Older releases of Transformers saved these buffers, whose values follow from the config.
 BUFFERS = re.compile(r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias)")
 # Modules for training, drafting or other tasks. They do not change the next token's logits.
 UNUSED_MODULES = re.compile(
     r"(v_head|multiple_choice_head|medusa_head|mtp|h\.\d+\.(crossattention|ln_cross_attn))\..*"
 )
+
+
+class Slot(NamedTuple):
+    """A matrix's place in a tensor that stacks several, as a layer's experts may be stored."""
+
+    position: int
+    num_matrices: int
 
 
 class WeightSource(Protocol):
@@ -38,17 +46,22 @@ class WeightSource(Protocol):
         width: int,
         rows: range | None = None,
         columns: range | None = None,
+        *,
+        slot: Slot | None = None,
     ) -> Tensor:
         """Return the given rows and columns of a [height, width] matrix, or all of them."""
 
-    def vector(self, name: str, size: int) -> Tensor:
-        """Return a vector in float32."""
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """Return a small tensor whole, in float32."""
 
     def bias(self, name: str, size: int) -> Tensor:
         """Return a vector in float32, which is zero if it is absent."""
 
     def is_copy(self, name: str, original: str) -> bool:
         """Whether two tensors hold the same values."""
+
+    def leave_out(self, module: str) -> None:
+        """Allow a module's tensors to stay unread. Start-up says so if the checkpoint has any."""
 
 
 class StoredTensor(NamedTuple):
@@ -69,10 +82,16 @@ class Weights(WeightSource):
     """The tensors of safetensors files.
 
     Every matrix is converted to `dtype`. If that is None, it is the type of the first one read.
+    `renames` maps parts of the stored names to those that the model asks for.
     """
 
-    def __init__(self, paths: list[Path], dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, paths: list[Path], dtype: torch.dtype | None, renames: Mapping[str, str] | None = None
+    ) -> None:
         self.dtype = dtype
+        self._renames = renames or {}
+        self._matrix_dtypes: Counter[str] = Counter()
+        self._left_out: tuple[str, ...] = ()
         self._stored: dict[str, StoredTensor] = {}
         self._read_names: set[str] = set()
         self._absent_biases: set[str] = set()
@@ -80,12 +99,20 @@ class Weights(WeightSource):
             try:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
+                    for view in map(file.get_slice, names):
+                        if len(view.get_shape()) > 1:
+                            self._matrix_dtypes[view.get_dtype()] += 1
             except (OSError, SafetensorError) as error:
                 raise StartupError(
                     f"cannot read {path} ({first_line(error)}): download it again"
                 ) from error
             for name in names:
                 self._add(StoredTensor(path, name))
+
+    @property
+    def commonest_dtype(self) -> torch.dtype:
+        """The float type that most of the matrices are stored in."""
+        return FLOAT_DTYPES[max(FLOAT_DTYPES, key=self._matrix_dtypes.__getitem__)]
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -97,17 +124,23 @@ class Weights(WeightSource):
         width: int,
         rows: range | None = None,
         columns: range | None = None,
+        *,
+        slot: Slot | None = None,
     ) -> Tensor:
-        tensor = self._read(name, (height, width), (as_slice(rows), as_slice(columns)))
+        slices = as_slice(rows), as_slice(columns)
+        if slot is None:
+            tensor = self._read(name, (height, width), slices)
+        else:
+            tensor = self._read(name, (slot.num_matrices, height, width), (slot.position, *slices))
         self.dtype = self.dtype or tensor.dtype
         return tensor.to(self.dtype)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._read(name, (size,), (slice(None),)).to(torch.float32, copy=True)
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, (slice(None),)).to(torch.float32, copy=True)
 
     def bias(self, name: str, size: int) -> Tensor:
         if name in self._stored:
-            return self.vector(name, size)
+            return self.floats(name, size)
         # Transformers allows this too. A Qwen that was converted to Llama has none for o_proj.
         self._absent_biases.add(name)
         return torch.zeros(size)
@@ -116,12 +149,15 @@ class Weights(WeightSource):
         self._read_names.add(name)
         return self._stored[name].equals(self._stored[original])
 
+    def leave_out(self, module: str) -> None:
+        self._left_out += (f"{module}.",)
+
     def check_all_read(self) -> None:
         """Refuse a checkpoint with a tensor that the model did not read, if it could matter."""
         unexpected = []
         for name in self._unread_names():
             stored = self._stored[name]
-            if UNUSED_MODULES.fullmatch(name):
+            if self._is_unused(name):
                 continue
             # Some converters write a bias of zeros for every matrix.
             if name.endswith(".bias") and not stored.load().any():
@@ -131,10 +167,13 @@ class Weights(WeightSource):
             raise unexpected_tensors(unexpected)
 
     def warn(self) -> None:
-        unused = [name for name in self._unread_names() if UNUSED_MODULES.fullmatch(name)]
+        unused = [name for name in self._unread_names() if self._is_unused(name)]
         if unused:
             log.warning(
-                "The checkpoint has %s, which generation does not use.", list_tensors(unused)
+                "The checkpoint has %s, which text generation does not use. "
+                "Tailrace leaves out %s.",
+                list_tensors(unused),
+                ", ".join(sorted({top_module(name) for name in unused})),
             )
         if self._absent_biases:
             log.warning(
@@ -143,9 +182,9 @@ class Weights(WeightSource):
             )
 
     def _add(self, stored: StoredTensor) -> None:
-        name = stored.name
-        if name.startswith(BASE_PREFIXES):
-            name = name.split(".", 1)[1]
+        name = BASE_PREFIX.sub("", stored.name, count=1)
+        for old, new in self._renames.items():
+            name = name.replace(old, new)
         first = self._stored.setdefault(name, stored)
         if first != stored and not first.equals(stored):
             raise StartupError(
@@ -153,11 +192,14 @@ class Weights(WeightSource):
                 "two values for one tensor: save the checkpoint again"
             )
 
+    def _is_unused(self, name: str) -> bool:
+        return name.startswith(self._left_out) or bool(UNUSED_MODULES.fullmatch(name))
+
     def _unread_names(self) -> list[str]:
         names = self._stored.keys() - self._read_names
         return sorted(name for name in names if not BUFFERS.fullmatch(name))
 
-    def _read(self, name: str, shape: tuple[int, ...], slices: tuple[slice, ...]) -> Tensor:
+    def _read(self, name: str, shape: tuple[int, ...], slices: tuple[int | slice, ...]) -> Tensor:
         if name not in self._stored:
             raise StartupError(f"the checkpoint has no tensor {name}: check that it is complete")
         self._read_names.add(name)
@@ -172,7 +214,7 @@ class Weights(WeightSource):
                     "check that the two belong together"
                 )
             tensor: Tensor = view[slices]
-        if tensor.dtype not in FLOAT_DTYPES:
+        if tensor.dtype not in FLOAT_DTYPES.values():
             raise StartupError(
                 f"{name} is {dtype_name(tensor.dtype)}: use float32, float16 or bfloat16 weights"
             )
@@ -196,12 +238,14 @@ class EmptyWeights(WeightSource):
         width: int,
         rows: range | None = None,
         columns: range | None = None,
+        *,
+        slot: Slot | None = None,
     ) -> Tensor:
         whole = torch.empty(height, width, dtype=self._dtype, device=self._device)
         return whole[as_slice(rows), as_slice(columns)]
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return torch.ones(size)
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return torch.ones(shape)
 
     def bias(self, name: str, size: int) -> Tensor:
         return torch.zeros(size)
@@ -209,9 +253,17 @@ class EmptyWeights(WeightSource):
     def is_copy(self, name: str, original: str) -> bool:
         return True  # so that a tied head shares the embedding's memory
 
+    def leave_out(self, module: str) -> None:
+        """There are no stored tensors to account for."""
+
 
 def as_slice(indexes: range | None) -> slice:
     return slice(None) if indexes is None else slice(indexes.start, indexes.stop)
+
+
+def top_module(name: str) -> str:
+    first = name.partition(".")[0]
+    return "parts of layers" if first in ("layers", "h") else first
 
 
 def list_tensors(names: Sequence[str]) -> str:

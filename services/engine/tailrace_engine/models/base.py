@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailrace_engine.kv_cache.spec import CacheSpec
 from tailrace_engine.layers.shard import Shard
-from tailrace_kernels.ops import Batch, Ops, PagedCache
+from tailrace_kernels.ops import Batch, Ops
 
 
 class Model(Protocol):
@@ -27,8 +27,12 @@ class Model(Protocol):
     def cache_specs(self) -> Sequence[CacheSpec]:
         """One for each cache that `forward` takes, in the same order."""
 
-    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
-        """Return each token's last hidden state. It may touch tensors only through `ops`."""
+    @property
+    def can_capture(self) -> bool:
+        """Whether `forward` touches tensors only through `ops`, so that a pass can be replayed."""
+
+    def forward(self, batch: Batch, caches: Sequence[Any]) -> Tensor:
+        """Return each token's last hidden state. A cache is a `PagedCache` or a state tensor."""
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """Return float32 logits over the whole vocabulary, on every rank."""

@@ -11,7 +11,6 @@ from tailrace_engine.layers.mlp import MLP
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.models import family
 from tailrace_kernels.ops import Batch, PagedCache
-from tailrace_shared.errors import StartupError
 
 
 class GPT2Block:
@@ -35,6 +34,7 @@ class GPT2Block:
             loader.paged_attention(shape, scale=scale),
             loader.attention_output("attn.c_proj", shape=shape, bias=True),
         )
+        self.cache_spec = self.attn.cache_spec
         self.ln_2 = loader.layer_norm("ln_2", width, config.layer_norm_epsilon)
         self.mlp = MLP(
             loader.column_parallel(
@@ -64,14 +64,7 @@ class GPT2LMHeadModel(family.CausalLM):
         "scale_attn_by_inverse_layer_idx",
         "scale_attn_weights",
     )
-
-    @staticmethod
-    def check_config(config: Any) -> None:
-        if config.activation_function not in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"):
-            raise StartupError(
-                f"activation_function {config.activation_function!r} is not supported: "
-                "use a model with gelu_new"
-            )
+    allowed_values = {"activation_function": family.TANH_GELU}
 
     def __init__(self, config: Any, loader: LayerLoader, max_positions: int) -> None:
         super().__init__(config, loader, max_positions)
@@ -85,7 +78,7 @@ class GPT2LMHeadModel(family.CausalLM):
         )
         self.wpe = loader.embedding("wpe", count=config.n_positions, width=width)
         self.ln_f = loader.layer_norm("ln_f", width, config.layer_norm_epsilon)
-        self.cache_specs = [block.attn.cache_spec for block in self.h]
+        self.cache_specs = family.cache_specs(self.h)
 
     def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
         residual = self.wte(batch.token_ids)

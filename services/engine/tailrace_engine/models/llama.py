@@ -1,20 +1,30 @@
-"""Llama, and Mistral, which is a Llama with a sliding window and no biases."""
+"""Llama, and Mistral, which is a Llama with a sliding window and no biases.
+
+Most other families are subclasses, which replace some of the `load_` methods.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from tailrace_engine.kv_cache.spec import CacheSpec
 from tailrace_engine.layers.attention import Mixer, SelfAttention
-from tailrace_engine.layers.mlp import MLP, FeedForward
+from tailrace_engine.layers.mlp import FeedForward
 from tailrace_engine.layers.norm import NormLayer
-from tailrace_engine.layers.rope import check_rope
 from tailrace_engine.loading.config_keys import ROPE_KEYS, declared_value
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.models import family
-from tailrace_kernels.ops import Batch, Ops, PagedCache
-from tailrace_shared.errors import StartupError
+from tailrace_kernels.ops import Batch, Ops
+from tailrace_kernels.params import Rope
+
+
+class DecoderLayer(family.HasCacheSpec, Protocol):
+    def __call__(
+        self, residual: Tensor, update: Tensor | None, cache: Any, batch: Batch
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden state is `residual + update`, in and out. The next norm does the addition."""
 
 
 @dataclass(frozen=True)
@@ -25,19 +35,22 @@ class LlamaDecoderLayer:
     post_attention_layernorm: NormLayer
     mlp: FeedForward
 
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return self.self_attn.cache_spec
+
     def __call__(
-        self, residual: Tensor, update: Tensor | None, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        """Each norm first adds the last update to `residual`. Return this layer's last update."""
+        self, residual: Tensor, update: Tensor | None, cache: Any, batch: Batch
+    ) -> tuple[Tensor, Tensor | None]:
         x = self.input_layernorm(residual, add=update)
         update = self.self_attn(x, cache, batch)
         with self.ops.skip_unneeded(batch.wanted):
             x = self.post_attention_layernorm(residual, add=update)
-            return self.mlp(x, batch)
+            return residual, self.mlp(x, batch)
 
 
 class LlamaForCausalLM(family.CausalLM):
-    config_keys = (
+    config_keys: ClassVar[tuple[str, ...]] = (
         *ROPE_KEYS,
         "attention_bias",
         "hidden_act",
@@ -47,60 +60,68 @@ class LlamaForCausalLM(family.CausalLM):
         "rms_norm_eps",
         "use_sliding_window",
     )
-
-    @staticmethod
-    def check_config(config: Any) -> None:
-        activation = config.hidden_act
-        if activation not in ("silu", "swish"):
-            raise StartupError(f"hidden_act {activation!r} is not supported: use a SiLU model")
-        check_rope(config.rope_parameters)
-        family.check_layer_types(config)
+    allowed_values: ClassVar[family.AllowedValues] = {"hidden_act": family.SILU}
 
     def __init__(self, config: Any, loader: LayerLoader, max_positions: int) -> None:
         super().__init__(config, loader, max_positions)
-        width = config.hidden_size
-        eps = config.rms_norm_eps
+        self.width: int = config.hidden_size
         self.shape = family.attention_shape(config)
-        self.rope = loader.rope(config.rope_parameters, self.shape.head_dim, max_positions)
+        self.ropes = self.load_ropes(loader)
         self.layers = [
-            LlamaDecoderLayer(
-                self.ops,
-                input_layernorm=layer.rms_norm("input_layernorm", width, eps),
-                self_attn=self.load_attention(layer.within("self_attn"), index),
-                post_attention_layernorm=layer.rms_norm("post_attention_layernorm", width, eps),
-                mlp=self.load_mlp(layer.within("mlp"), index),
-            )
+            self.load_layer(layer, index)
             for index, layer in loader.layers("layers", config.num_hidden_layers)
         ]
         self.embed_tokens, self.lm_head = loader.vocabulary(
-            "embed_tokens", vocab_size=self.vocab_size, width=width, tied=config.tie_word_embeddings
+            "embed_tokens",
+            vocab_size=self.vocab_size,
+            width=self.width,
+            tied=config.tie_word_embeddings,
         )
-        self.norm = loader.rms_norm("norm", width, eps)
-        self.cache_specs = [layer.self_attn.cache_spec for layer in self.layers]
+        self.norm = self.load_norm(loader, "norm", self.width)
+        self.cache_specs = family.cache_specs(self.layers)
+
+    def load_ropes(self, loader: LayerLoader) -> Sequence[Rope | None]:
+        return loader.ropes(self.config, self.max_positions)
+
+    def load_norm(self, loader: LayerLoader, module: str, size: int) -> NormLayer:
+        return loader.rms_norm(module, size, self.config.rms_norm_eps)
+
+    def load_layer(self, loader: LayerLoader, index: int) -> DecoderLayer:
+        return LlamaDecoderLayer(
+            self.ops,
+            input_layernorm=self.load_norm(loader, "input_layernorm", self.width),
+            self_attn=self.load_mixer(loader, index),
+            post_attention_layernorm=self.load_norm(loader, "post_attention_layernorm", self.width),
+            mlp=self.load_mlp(loader.within("mlp"), index),
+        )
+
+    def load_mixer(self, loader: LayerLoader, index: int) -> Mixer:
+        """A hybrid family chooses here between attention and a recurrent layer."""
+        return self.load_attention(loader.within("self_attn"), index)
 
     def load_attention(self, loader: LayerLoader, index: int) -> Mixer:
         bias = bool(declared_value(self.config, "attention_bias"))
-        window = family.sliding_window(self.config, index)
         return SelfAttention(
             loader.qkv_parallel("q_proj", "k_proj", "v_proj", shape=self.shape, bias=bias),
-            loader.paged_attention(self.shape, rope=self.rope, sliding_window=window),
+            loader.paged_attention(self.shape, **self.attention_options(loader, index)),
             loader.attention_output("o_proj", shape=self.shape, bias=bias),
         )
 
-    def load_mlp(self, loader: LayerLoader, index: int) -> FeedForward:
-        width = self.config.hidden_size
-        inner = self.config.intermediate_size
-        bias = bool(declared_value(self.config, "mlp_bias"))
-        return MLP(
-            loader.column_parallel(
-                "gate_proj", "up_proj", inputs=width, outputs=inner, activation="swiglu", bias=bias
-            ),
-            loader.row_parallel("down_proj", inputs=inner, outputs=width, bias=bias),
-        )
+    def attention_options(self, loader: LayerLoader, index: int) -> dict[str, Any]:
+        """Return the keywords for `LayerLoader.paged_attention`."""
+        window = family.sliding_window(self.config, index)
+        return {"rope": self.ropes[index], "sliding_window": window}
 
-    def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
-        residual = self.embed_tokens(batch.token_ids)
+    def load_mlp(self, loader: LayerLoader, index: int) -> FeedForward:
+        bias = bool(declared_value(self.config, "mlp_bias"))
+        return loader.gated_mlp(self.width, self.config.intermediate_size, bias=bias)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embed_tokens(token_ids)
+
+    def forward(self, batch: Batch, caches: Sequence[Any]) -> Tensor:
+        residual = self.embed(batch.token_ids)
         update = None
         for layer, cache, layer_batch in family.each_layer(self.layers, caches, batch):
-            update = layer(residual, update, cache, layer_batch)
+            residual, update = layer(residual, update, cache, layer_batch)
         return self.norm(residual, add=update)

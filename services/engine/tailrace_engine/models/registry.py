@@ -10,8 +10,28 @@ FAMILIES = {
     "llama": "tailrace_engine.models.llama:LlamaForCausalLM",
     "mistral": "tailrace_engine.models.llama:LlamaForCausalLM",
     "ministral": "tailrace_engine.models.llama:LlamaForCausalLM",
+    "mixtral": "tailrace_engine.models.mixtral:MixtralForCausalLM",
     "qwen2": "tailrace_engine.models.qwen2:Qwen2ForCausalLM",
     "qwen3": "tailrace_engine.models.qwen3:Qwen3ForCausalLM",
+    "qwen3_moe": "tailrace_engine.models.qwen3_moe:Qwen3MoeForCausalLM",
+    "qwen3_next": "tailrace_engine.models.qwen3_5_moe:Qwen3NextForCausalLM",
+    "qwen3_5_text": "tailrace_engine.models.qwen3_5:Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "tailrace_engine.models.qwen3_5_moe:Qwen3_5MoeForCausalLM",
+    "gemma2": "tailrace_engine.models.gemma2:Gemma2ForCausalLM",
+    "gemma3_text": "tailrace_engine.models.gemma3:Gemma3ForCausalLM",
+    "gemma4_text": "tailrace_engine.models.gemma4:Gemma4ForCausalLM",
+    "gemma4_unified_text": "tailrace_engine.models.gemma4:Gemma4ForCausalLM",
+    "granite": "tailrace_engine.models.granite:GraniteForCausalLM",
+    "granitemoe": "tailrace_engine.models.granite:GraniteMoeForCausalLM",
+    "granitemoehybrid": "tailrace_engine.models.granite_hybrid:GraniteMoeHybridForCausalLM",
+    "gpt_oss": "tailrace_engine.models.gpt_oss:GptOssForCausalLM",
+    "phi3": "tailrace_engine.models.phi3:Phi3ForCausalLM",
+    "smollm3": "tailrace_engine.models.smollm3:SmolLM3ForCausalLM",
+    "olmo3": "tailrace_engine.models.olmo3:Olmo3ForCausalLM",
+    "nemotron_h": "tailrace_engine.models.nemotron_h:NemotronHForCausalLM",
+    "lfm2": "tailrace_engine.models.lfm2:Lfm2ForCausalLM",
+    "deepseek_v3": "tailrace_engine.models.deepseek_v3:DeepseekV3ForCausalLM",
+    "glm4_moe_lite": "tailrace_engine.models.deepseek_v3:Glm4MoeLiteForCausalLM",
     "gpt2": "tailrace_engine.models.gpt2:GPT2LMHeadModel",
 }
 
@@ -21,9 +41,18 @@ def family_of(model_type: str) -> type[CausalLM]:
     return family
 
 
+def is_wrapper(model_type: str) -> bool:
+    """Whether it is a multimodal model's type, with one of the families as its `text_config`."""
+    return f"{model_type}_text" in FAMILIES
+
+
+def is_served(model_type: str) -> bool:
+    return model_type in FAMILIES or is_wrapper(model_type)
+
+
 def is_known_architecture(name: str) -> bool:
     """Whether an entry of `architectures` names Transformers' class for one of the families."""
-    stems = "|".join(re.sub("[-_]", "", model_type) for model_type in FAMILIES)
+    stems = "|".join(re.sub("[-_]|text$", "", model_type) for model_type in FAMILIES)
+    heads = "ForCausalLM|ForConditionalGeneration|LMHeadModel|DoubleHeadsModel|(Text)?Model"
     # FSDP adds a prefix to the class that it wraps, and the first Llama was spelt LLaMA.
-    pattern = rf"(FSDP)?({stems})(ForCausalLM|LMHeadModel|DoubleHeadsModel|Model)"
-    return bool(re.fullmatch(pattern, name, re.IGNORECASE))
+    return bool(re.fullmatch(rf"(FSDP)?({stems})({heads})", name.replace("_", ""), re.IGNORECASE))

@@ -120,7 +120,7 @@ def load_dense(checkpoint: Checkpoint, module: Module) -> VectorModule:
     outputs = count(name, config, "out_features") or 0
     weights = Weights([checkpoint.folder / module.path / WEIGHTS], torch.float32)
     matrix = weights.matrix("linear.weight", outputs, inputs)
-    bias = weights.vector("linear.bias", outputs) if config.get("bias", True) else None
+    bias = weights.floats("linear.bias", outputs) if config.get("bias", True) else None
     weights.check_all_read()
     return lambda vectors: activation(functional.linear(vectors, matrix, bias))
 

@@ -1,15 +1,15 @@
 """Gives a loaded model a KV pool of the right size, and a runner."""
 
-import math
+from functools import partial
 
 import torch
 
 from tailrace_engine.kv_cache import system_limits
-from tailrace_engine.kv_cache.layout import KVCacheLayout
-from tailrace_engine.kv_cache.sizing import size_pool, step_budget
+from tailrace_engine.kv_cache.sizing import PoolSize, size_pool, step_budget
 from tailrace_engine.messages import EngineInfo
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner import gpu_memory
+from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
@@ -32,55 +32,57 @@ class RunnerBuilder:
         self._settings = settings
         self._gpu_free_at_start = gpu_free_at_start
         self._on_gpu = gpu_free_at_start is not None
-        self._layout = KVCacheLayout.of(model.cache_specs, model.max_positions)
+        try:
+            self._layout = layout_of(model, settings.block_size)
+        except ValueError as error:
+            raise StartupError(f"--block-size: {error}") from error
 
     def build(self) -> tuple[ModelRunner, EngineInfo]:
         model = self._model
-        block_bytes = self._block_bytes()
-        num_blocks, max_model_len = size_pool(
+        size = size_pool(
             self._layout,
             self._settings,
             memory_bytes=self._pool_bytes(),
-            block_bytes=block_bytes,
+            itemsize=self._kv_dtype.itemsize,
             max_positions=model.max_positions,
             on_gpu=self._on_gpu,
         )
-        config = self._scheduler_config(num_blocks, max_model_len)
+        config = self._scheduler_config(size)
         try:
-            runner = self._make_runner(config, max_model_len)
+            runner = self._make_runner(config, size.max_model_len)
         except (OSError, OverflowError) as error:
             raise StartupError(
                 f"cannot reserve the engine's buffers ({error}): lower --kv-cache-memory-bytes, "
                 "--max-num-batched-tokens or --max-num-seqs"
             ) from error
 
-        note = ""
-        if max_model_len < model.max_positions:
-            note = (
-                f"The context is cut from {model.max_positions} to the {max_model_len} tokens that "
-                "the KV pool holds; --kv-cache-memory-bytes raises it."
-            )
+        block_bytes = self._layout.block_bytes(self._kv_dtype.itemsize)
+        state_bytes = config.blocks_per_state * block_bytes
         info = EngineInfo(
             backend=model.ops.description,
             vocab_size=model.vocab_size,
-            max_model_len=max_model_len,
+            max_model_len=size.max_model_len,
             max_num_batched_tokens=config.max_num_batched_tokens,
-            kv_cache_bytes=num_blocks * block_bytes,
+            kv_cache_bytes=size.num_blocks * block_bytes + size.max_num_seqs * state_bytes,
             kv_bytes_per_token=len(config.windows) * block_bytes // config.block_size,
-            note=note,
+            state_bytes=size.max_num_seqs * state_bytes,
+            note=self._describe_cuts(size),
         )
         return runner, info
 
-    def _block_bytes(self) -> int:
-        block_size = self._settings.block_size
-        try:
-            shapes = [
-                self._model.ops.kv_block_shape(tensor.num_kv_heads, tensor.head_dim, block_size)
-                for tensor in self._layout.tensors
-            ]
-        except ValueError as error:
-            raise StartupError(f"--block-size: {error}") from error
-        return sum(map(math.prod, shapes)) * self._kv_dtype.itemsize
+    def _describe_cuts(self, size: PoolSize) -> str:
+        notes = []
+        if size.max_model_len < self._model.max_positions:
+            notes.append(
+                f"The context is cut from {self._model.max_positions} to the {size.max_model_len} "
+                "tokens that the KV pool holds; --kv-cache-memory-bytes raises it."
+            )
+        if size.max_num_seqs < self._settings.max_num_seqs:
+            notes.append(
+                f"The KV pool has recurrent states for {size.max_num_seqs} requests at once, not "
+                f"{self._settings.max_num_seqs}; --kv-cache-memory-bytes raises that."
+            )
+        return " ".join(notes)
 
     def _pool_bytes(self) -> int:
         """All ranks get the same number, because they share the scheduler's block ids."""
@@ -88,26 +90,36 @@ class RunnerBuilder:
         if self._settings.kv_cache_memory_bytes:
             return self._settings.kv_cache_memory_bytes
         if self._gpu_free_at_start is not None:
-            config = self._scheduler_config(num_blocks=1, max_model_len=model.max_positions)
+            smallest = PoolSize(1, model.max_positions, self._settings.max_num_seqs)
+            config = self._scheduler_config(smallest)
+            make_runner = partial(self._make_runner, share_states=True)
             return gpu_memory.measure_pool(
-                model, self._make_runner, config, self._settings, self._gpu_free_at_start
+                model, make_runner, config, self._settings, self._gpu_free_at_start
             )
         share = system_limits.available_memory() * KV_SHARE_OF_CPU_MEMORY / model.shard.size
         return model.shard.min_over_ranks(int(share), model.ops.device)
 
-    def _scheduler_config(self, num_blocks: int, max_model_len: int) -> SchedulerConfig:
+    def _scheduler_config(self, size: PoolSize) -> SchedulerConfig:
         settings = self._settings
         return SchedulerConfig(
-            num_blocks=num_blocks,
+            num_blocks=size.num_blocks,
             block_size=settings.block_size,
-            max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=step_budget(settings, max_model_len, on_gpu=self._on_gpu),
+            max_num_seqs=size.max_num_seqs,
+            max_num_batched_tokens=step_budget(settings, size.max_model_len, on_gpu=self._on_gpu),
             prefix_caching=settings.enable_prefix_caching,
             chunked_prefill=settings.enable_chunked_prefill,
             windows=self._layout.windows,
+            blocks_per_state=self._layout.blocks_per_state(self._kv_dtype.itemsize),
         )
 
-    def _make_runner(self, config: SchedulerConfig, max_model_len: int) -> ModelRunner:
+    def _make_runner(
+        self, config: SchedulerConfig, max_model_len: int, *, share_states: bool = False
+    ) -> ModelRunner:
         return ModelRunner(
-            self._model, config, max_model_len, self._kv_dtype, eager=self._settings.enforce_eager
+            self._model,
+            config,
+            max_model_len,
+            self._kv_dtype,
+            eager=self._settings.enforce_eager,
+            share_states=share_states,
         )

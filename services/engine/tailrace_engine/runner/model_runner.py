@@ -29,18 +29,19 @@ class ModelRunner:
         kv_dtype: torch.dtype,
         *,
         eager: bool = False,
+        share_states: bool = False,
     ) -> None:
         self.model = model
         self.config = config
         self._device = model.ops.device
-        self._state = DeviceState(model, config, max_model_len, kv_dtype)
-        self.caches = self._state.caches
+        self._state = DeviceState(model, config, max_model_len, kv_dtype, share_states=share_states)
+        self.caches = self._state.caches.layers
         self._next_tokens = self._state.tokens[:, 1:]  # at each position, the token that follows
         self._sampler = Sampler(model.ops, self._state.tokens, model.vocab_size)
 
         forward = partial(model.forward, caches=self.caches)
         self._run_model: Callable[[int], Tensor]
-        if eager:
+        if eager or not model.can_capture:
             self._inputs = InputBatch(self._state, config.max_num_batched_tokens, lambda size: size)
             batch = self._inputs.batch
             self._run_model = lambda num_tokens: forward(batch.first(num_tokens))
@@ -72,7 +73,10 @@ class ModelRunner:
         wanted = list(to_sample)
         for row, span in plan.prompt_logprobs.items():
             wanted += range(offsets[row] + span.start, offsets[row] + span.stop)
-        self._inputs.fill(rows, positions, wanted)
+        drafts: list[int] = []
+        for row, start, token_ids in plan.drafts:
+            drafts += range(offsets[row] + start, offsets[row] + start + len(token_ids))
+        self._inputs.fill(rows, positions, wanted, drafts)
 
         hidden = self._run_model(len(rows))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
+from tailrace_engine.kv_cache.snapshots import StateCopy
 from tailrace_engine.messages import Sampling, TokenLogprobs
 
 Logits = TypeVar("Logits")
@@ -38,7 +39,7 @@ class Chunk(NamedTuple):
 
 
 class DraftTokens(NamedTuple):
-    """Guesses at a row's tokens from position `start` on."""
+    """Guesses at a row's tokens from position `start` on. They do not change its state."""
 
     row: int
     start: int
@@ -61,6 +62,7 @@ class StepPlan:
     block_updates: list[BlockTableUpdate] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     drafts: list[DraftTokens] = field(default_factory=list)
+    state_copies: list[StateCopy] = field(default_factory=list)  # made in order, before the chunks
     # By row: the positions whose logits give the log-probability of the next prompt token.
     prompt_logprobs: dict[int, range] = field(default_factory=dict)
 

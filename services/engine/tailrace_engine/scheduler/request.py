@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tailrace_engine.kv_cache.block_hashes import BlockHashes
 from tailrace_engine.kv_cache.manager import KVCacheBlocks
+from tailrace_engine.kv_cache.snapshots import SnapshotPlan
 from tailrace_engine.messages import AddRequest, FinishReason
 from tailrace_engine.speculation.ngram import NgramProposer
 
@@ -22,11 +23,12 @@ class Urgency(NamedTuple):
 class Allocation:
     """What a request holds from its admission until it ends or is preempted."""
 
-    row: int  # of the runner's tokens and block tables
+    row: int  # of the runner's tokens, block tables and recurrent states
     blocks: KVCacheBlocks
     num_computed_tokens: int  # including those of steps that are scheduled but not recorded
     num_unread_tokens: int = 0  # sampled on the device, and not yet recorded
     draft: list[int] = field(default_factory=list)
+    snapshots: SnapshotPlan | None = None  # of a recurrent model with prefix caching
 
 
 class Request:

@@ -11,6 +11,9 @@ The caller must see to three things:
 
 In return every request ends, however small the pool. A preempted request keeps each token that was
 sampled for it, and an admitted one is preempted only for a better claim or for a new token.
+
+A recurrent state always stands at a request's `num_computed_tokens`, and cannot be rewound. So
+drafts never change it, and those that are accepted are computed again in the next step.
 """
 
 import itertools
@@ -47,6 +50,7 @@ class SchedulerConfig:
     prefix_caching: bool = True
     chunked_prefill: bool = True
     windows: Windows = (None,)
+    blocks_per_state: int = 0  # the size of a request's recurrent states, if the model has any
 
 
 class ScheduledRequest(NamedTuple):
@@ -63,6 +67,7 @@ class Step:
     requests: list[ScheduledRequest] = field(default_factory=list)  # one for each chunk
     started: list[int] = field(default_factory=list)  # requests admitted for the first time
     discarded_rows: set[int] = field(default_factory=set)
+    coming_snapshots: set[bytes] = field(default_factory=set)  # that its requests are on the way to
 
 
 class Scheduler:
@@ -76,12 +81,15 @@ class Scheduler:
             windows=config.windows,
             chunk_size=config.max_num_batched_tokens,
             prefix_caching=config.prefix_caching,
+            blocks_per_state=config.blocks_per_state,
         )
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []  # most urgent first
         self.waiting = WaitingQueue()  # a paused request is never in it
         self.num_preemptions = 0
         self._speculation = speculation
+        self._snapshots = self.kv_cache.snapshots
+        self._is_recurrent = config.blocks_per_state > 0
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._arrivals = itertools.count()
         self._step_number = 0
@@ -137,14 +145,18 @@ class Scheduler:
         assert allocation
         assert not allocation.draft
         step.discarded_rows.add(allocation.row)
-        allocation.num_computed_tokens -= 1
-        allocation.num_unread_tokens -= 1
+        if self._is_recurrent:
+            self._preempt(request)  # it can go back only to a snapshot
+        else:
+            allocation.num_computed_tokens -= 1
+            allocation.num_unread_tokens -= 1
 
     def schedule(self) -> Step:
         """Plan the next step. If it has any request, it must be run and recorded."""
         step = Step(budget=self.config.max_num_batched_tokens)
         policy = self._make_policy()
         self._step_number += 1
+        self._save_snapshots()
         for request in policy:
             if request.allocation:
                 has_room = self._advance(request, step, policy)
@@ -154,6 +166,8 @@ class Scheduler:
                 policy.on_no_room(request)
             if not step.budget:
                 break
+        if self._snapshots and step.requests:
+            step.plan.state_copies = self._snapshots.take_copies()
         return step
 
     def record(self, step: Step, results: list[SamplerOutput]) -> list[CoreOutput]:
@@ -178,6 +192,17 @@ class Scheduler:
                 active.append(request)
         return FairPolicy(active, long_paused, self.waiting, self._step_number)
 
+    def _save_snapshots(self) -> None:
+        if not self._snapshots:
+            return
+        for request in self.running:
+            allocation = request.allocation
+            assert allocation
+            assert allocation.snapshots
+            self._snapshots.save(
+                allocation.row, allocation.snapshots, allocation.num_computed_tokens
+            )
+
     def _admit(self, request: Request, step: Step, policy: FairPolicy) -> bool:
         """Start a waiting request if its tokens fit, preempting only less urgent ones."""
         if request.num_steps_in_flight:
@@ -188,6 +213,8 @@ class Scheduler:
         max_hit = pending.start if pending else num_tokens - 1
         hit = self.kv_cache.find_hit(request.block_hashes, max_hit)
         if not self.config.chunked_prefill and num_tokens - hit.num_slots > step.budget:
+            return False
+        if self._awaits_snapshot(request, hit, step):
             return False
         while not self._has_room_to_admit(hit, num_tokens):
             victim = policy.pick_preemption_victim(request)
@@ -201,6 +228,15 @@ class Scheduler:
         self.kv_cache.claim(hit)
         row = self._free_rows.pop()
         request.allocation = Allocation(row, hit, num_computed_tokens=hit.num_slots)
+        if self._snapshots:
+            request.allocation.snapshots = self._snapshots.start(
+                row,
+                request.block_hashes,
+                hit=hit.num_slots,
+                branch_point=hit.branch_point,
+                num_prompt_tokens=request.num_prompt_tokens,
+                num_tokens=num_tokens,
+            )
         if request.num_cached_tokens is None:
             step.started.append(request.id)
             request.num_cached_tokens = min(hit.num_slots, request.num_prompt_tokens)
@@ -208,6 +244,12 @@ class Scheduler:
             NewRequest(row, list(request.token_ids), request.num_prompt_tokens, request.sampling)
         )
         return self._advance(request, step, policy)
+
+    def _awaits_snapshot(self, request: Request, hit: KVCacheBlocks, step: Step) -> bool:
+        """Whether a request in this step is computing the state that would make the hit longer."""
+        if not self._snapshots or hit.branch_point == hit.num_slots:
+            return False
+        return self._snapshots.key(request.block_hashes, hit.branch_point) in step.coming_snapshots
 
     def _has_room_to_admit(self, hit: KVCacheBlocks, num_tokens: int) -> bool:
         if not self._free_rows:
@@ -236,6 +278,8 @@ class Scheduler:
         end = min(num_tokens, request.max_len - 1, start + step.budget)
         if end <= start or request.id in self._paused_since:
             return True
+        if allocation.snapshots:
+            end = allocation.snapshots.chunk_end(start, end)
 
         self.kv_cache.free_behind_windows(allocation.blocks, start)
         while end > self.kv_cache.capacity(allocation.blocks):
@@ -247,7 +291,7 @@ class Scheduler:
         num_logits = 0
         if end == num_tokens:
             allocation.num_unread_tokens += 1
-            if request.proposer and end - start == 1:
+            if request.proposer and (end - start == 1 or start >= request.num_prompt_tokens):
                 self._add_draft(request, allocation, step)
             num_logits = 1 + len(allocation.draft)
             end += len(allocation.draft)
@@ -260,10 +304,13 @@ class Scheduler:
         assert request.proposer
         num_tokens = len(request.token_ids)
         max_tokens = min(
-            step.budget - len(self.running),
+            step.budget - (num_tokens - allocation.num_computed_tokens) - (len(self.running) - 1),
             self.kv_cache.capacity(allocation.blocks) - num_tokens,
             request.max_len - 1 - num_tokens,
         )
+        if allocation.snapshots:
+            # The next step must not carry the state past a block border, where it is saved.
+            max_tokens = min(max_tokens, -(num_tokens + 1) % self.config.block_size)
         batch_size = len(self.requests) - len(self._paused_since)
         allocation.draft = request.proposer.propose(
             request.token_ids, max_tokens=max_tokens, batch_size=batch_size
@@ -288,6 +335,10 @@ class Scheduler:
         request.num_steps_in_flight += 1
         allocation.num_computed_tokens = end
         self._cache_full_blocks(request, allocation)
+        if self._snapshots and allocation.snapshots:
+            for stop in allocation.snapshots.stops:
+                if stop >= end:
+                    step.coming_snapshots.add(self._snapshots.key(request.block_hashes, stop))
 
     def _record_result(
         self, request: Request, allocation: Allocation, result: SamplerOutput
@@ -322,7 +373,8 @@ class Scheduler:
         assert request.proposer
         num_accepted = count_accepted(allocation.draft, sampled, request.sampling.stop_token_ids)
         request.proposer.observe(num_accepted)
-        allocation.num_computed_tokens -= len(allocation.draft) - num_accepted
+        num_kept = 0 if self._is_recurrent else num_accepted
+        allocation.num_computed_tokens -= len(allocation.draft) - num_kept
         allocation.draft = []
         return sampled[: num_accepted + 1]
 
@@ -339,6 +391,8 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _free(self, request: Request, allocation: Allocation) -> None:
+        if self._snapshots and allocation.snapshots:
+            self._snapshots.finish(allocation.snapshots)
         self.kv_cache.free(allocation.blocks)
         self._free_rows.append(allocation.row)
         self.running.remove(request)

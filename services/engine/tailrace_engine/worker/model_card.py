@@ -22,19 +22,22 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     """Return all of the card that is known before the model loads."""
     check_settings(checkpoint, settings)
     model_config = read_json(checkpoint.folder / "config.json")
+    text_config = model_config.get("text_config")  # of a model with a vision tower
+    if not isinstance(text_config, dict):
+        text_config = model_config
     own = {} if checkpoint.embeds else checkpoint.optional_config(GENERATION_CONFIG)
     if own is None:
-        own = from_model_config(model_config)
+        own = from_model_config(text_config | model_config)
     if settings.generation_config == "auto":
         chosen = own
     elif settings.generation_config == "vllm":
         chosen = {}
     else:
         chosen = read_json(Path(settings.generation_config) / GENERATION_CONFIG)
-    context = model_config.get("max_position_embeddings") or model_config.get("n_positions")
+    context = text_config.get("max_position_embeddings") or text_config.get("n_positions")
     warn_of_unapplied(chosen, context)
     # An EOS token ends a request even if the sampling defaults come from elsewhere.
-    configs = model_config, own, chosen
+    configs = model_config, text_config, own, chosen
     try:
         return ModelCard(
             key=checkpoint.key(),

@@ -11,7 +11,8 @@ from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions, Detokenizer
 from tailrace_gateway.frontend.output.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
-from tests.support.checkpoints import EOS, VOCAB, find
+from tests.support.checkpoints import EOS, find
+from tests.support.families import VOCAB
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""Runs a family that has no code here: Transformers' own class, over our paged attention."""

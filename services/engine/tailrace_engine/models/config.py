@@ -1,0 +1,143 @@
+"""Reads a checkpoint's config, and refuses one that no family would run as Transformers does."""
+
+import logging
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from tailrace_engine.loading import custom_code
+from tailrace_engine.loading.config_keys import check_keys, ignored_keys
+from tailrace_engine.loading.context_length import longrope_switch, stray_window
+from tailrace_engine.models.registry import family_of, is_known_architecture, is_served, is_wrapper
+from tailrace_shared.checkpoint import Checkpoint, read_json
+from tailrace_shared.errors import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+AUTO_CLASS = "AutoModelForCausalLM"
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    """Return Transformers' config for a checkpoint's language model, if it is of a known family."""
+    raw = raw_config(checkpoint)
+    check_architecture(raw)
+    whole = parse_config(checkpoint, raw)
+    config = whole
+    if is_wrapper(whole.model_type):
+        config = whole.text_config
+        config.dtype = config.dtype or whole.dtype
+        # Transformers follows one or the other, by the class that loads the checkpoint.
+        config.tie_word_embeddings = config.tie_word_embeddings or whole.tie_word_embeddings
+    check_keys(raw_text_config(raw), config, family_of(config.model_type).config_keys)
+    return config
+
+
+def parse_config(checkpoint: Checkpoint, raw: dict[str, Any]) -> Any:
+    check_no_custom_code(raw, trust_remote_code=checkpoint.trust_remote_code)
+    check_not_quantized(raw)
+    try:
+        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # config validators raise classes of their own
+        one_line = " ".join(str(error).split())
+        raise StartupError(f"config.json is not valid: {one_line}") from error
+
+
+def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    raw = read_json(checkpoint.folder / "config.json")
+    if "configuration_files" in raw:  # it lists other configs, for certain releases of Transformers
+        try:
+            raw, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise StartupError(f"cannot read configuration_files: {first_line(error)}") from error
+    return raw
+
+
+def architectures(raw: dict[str, Any]) -> list[str]:
+    names = raw.get("architectures") or []
+    if not isinstance(names, list):
+        names = [names]
+    return [str(name) for name in names]
+
+
+def raw_text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    if is_wrapper(raw["model_type"]):
+        return raw.get("text_config") or {}
+    return raw
+
+
+def check_architecture(raw: dict[str, Any]) -> None:
+    model_type = str(raw.get("model_type"))
+    names = architectures(raw)
+    is_causal_lm = any(is_known_architecture(name) or name.endswith("CausalLM") for name in names)
+    if names and not is_causal_lm and is_served(model_type):
+        raise not_a_language_model(raw)
+    if not is_served(model_type):
+        raise StartupError(
+            f"the architecture {(names or [model_type])[0]} (model_type {model_type}) is not "
+            "supported by Tailrace's own code: serve it with --model-impl auto to try Transformers'"
+        )
+
+
+def not_a_language_model(raw: dict[str, Any]) -> StartupError:
+    name = (architectures(raw) or [str(raw.get("model_type"))])[0]
+    return StartupError(
+        f"the architecture {name} is not supported: use a causal language model that Transformers "
+        "has, or a sentence-transformers model"
+    )
+
+
+def check_no_custom_code(raw: dict[str, Any], *, trust_remote_code: bool) -> None:
+    """A copy of Transformers' own code is allowed, unless Transformers would run that copy."""
+    model_type = raw["model_type"]
+    for reference in custom_code.references(raw, AUTO_CLASS):
+        if trust_remote_code or not custom_code.is_copy_of_transformers(reference, model_type):
+            raise StartupError(
+                f"auto_map in config.json names custom code ({reference}), which Tailrace cannot "
+                f"run: remove auto_map only if the model is a plain {model_type}"
+            )
+
+
+def check_not_quantized(raw: dict[str, Any]) -> None:
+    quantization = raw.get("quantization_config")
+    if not quantization:
+        return
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    raise StartupError(
+        f"the checkpoint is quantized ({method}): "
+        "use the model's float32, float16 or bfloat16 release"
+    )
+
+
+def warn_of_config(checkpoint: Checkpoint, config: Any, max_positions: int) -> None:
+    raw = raw_config(checkpoint)
+    custom_code.warn_not_run(custom_code.references(raw, AUTO_CLASS))
+    custom_code.warn_of_custom_generate(checkpoint)
+    ignored = ignored_keys(raw_text_config(raw), config, family_of(config.model_type).config_keys)
+    if is_wrapper(raw["model_type"]):
+        ignored += ignored_keys(raw, parse_config(checkpoint, raw), ())
+    for name in architectures(raw):
+        if not is_known_architecture(name):
+            ignored.append(f"the architecture {name}")
+    if ignored:
+        log.warning(
+            "config.json has %s, which Tailrace ignores, as Transformers' %s model does.",
+            ", ".join(ignored),
+            config.model_type,
+        )
+    window = stray_window(config)
+    if window:
+        log.warning(
+            "The context is at most %d tokens, because config.json has a sliding_window that a %s "
+            "model does not have. Remove the key to attend to the whole context.",
+            window,
+            config.model_type,
+        )
+    switch = longrope_switch(config)
+    if switch and max_positions > switch:
+        log.warning(
+            "Every request uses longrope's factors for long contexts, so that its answer does not "
+            "depend on its batch. Transformers uses the short ones up to %d tokens, and "
+            "--max-model-len %d does that too.",
+            switch,
+            switch,
+        )
