@@ -26,11 +26,14 @@ class GptOssForCausalLM(LlamaForCausalLM):
 
     def load_mlp(self, loader: LayerLoader, index: int) -> FeedForward:
         config = self.config
+        # Older releases of Transformers have these two as constants.
+        alpha = getattr(config, "swiglu_alpha", 1.702)
+        limit = getattr(config, "swiglu_limit", 7.0)
         shape = ExpertShape(
             num_experts=config.num_local_experts,
             width=self.width,
             inner=config.intermediate_size,
-            activation=ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit),
+            activation=ClampedSwiglu(alpha, limit),
             has_bias=True,
             is_interleaved=True,
         )

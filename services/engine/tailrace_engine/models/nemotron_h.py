@@ -77,7 +77,6 @@ class NemotronHForCausalLM(family.CausalLM):
         "n_shared_experts": (1,),
     }
     layer_types = ("linear_attention", "full_attention", "mlp", "moe")
-    tensor_renames = {"embedding.weight": "embeddings.weight"}
 
     def __init__(self, config: Any, loader: LayerLoader, max_positions: int) -> None:
         super().__init__(config, loader, max_positions)
