@@ -66,6 +66,13 @@ def test_a_core_batches_caches_and_speculates(tmp_path):
         assert tokens == oracle_logits(tmp_path, prompt + tokens[:-1])[-12:].argmax(-1).tolist()
 
 
+def test_keys_that_the_model_does_not_declare_are_warned_of(tmp_path, caplog):
+    edit_json(save_model(tmp_path, "phi", BASE) / "config.json", novelty=3, sliding_window=40)
+    assert load(tmp_path).max_positions == 40
+    assert "config.json has novelty, which" in caplog.text
+    assert "The context is at most 40 tokens" in caplog.text
+
+
 def test_quantization_rounds_the_linear_layers(tmp_path):
     want = oracle_logits(save_model(tmp_path, "phi", BASE), TOKENS)
     error = (all_logits(load(tmp_path, quantization="int8"), TOKENS) - want).abs().mean()

@@ -15,8 +15,12 @@ from tailrace_engine.fallback.model import PackedLinear, TransformersModel
 from tailrace_engine.layers.rope import check_rope
 from tailrace_engine.loading import custom_code
 from tailrace_engine.loading.adapters import check_no_bundled_adapter
-from tailrace_engine.loading.config_keys import check_plain_decoder
-from tailrace_engine.loading.context_length import context_length, longrope_switch
+from tailrace_engine.loading.config_keys import ROPE_KEYS, check_plain_decoder, ignored_keys
+from tailrace_engine.loading.context_length import (
+    context_length,
+    longrope_switch,
+    warn_of_stray_window,
+)
 from tailrace_engine.loading.layer_loader import LM_HEAD_BITS
 from tailrace_engine.loading.weights import Weights, list_tensors, unexpected_tensors
 from tailrace_engine.models import config as model_config
@@ -48,6 +52,7 @@ def load_transformers_model(
         is_known = isinstance(error, UnsupportedError)
         reason = error if is_known else f"fails here ({type(error).__name__}: {first_line(error)})"
         raise StartupError(f"Transformers' {name} cannot be served: it {reason}") from error
+    warn_of_config(checkpoint, config.get_text_config())
     log.warning(
         "The model runs on Transformers' %s, over Tailrace's paged attention. That is slower than "
         "Tailrace's own code, and does not promise the same bits alone and in a batch.",
@@ -70,8 +75,21 @@ def checked_config(checkpoint: Checkpoint) -> Any:
     check_layer_types(text_config, CausalLM.layer_types)
     check_rope(text_config, allows_partial=True, allows_layer_types=True)
     check_no_bundled_adapter(checkpoint)
-    custom_code.warn_not_run(custom_code.references(raw, model_config.AUTO_CLASS))
     return config
+
+
+def warn_of_config(checkpoint: Checkpoint, config: Any) -> None:
+    raw = model_config.raw_config(checkpoint)
+    custom_code.warn_not_run(custom_code.references(raw, model_config.AUTO_CLASS))
+    custom_code.warn_of_custom_generate(checkpoint)
+    warn_of_stray_window(config)
+    undeclared = ignored_keys(raw.get("text_config") or raw, config, ROPE_KEYS)
+    if undeclared:
+        log.warning(
+            "config.json has %s, which Transformers' %s model does not declare and may ignore.",
+            ", ".join(undeclared),
+            config.model_type,
+        )
 
 
 def served_context(config: Any, max_model_len: int | None) -> int:

@@ -1,10 +1,13 @@
 """Decides how many tokens of context a model is served with."""
 
+import logging
 from typing import Any
 
 from tailrace_engine.layers.rope import rope_parameters
 from tailrace_engine.loading.config_keys import is_declared
 from tailrace_shared.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 
 def context_length(config: Any, max_model_len: int | None) -> int:
@@ -61,3 +64,14 @@ def stray_window(config: Any) -> int | None:
     if isinstance(window, int) and 0 < window < trained_context(config):
         return window
     return None
+
+
+def warn_of_stray_window(config: Any) -> None:
+    window = stray_window(config)
+    if window:
+        log.warning(
+            "The context is at most %d tokens, because config.json has a sliding_window that a %s "
+            "model does not have. Remove the key to attend to the whole context.",
+            window,
+            config.model_type,
+        )

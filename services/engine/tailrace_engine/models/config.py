@@ -7,7 +7,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from tailrace_engine.loading import custom_code
 from tailrace_engine.loading.config_keys import check_keys, ignored_keys
-from tailrace_engine.loading.context_length import longrope_switch, stray_window
+from tailrace_engine.loading.context_length import longrope_switch, warn_of_stray_window
 from tailrace_engine.models.registry import family_of, is_known_architecture, is_served, is_wrapper
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line
@@ -124,14 +124,7 @@ def warn_of_config(checkpoint: Checkpoint, config: Any, max_positions: int) -> N
             ", ".join(ignored),
             config.model_type,
         )
-    window = stray_window(config)
-    if window:
-        log.warning(
-            "The context is at most %d tokens, because config.json has a sliding_window that a %s "
-            "model does not have. Remove the key to attend to the whole context.",
-            window,
-            config.model_type,
-        )
+    warn_of_stray_window(config)
     switch = longrope_switch(config)
     if switch and max_positions > switch:
         log.warning(
