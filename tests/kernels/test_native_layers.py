@@ -26,9 +26,12 @@ def test_every_kind_of_attention(ops, seed):
     case = AttentionCase(dtype, seed)
     case.block_size = max(16, case.block_size)
     got = case.run(ops, case.random_cuts)
-    # A key that is rotated with other bits may round the other way in a 16-bit cache.
-    tolerance = max(5e-5, torch.finfo(dtype).eps)
-    torch.testing.assert_close(got, case.run(reference, case.random_cuts), atol=tolerance, rtol=0)
+    want = case.run(reference, case.random_cuts)
+    # An entry that is normed or rotated with other bits may round the other way in a 16-bit cache.
+    # One step of rounding is `eps` for an entry below 2, and grows with a larger one.
+    eps = torch.finfo(dtype).eps
+    allowed = (eps * want.abs()).clamp(min=max(5e-5, eps))
+    assert ((got - want).abs() <= allowed).all()
     assert torch.equal(case.run(ops, case.decode_cuts), got)
 
 
