@@ -204,6 +204,16 @@ async def test_streams_go_on_and_the_next_call_works_when_a_topic_is_deleted(fle
     assert await topics_of(fleet, kind) == topics
 
 
+async def test_calls_that_are_routed_to_partitions_that_do_not_come_back_are_answered(fleet):
+    [requests] = await topics_of(fleet, "requests")
+    await kafka.grow_topic(fleet.broker, requests, 12)
+    await until(lambda: len(fleet.api.engines()[0]["partitions"]) == 12, 20)
+    for index in range(12):  # so that the gateway's producer knows every partition
+        assert fleet.api.ask(prompt=str(index))
+    await kafka.delete_topics(fleet.broker, requests)
+    assert await undisturbed(fleet.api.url, BODIES) == fleet.outcomes
+
+
 @pytest.mark.parametrize("kind", ["replies.g", "requests", "control"])
 async def test_streams_go_on_when_a_topic_is_recreated_at_once_with_one_partition(fleet, kind):
     async with midstream(fleet):

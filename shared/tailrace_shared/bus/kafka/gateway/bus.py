@@ -105,7 +105,14 @@ class KafkaGatewayBus:
         except TRANSIENT as error:
             self._check_available(model_key)  # which may know a more exact cause
             raise UnavailableError(await self._connection.report(error)) from error
-        records = await self._send(topic, self._route(model_key, topic, requests))
+        try:
+            records = await self._send(topic, self._route(model_key, topic, requests))
+        except UnavailableError:
+            if not self._calls.was_topic_replaced(call):
+                raise
+            # The new topic may lack the partitions that were chosen in the old one.
+            self._router.release(requests)
+            records = await self._send(topic, self._route(model_key, topic, requests))
         for record in records:
             call.first_offsets.setdefault(record.partition, record.offset)
         return Position(topic=topic, partition=records[0].partition, offset=records[0].offset)

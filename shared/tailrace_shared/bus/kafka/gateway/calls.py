@@ -66,6 +66,11 @@ class OpenCalls:
             await asyncio.sleep(RETRY_SECONDS)
         raise UnavailableError("the call ended before Kafka could take it")
 
+    def was_topic_replaced(self, call: OpenCall) -> bool:
+        """Whether the topic for a call's requests was deleted and created again since it began."""
+        was_deleted = self._watch.deletions[call.topic] != call.request_topic_deletions
+        return was_deleted and call.topic in self._watch.present
+
     def remove(self, requests: Sequence[Request]) -> bool:
         """Forget a call and free its reply topic. Return False if it was not open."""
         call = self._call_by_request_id.get(requests[0].id)
