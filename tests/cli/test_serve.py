@@ -66,7 +66,11 @@ def test_a_port_in_use_is_reported(tiny):
 def test_an_unsupported_architecture_is_reported(tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", model_type="gemma", architectures=["GemmaForCausalLM"])
-    assert "GemmaForCausalLM is not supported" in startup_error(tmp_path, "--port=0")
+    line = startup_error(tmp_path, "--port=0", "--model-impl=tailrace")
+    assert "GemmaForCausalLM (model_type gemma) is not supported by Tailrace's own code" in line
+
+    edit_json(tmp_path / "config.json", model_type="novel", architectures=["NovelForCausalLM"])
+    assert "NovelForCausalLM is not supported" in startup_error(tmp_path, "--port=0")
 
 
 def test_a_context_that_the_kv_cache_cannot_hold_is_reported(tiny):
