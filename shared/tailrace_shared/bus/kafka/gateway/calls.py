@@ -68,8 +68,7 @@ class OpenCalls:
 
     def was_topic_replaced(self, call: OpenCall) -> bool:
         """Whether the topic for a call's requests was deleted and created again since it began."""
-        was_deleted = self._watch.deletions[call.topic] != call.request_topic_deletions
-        return was_deleted and call.topic in self._watch.present
+        return self._was_topic_deleted(call) and call.topic in self._watch.present
 
     def remove(self, requests: Sequence[Request]) -> bool:
         """Forget a call and free its reply topic. Return False if it was not open."""
@@ -125,8 +124,10 @@ class OpenCalls:
 
     def _topic_lost_records(self, call: OpenCall) -> bool:
         gaps = self._replies.gaps(call.requests[0].reply.topic)
-        deletions = self._watch.deletions[call.topic]
-        return gaps != call.reply_topic_gaps or deletions != call.request_topic_deletions
+        return gaps != call.reply_topic_gaps or self._was_topic_deleted(call)
+
+    def _was_topic_deleted(self, call: OpenCall) -> bool:
+        return self._watch.deletions[call.topic] != call.request_topic_deletions
 
     def _fail(self, calls: Iterable[OpenCall]) -> None:
         lost = RequestError("Kafka lost the records of this request", status=HTTPStatus.GONE)
