@@ -27,6 +27,7 @@ def test_every_kind_of_attention(ops, seed):
     case.block_size = max(16, case.block_size)
     got = case.run(ops, case.random_cuts)
     want = case.run(reference, case.random_cuts)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
     # An entry that is normed or rotated with other bits may round the other way in a 16-bit cache.
     # One step of rounding is `eps` for an entry below 2, and grows with a larger one.
     eps = torch.finfo(dtype).eps
