@@ -3,10 +3,12 @@ KAFKA_PORT ?= 9092
 RELEASE ?= 920afdb
 BIN := .venv/bin
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
+PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
+SOURCES := . kernels services/engine services/gateway shared
 PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
 
-.PHONY: install serve kafka test chaos soak upgrade-check record-release gpu-check lint format \
-	proto constraints
+.PHONY: install serve kafka test chaos soak upgrade-check record-release host-bench gpu-check \
+	lint format proto constraints
 
 install: .venv/installed
 
@@ -31,9 +33,13 @@ upgrade-check: install .tools/release-$(RELEASE)/installed
 record-release: install .tools/release-$(RELEASE)/installed
 	$(BIN)/python -m tests.release.record $(RELEASE)
 
+host-bench: install .tools/release-$(RELEASE)/installed
+	$(BIN)/python -m tests.release.host_step $(RELEASE)
+
 # A GPU host may have no network, so this installs nothing.
 gpu-check:
-	PYTHONPATH=kernels:services/engine:shared $(or $(wildcard $(BIN)/python),python3) -m tests.gpu
+	PYTHONPATH=$(subst $() ,:,$(abspath $(SOURCES)))$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(PYTHON) -m tests.gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -1,7 +1,6 @@
 """Tailrace: a fast, readable LLM server that never loses a request."""
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from tailrace.outputs import (
@@ -12,11 +11,12 @@ from tailrace.outputs import (
     RequestOutput,
 )
 from tailrace.sampling_params import SamplingParams, StructuredOutputsParams
+from tailrace_shared.version import VERSION
 
 if TYPE_CHECKING:
     from tailrace.llm import LLM
 
-__version__ = version("tailrace")
+__version__ = VERSION
 __all__ = [
     "LLM",
     "CompletionOutput",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tailrace_kernels.ops import Ops
+from tailrace_kernels.ops import BackendError, Ops
 from tailrace_kernels.reference import ReferenceOps
 
 
@@ -15,14 +15,27 @@ def resolve(backend: str) -> str:
     return "triton" if backend == "auto" and torch.cuda.is_available() else backend
 
 
-def load_ops(backend: str, threads: int, rank: int = 0, *, deterministic: bool = False) -> Ops[Any]:
+def load_ops(
+    backend: str,
+    threads: int,
+    rank: int = 0,
+    *,
+    deterministic: bool = False,
+    attention_library: str | None = None,
+) -> Ops[Any]:
     """Load a back end, or raise ImportError with the reason why it cannot run here.
 
     Without a GPU, "auto" tries the native kernels and falls back to the reference, whose
-    description then gives the reason. `rank` picks the GPU.
+    description then gives the reason. `rank` picks the GPU. A GPU or an attention library that
+    cannot be used raises BackendError.
     """
     if resolve(backend) == "triton":
-        return load_triton(rank, deterministic=deterministic)
+        device = triton_device(rank)
+        from tailrace_kernels.gpu.backend import TritonOps
+
+        return TritonOps(device, deterministic=deterministic, attention_library=attention_library)
+    if attention_library:
+        raise BackendError(f"--attention-backend {attention_library} needs a GPU: leave it out")
     if backend == "reference":
         return ReferenceOps()
     try:
@@ -47,12 +60,10 @@ def load_native(threads: int) -> Ops[Any]:
     return CpuOps(threads)
 
 
-def load_triton(rank: int, *, deterministic: bool) -> Ops[Any]:
-    from tailrace_kernels.gpu.backend import TritonOps
-
+def triton_device(rank: int) -> torch.device:
     if os.environ.get("TRITON_INTERPRET") == "1":
-        return TritonOps(torch.device("cpu"), deterministic=deterministic)
+        return torch.device("cpu")
     if not torch.cuda.is_available():
         raise ImportError("torch sees no CUDA device: check the driver, or use --backend cpu")
     torch.cuda.set_device(rank)
-    return TritonOps(torch.device("cuda", rank), deterministic=deterministic)
+    return torch.device("cuda", rank)

@@ -5,16 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
-    host = torch.from_numpy(np.array(values, dtype))
-    if device.type == "cuda":
-        # torch keeps a pool of pinned buffers, and reuses one only once its copy is done.
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+    return staged(np.array(values, dtype), device).to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, values: NDArray[Any]) -> None:
+    """`target` must be contiguous, or torch would copy through a buffer and wait."""
+    target.copy_(staged(values, target.device), non_blocking=True)
+
+
+def staged(values: NDArray[Any], device: torch.device) -> Tensor:
+    host = torch.from_numpy(values)
+    # torch keeps a pool of pinned buffers, and reuses one only once its copy is done.
+    return host.pin_memory() if device.type == "cuda" else host
 
 
 def download(*tensors: Tensor) -> Callable[[], list[Any]]:

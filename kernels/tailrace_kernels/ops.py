@@ -13,9 +13,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace_kernels.chunks import WorkLists, find_work_lists
+from tailrace_kernels.copies import upload
 from tailrace_kernels.params import (
     Activation,
     Attention,
@@ -31,6 +35,10 @@ Packed = TypeVar("Packed")  # a back end's own form of a matrix
 Stack = Any  # a back end's own form of several matrices of one shape
 
 
+class BackendError(Exception):
+    """The back end cannot run here, or not as it was asked to. The message says what to do."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, as flat int32 tensors. A request's tokens are adjacent and in order."""
@@ -43,6 +51,7 @@ class Batch:
     # [tokens]: 1 if the token must leave no trace in a recurrent state. Such tokens are the last of
     # their request: drafts, which may be wrong, and padding.
     tentative: Tensor | None = None
+    work_lists: WorkLists | None = None  # without them, a GPU's ops wait for the device
 
     def first(self, count: int) -> "Batch":
         """Return a view of the first `count` tokens."""
@@ -53,7 +62,11 @@ class Batch:
             adapters=self.adapters,
             wanted=None if self.wanted is None else self.wanted[:count],
             tentative=None if self.tentative is None else self.tentative[:count],
+            work_lists=self.work_lists,
         )
+
+    def get_work_lists(self) -> WorkLists:
+        return self.work_lists or find_work_lists(self.rows, self.positions, self.tentative)
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,8 @@ class Ops(ABC, Generic[Packed]):
     description: str  # for the start-up log
     device = torch.device("cpu")
     kv_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    vocab_multiple = 1  # the output head is padded to a multiple of so many rows
+    can_capture = True
 
     def activation_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -197,6 +212,20 @@ class Ops(ABC, Generic[Packed]):
         at position 0. The row is left with the state after its last token that is not tentative.
         """
 
+    def mask(self, logits: Tensor, logits_rows: Sequence[int], allowed: NDArray[np.uint8]) -> None:
+        """Ban tokens in some rows of `logits`, in place, by setting their logits to -inf.
+
+        `logits_rows` ascend, and `allowed` has a row for each. It has a bit for each token, lowest
+        first, which is set unless the token is banned.
+        """
+        bits = np.unpackbits(~allowed, axis=1, count=logits.shape[1], bitorder="little")
+        banned = torch.from_numpy(bits.view(bool))
+        if len(logits_rows) == len(logits):
+            logits.masked_fill_(banned, -torch.inf)
+            return
+        rows = upload(logits_rows, logits.device, np.int64)
+        logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -torch.inf))
+
     @abstractmethod
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
@@ -222,6 +251,10 @@ class Ops(ABC, Generic[Packed]):
         Every token still reaches the KV cache and the recurrent states.
         """
         return nullcontext()
+
+    def warm_up_sizes(self, max_tokens: int) -> Sequence[int]:
+        """Return batch sizes that together make every op compile all that it will ever need."""
+        return ()
 
     def padded(self, count: int) -> int:
         """Return the size that a captured batch of `count` tokens must be padded to."""

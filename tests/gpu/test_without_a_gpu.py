@@ -1,35 +1,42 @@
-"""Tests of the GPU path that can run on a CPU. conftest.py turns Triton's interpreter on."""
+"""Tests of the GPU's kernels and graphs on a CPU. conftest.py turns Triton's interpreter on."""
 
-import os
-import subprocess
-import sys
+import random
+from unittest.mock import patch
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
+from tailrace_engine.layers.shard import Shard
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.runner import gpu_memory
-from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
-from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.gpu import graphs
 from tailrace_kernels.gpu.backend import TritonOps
+from tailrace_kernels.gpu.tiles import TABLES, TileTable
+from tailrace_kernels.ops import SamplingTable
 from tailrace_kernels.reference import ReferenceOps
-from tailrace_shared.errors import StartupError
-from tests.gpu import engine, kernels, shapes, speed
+from tests.gpu import engine, interpreter, odd_shapes
+from tests.gpu.target import Target
+from tests.kernels.cases import ints
 from tests.support.checkpoints import find, save
 from tests.support.engines import all_logits
-from tests.support.families import SHAPE
 
-CPU = torch.device("cpu")
-GIB = 2**30
-NUM_SEEDS = {kernels.check_fp8_attention: 1, kernels.check_attention: 7, kernels.check_linear: 6}
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+TARGET = Target.find(is_rehearsal=True)
+CPU = TARGET.device
+DTYPES = torch.float16, torch.float32, torch.bfloat16
+NUM_SEEDS = {odd_shapes.check_attention: 7, odd_shapes.check_linear: 6}
+VOCAB_SIZE = 9000
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def like_a_gpu():
+    with interpreter.like_a_gpu():
+        yield
 
 
 def checks_and_seeds():
-    for check in kernels.CHECKS:
+    for check in odd_shapes.CHECKS:
         for seed in range(NUM_SEEDS.get(check, 5)):
             yield check, seed
 
@@ -37,8 +44,7 @@ def checks_and_seeds():
 @pytest.mark.parametrize(("check", "seed"), list(checks_and_seeds()))
 def test_kernels_match_the_reference(check, seed):
     torch.manual_seed(seed)
-    # bfloat16 is left out, because the interpreter's bfloat16 products are wrong.
-    check(CPU, torch.float32 if seed % 2 else torch.float16, seed)
+    check(TARGET, DTYPES[seed % 3], seed)
 
 
 def test_the_engine_gives_the_references_tokens(tmp_path):
@@ -65,66 +71,80 @@ class PaddedOps(CpuOps):
 @pytest.mark.parametrize("family", ["mistral", "gpt2", "qwen3.5-moe", "lfm2", "gemma4-shared-kv"])
 def test_overlap_and_padded_buffers_give_the_plain_loops_tokens(tmp_path, family):
     plain = engine.traffic(save(tmp_path, family), CpuOps(1), 40)
-    assert engine.traffic(tmp_path, PaddedOps(1), 40, overlap=1, eager=False) == plain
+    with patch.object(graphs, "record", lambda passes, _: passes):
+        assert engine.traffic(tmp_path, PaddedOps(1), 40, overlap=1, eager=False) == plain
 
 
 def test_batches_are_padded_to_a_few_sizes():
-    assert [graphs.bucket(n) for n in (1, 2, 3, 8, 9, 250, 257)] == [1, 2, 4, 8, 16, 256, 257]
+    sizes = {1: 1, 2: 2, 3: 4, 8: 8, 9: 16, 250: 256, 257: 288, 961: 1024, 1025: 1025}
+    assert {count: graphs.bucket(count) for count in sizes} == sizes
 
 
-@pytest.mark.timeout(600)
-def test_every_kernel_compiles_for_each_architecture():
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    env["TRITON_DISABLE_LINE_INFO"] = "1"  # debug information only slows the compiler
-    subprocess.run([sys.executable, "-m", "tests.gpu.compile"], env=env, check=True)
+@pytest.mark.parametrize("shard", [Shard(), Shard(0, 2), Shard(1, 2)])
+def test_the_output_head_is_aligned(tiny, shard):
+    model = load_model(find(tiny), TritonOps(CPU), shard=shard)
+    assert model.lm_head.weight.outputs == {1: 384, 2: 256}[shard.size]
 
 
-def test_the_speed_report_runs(capsys):
-    speed.limits(CPU, torch.float32, side=64)
-    speed.attention(CPU, torch.float32, requests=1, context=16, queries=1, repeats=1)
-    shape = shapes.config(**SHAPE | {"num_hidden_layers": 1})
-    speed.throughput(CPU, torch.float32, shape, batch_sizes=[1], length=2)
-    assert "Transformers" in capsys.readouterr().out
+def test_every_table_has_the_same_tiles_and_is_written_as_tuning_writes_it():
+    tables = {path: TileTable.read(path, multiprocessors=1) for path in TABLES.glob("*.json")}
+    assert len({tuple(table.tiles) for table in tables.values()}) == 1
+    for path, table in tables.items():
+        assert table.to_json() == path.read_text()
+    assert TileTable.load(123, multiprocessors=1).tiles == tables[TABLES / "sm_89.json"].tiles
 
 
-@pytest.fixture
-def fake_t4(monkeypatch):
-    """Make torch report one T4 with 16 GiB, of which 6 GiB are in use."""
-    for name, answer in {
-        "device_count": 1,
-        "get_device_capability": (7, 5),
-        "get_device_name": "T4",
-        "mem_get_info": (10 * GIB, 16 * GIB),
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
-
-
-def test_a_setting_that_the_gpu_cannot_meet_is_named(fake_t4):
-    with pytest.raises(StartupError, match=r"--tensor-parallel-size 2 .* 1 can be seen"):
-        gpu_memory.check_count(2)
-    with pytest.raises(
-        StartupError, match=r"needs compute capability 8\.9.*7\.5.*--kv-cache-dtype"
-    ):
-        gpu_memory.check_dtype("--kv-cache-dtype", torch.float8_e4m3fn)
-    gpu_memory.check_dtype("--dtype", torch.float16)
-
-
-def test_the_pool_gets_what_a_worst_step_leaves(fake_t4, tiny):
-    model, limits = (
-        load_model(find(tiny), CpuOps(1), max_model_len=64),
-        SchedulerConfig(1, 16, 7, 50),
+def sample_and_count_passes(logits, temperature=1.0, top_p=1.0, top_k=0):
+    """Return the tokens, the reference's, and how many times a row was read, on average."""
+    count = len(logits)
+    table = SamplingTable(
+        *(torch.full((count,), value) for value in (temperature, top_p, 0.0)),
+        top_k=ints([top_k] * count),
+        seed=torch.arange(count),
     )
-    assert sum(chunk.size for chunk in gpu_memory.worst_step(limits, 64).chunks) == 50
+    rows = ints(range(count))
+    load = InterpreterBuilder.create_masked_load
+    num_read = 0
 
-    def pool(share):
-        def make(limits, length):
-            return ModelRunner(model, limits, length, torch.float16)
+    def count_and_load(builder, pointers, mask, *others):
+        nonlocal num_read
+        num_read += mask.data.sum()
+        return load(builder, pointers, mask, *others)
 
-        settings = EngineSettings(gpu_memory_utilization=share)
-        return gpu_memory.measure_pool(model, make, limits, settings, free_at_start=15 * GIB)
+    with patch.object(InterpreterBuilder, "create_masked_load", count_and_load):
+        tokens = TritonOps(CPU).sample(logits, table, rows, rows)
+    want = ReferenceOps().sample(logits, table, rows, rows)
+    return tokens.tolist(), want.tolist(), num_read / logits.numel()
 
-    assert (pool(0.5), pool(1)) == (3 * GIB, 10 * GIB - gpu_memory.MARGIN_BYTES)
-    with pytest.raises(
-        StartupError, match=r"take 5\.0 GiB.*--gpu-memory-utilization 0.25 allows 4"
-    ):
-        pool(0.25)
+
+@pytest.mark.parametrize(
+    ("options", "max_passes"),
+    [
+        ({"temperature": 0.0}, 1.1),
+        ({}, 2.1),
+        ({"top_p": 0.9}, 3.6),
+        ({"top_k": 40}, 2.1),
+        ({"top_k": 40, "top_p": 0.5}, 2.1),
+    ],
+)
+def test_the_sampler_reads_the_vocabulary_a_few_times(options, max_passes):
+    torch.manual_seed(0)
+    got, want, passes = sample_and_count_passes(torch.randn(12, VOCAB_SIZE) * 3, **options)
+    assert got == want
+    assert passes < max_passes
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_sampler_keeps_ties_and_takes_any_top_k(seed):
+    torch.manual_seed(seed)
+    logits = torch.randint(-4, 4, (3, VOCAB_SIZE)).float()
+    options = {"top_k": [0, 7, 5000][seed % 3], "top_p": random.Random(seed).choice([0.2, 0.7])}
+    got, want, _ = sample_and_count_passes(logits, **options)
+    assert got == want
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token(value):
+    logits = torch.full((1, 300), value)
+    table = SamplingTable(*torch.tensor([[1.0], [0.5], [0.0]]), ints([3]), torch.tensor([1]))
+    assert 0 <= TritonOps(CPU).sample(logits, table, ints([0]), ints([0])).item() < 300

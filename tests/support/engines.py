@@ -67,9 +67,11 @@ class RecordingRunner(ModelRunner):
         return logits
 
 
-def make_core(model, config, kv_dtype=torch.float16, overlap=0, speculation=None, **options):
+def make_core(
+    model, config, kv_dtype=torch.float16, overlap=0, speculation=None, max_len=512, **options
+):
     config = for_model(config, model, kv_dtype)
-    runner = RecordingRunner(model, config, 512, kv_dtype, **options)
+    runner = RecordingRunner(model, config, max_len, kv_dtype, **options)
     return EngineCore(Scheduler(config, speculation), runner, overlap)
 
 

@@ -1,198 +1,189 @@
-"""Paged attention over a ragged batch. A block of the cache is [K or V, KV head, slot, dim].
+"""Launches the write to the KV cache, and attention."""
 
-A latent cache has only keys. Their first VALUE_DIM dims are the values, and the rest is the tail.
+import math
+from typing import Any
 
-Keys are read in spans, which have a fixed size and start at absolute positions. The spans' results
-are merged in order. One program may compute all of a query's spans. With split-KV, several programs
-divide them, and `merge_spans` merges their partial results. Both ways do the same arithmetic.
+import torch
+from torch import Tensor
 
-A softmax in progress is three values: the largest score (`top`), the sum of the weights (`total`),
-and the weighted sum of the values. Scores are in base 2.
-"""
+from tailrace_kernels.chunks import WorkLists
+from tailrace_kernels.gpu.kernels import attention as kernels
+from tailrace_kernels.gpu.kernels.cache import rope_and_cache
+from tailrace_kernels.gpu.launch import block_for, cdiv, launch, row_stride
+from tailrace_kernels.gpu.tiles import Tile, TileTable
+from tailrace_kernels.gpu.work_lists import AttentionPlanner
+from tailrace_kernels.ops import Batch, PagedCache
+from tailrace_kernels.params import Attention
 
-import triton
-import triton.language as tl
-
-from tailrace_kernels.gpu.rows import tanh
-
-NOTHING = tl.constexpr(-1e30)  # the maximum of no scores; -inf would make differences NaN
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def first_softmax(sinks: tl.tensor, head: tl.tensor, is_query: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Return the top and the total before any span: those of no score, or of the head's sink."""
-    top = tl.full(head.shape, NOTHING, tl.float32)
-    total = tl.zeros(head.shape, tl.float32)
-    if sinks is not None:
-        top = tl.load(sinks + head, is_query, 0.0) * LOG2_E
-        total += 1
-    return top, total
+UNLIMITED = 2**30
+MAX_DECODE_TOKENS = 16  # a chunk this short, such as a token and its draft, gets the decode tile
+HEADS_PER_WRITE = 8
+MERGED_VALUES_PER_PROGRAM = 2048
 
 
-@triton.jit
-def merge(
-    top: tl.tensor,
-    total: tl.tensor,
-    out: tl.tensor,
-    span_top: tl.tensor,
-    span_total: tl.tensor,
-    span_out: tl.tensor,
-) -> tuple[tl.tensor, ...]:
-    """Merge one span's softmax into that of the spans before it."""
-    new_top = tl.maximum(top, span_top)
-    old = tl.exp2(top - new_top)
-    new = tl.exp2(span_top - new_top)
-    out = tl.fma(out, old[:, None], span_out * new[:, None])
-    return new_top, tl.fma(total, old, span_total * new), out
+def cache_arguments(layer: Attention, cache: PagedCache) -> dict[str, Any]:
+    return {
+        "cache": cache.blocks,
+        "block_tables": cache.block_tables,
+        "block_stride": cache.blocks.stride(0),
+        "max_blocks": cache.block_tables.shape[1],
+        "DIM": layer.head_dim,
+        "BLOCK_SIZE": cache.blocks.shape[3],
+    }
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def attend(
-    q: tl.tensor,
-    cache: tl.tensor,
-    out: tl.tensor,
-    parts: tl.tensor,
-    sinks: tl.tensor,
-    positions: tl.tensor,
-    rows: tl.tensor,
-    block_tables: tl.tensor,
-    tokens: tl.tensor,
-    block_stride: tl.tensor,
-    max_blocks: tl.tensor,
-    max_spans: tl.tensor,
-    window: tl.tensor,
-    scale: tl.tensor,
-    soft_cap: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_TAIL: tl.constexpr,
-) -> None:
-    """Grid: (tokens, tiles of heads, KV splits). If `parts` is given, `merge_spans` must run next.
+def head_arguments(layer: Attention) -> dict[str, Any]:
+    return {"HEADS": layer.num_heads, "KV_HEADS": layer.num_kv_heads, "VALUE_DIM": layer.value_dim}
 
-    A tile is up to TILE_TOKENS adjacent tokens of one request, with as many query heads of one KV
-    head as fit. The program of the tile's first token computes it, and the other tokens' programs
-    return at once. So the host does not have to say where requests begin.
 
-    `parts` is [tokens, heads, max_spans, VALUE_DIM + 2]: a span's weighted values, top and total.
-    """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    HEAD_TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
-    TILE_HEADS: tl.constexpr = (GROUP + HEAD_TILES - 1) // HEAD_TILES
-    TILE_TOKENS: tl.constexpr = BLOCK_M // TILE_HEADS
-    # The last tokens have the most keys, so they are launched first.
-    first = tokens - 1 - tl.program_id(0)
-    kv_head = tl.program_id(1) // HEAD_TILES
-    row = tl.load(rows + first)
-    start = tl.load(positions + first)
-    if (start % TILE_TOKENS != 0) & (tl.load(rows + first - 1, first > 0, -1) == row):
-        return
+def write_cache(
+    q: Tensor, k: Tensor | None, v: Tensor | None, layer: Attention, cache: PagedCache, batch: Batch
+) -> Tensor:
+    """Return the queries, normalized and rotated."""
+    q_out = q.new_empty(q.shape)
+    q_norm, k_norm, v_norm, eps = layer.norm_weights()
+    rope = layer.rope
+    launch(
+        rope_and_cache,
+        (len(q), cdiv(layer.num_heads, HEADS_PER_WRITE)),
+        q=q,
+        k=k,
+        v=v,
+        q_out=q_out,
+        positions=batch.positions,
+        rows=batch.rows,
+        rope=rope.table if rope else None,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        v_norm=v_norm,
+        q_stride=row_stride(q),
+        k_stride=row_stride(k),
+        v_stride=row_stride(v),
+        eps=eps,
+        ROPE_START=layer.latent_dim or 0,
+        ROPE_DIM=rope.dim if rope else 0,
+        ANGLES=rope.num_angles if rope else 0,
+        CACHE_MAX=torch.finfo(cache.blocks.dtype).max,
+        BLOCK_H=HEADS_PER_WRITE,
+        BLOCK_D=block_for(layer.head_dim),
+        num_warps=4 if layer.head_dim <= 256 else 8,
+        **cache_arguments(layer, cache),
+        **head_arguments(layer),
+    )
+    return q_out
 
-    m = tl.arange(0, BLOCK_M)
-    d = tl.arange(0, BLOCK_D)
-    # A query's place in its tile depends only on its position, not on how its prompt was chunked.
-    position = start // TILE_TOKENS * TILE_TOKENS + m // TILE_HEADS
-    token = first + position - start
-    in_group = tl.program_id(1) % HEAD_TILES * TILE_HEADS + m % TILE_HEADS
-    is_query = (token >= first) & (token < tokens)
-    is_query &= (m < TILE_TOKENS * TILE_HEADS) & (in_group < GROUP)
-    is_query &= tl.load(rows + token, is_query, -1) == row
-    is_query &= tl.load(positions + token, is_query, -1) == position
-    begin = tl.maximum(start - window + 1, 0)
-    end = tl.max(tl.where(is_query, position, 0)) + 1
-    head = kv_head * GROUP + in_group
-    query = token.to(tl.int64) * HEADS + head
-    in_dim = d[None, :] < VALUE_DIM
-    queries = tl.load(q + query[:, None] * DIM + d[None, :], is_query[:, None] & in_dim, 0.0)
-    if BLOCK_TAIL:
-        tail = VALUE_DIM + tl.arange(0, BLOCK_TAIL)[None, :]
-        query_tails = tl.load(
-            q + query[:, None] * DIM + tail, is_query[:, None] & (tail < DIM), 0.0
+
+class PagedAttention:
+    """Gives decodes and prompts a launch each, or one for both if `deterministic`."""
+
+    def __init__(self, table: TileTable, *, deterministic: bool) -> None:
+        self._table = table
+        self._deterministic = deterministic
+        # By the name of its tile: the shortest and the longest chunk that a launch takes.
+        self._phases = {
+            "decode": (1, MAX_DECODE_TOKENS),
+            "prefill": (MAX_DECODE_TOKENS + 1, UNLIMITED),
+        }
+        if deterministic:
+            self._phases = {"deterministic": (1, UNLIMITED)}
+
+    def __call__(self, q: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
+        out = q.new_empty(len(q), layer.num_heads * layer.value_dim)
+        lists = batch.get_work_lists()
+        for phase, (min_size, _) in self._phases.items():
+            if len(q) >= min_size:
+                self._attend(q, out, layer, cache, lists, phase)
+        return out
+
+    def _attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        layer: Attention,
+        cache: PagedCache,
+        lists: WorkLists,
+        phase: str,
+    ) -> None:
+        itemsize = max(q.itemsize, cache.blocks.itemsize)
+        tile = self._table.tiles[tile_name(phase, layer, itemsize)]
+        group = layer.num_heads // layer.num_kv_heads
+        tiles_per_group = cdiv(group, tile.m)
+        tile_heads = cdiv(group, tiles_per_group)
+        head_tiles = layer.num_kv_heads * tiles_per_group
+        planner = self._planner(phase, tile, layer, cache, tile.m // tile_heads, head_tiles)
+        work = lists.get(planner, len(q))
+        items = work[planner.num_pieces :]
+
+        block_d = block_for(layer.value_dim)
+        num_part_rows = planner.max_parts * head_tiles * tile.m
+        common = {
+            "out": out,
+            "part_sums": q.new_empty(num_part_rows, block_d, dtype=torch.float32),
+            "part_totals": q.new_empty(num_part_rows, 2, dtype=torch.float32),
+            "sinks": layer.sinks,
+            "HEAD_TILES": head_tiles,
+            "TILE_HEADS": tile_heads,
+            "TILE_TOKENS": planner.tile_tokens,
+            "BLOCK_M": tile.m,
+            "BLOCK_D": block_d,
+            **head_arguments(layer),
+        }
+        launch(
+            kernels.attend,
+            (len(items) * head_tiles,),
+            q=q,
+            items=items,
+            window=planner.window,
+            scale=layer.scale * math.log2(math.e),
+            soft_cap=layer.soft_cap * math.log2(math.e) if layer.soft_cap else None,
+            FIXED_SPAN=tile.k if self._deterministic else 0,
+            BLOCK_N=tile.n,
+            BLOCK_TAIL=block_for(layer.head_dim - layer.value_dim) if layer.latent_dim else 0,
+            MASKS_ONLY_EDGES=phase == "prefill",
+            **tile.options,
+            **cache_arguments(layer, cache),
+            **common,
         )
-    table = block_tables + row.to(tl.int64) * max_blocks
+        block_rows = min(tile.m, max(1, MERGED_VALUES_PER_PROGRAM // block_d))
+        max_merges = min(planner.num_pieces, len(q))
+        launch(
+            kernels.merge_parts,
+            (max_merges, head_tiles, tile.m // block_rows),
+            items=work,
+            BLOCK_ROWS=block_rows,
+            **common,
+        )
 
-    top, total = first_softmax(sinks, head, is_query)
-    result = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for span in range(begin // SPAN + tl.program_id(2), tl.cdiv(end, SPAN), tl.num_programs(2)):
-        span_top = tl.full([BLOCK_M], NOTHING, tl.float32)
-        span_total = tl.zeros([BLOCK_M], tl.float32)
-        span_out = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-        low = tl.maximum(span * SPAN, begin // BLOCK_N * BLOCK_N)
-        for base in range(low, tl.minimum((span + 1) * SPAN, end), BLOCK_N):
-            n = base + tl.arange(0, BLOCK_N)
-            block = tl.load(table + n // BLOCK_SIZE, n < end, 0).to(tl.int64)
-            slot = kv_head * BLOCK_SIZE + n % BLOCK_SIZE
-            keys = (cache + block * block_stride + slot * DIM)[:, None]
-            written = (n < end)[:, None]
-            k = tl.load(keys + d[None, :], written & in_dim, 0.0).to(queries.dtype)
-            scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-            if BLOCK_TAIL:
-                key_tails = tl.load(keys + tail, written & (tail < DIM), 0.0).to(queries.dtype)
-                scores = tl.dot(query_tails, tl.trans(key_tails), scores, input_precision="ieee")
-                v = k
-            else:
-                values = keys + KV_HEADS * BLOCK_SIZE * DIM
-                v = tl.load(values + d[None, :], written & in_dim, 0.0).to(queries.dtype)
-            scores *= scale
-            if soft_cap is not None:
-                scores = soft_cap * tanh(scores / soft_cap)
-            age = position[:, None] - n[None, :]
-            scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-            new_top = tl.maximum(span_top, tl.max(scores, 1))
-            rescale = tl.exp2(span_top - new_top)
-            p = tl.exp2(scores - new_top[:, None])
-            span_top = new_top
-            span_total = span_total * rescale + tl.sum(p, 1)
-            span_out = tl.dot(p.to(v.dtype), v, span_out * rescale[:, None], input_precision="ieee")
-        if parts is None:
-            top, total, result = merge(top, total, result, span_top, span_total, span_out)
-        else:
-            part = parts + (query * max_spans + span) * (VALUE_DIM + 2)
-            tl.store(part[:, None] + d[None, :], span_out, is_query[:, None] & in_dim)
-            tl.store(part + VALUE_DIM, span_top, is_query)
-            tl.store(part + VALUE_DIM + 1, span_total, is_query)
-    if parts is None:
-        result /= tl.where(is_query, total, 1.0)[:, None]
-        target = out + query[:, None] * VALUE_DIM + d[None, :]
-        tl.store(target, result.to(out.dtype.element_ty), is_query[:, None] & in_dim)
+    def _planner(
+        self,
+        phase: str,
+        tile: Tile,
+        layer: Attention,
+        cache: PagedCache,
+        tile_tokens: int,
+        head_tiles: int,
+    ) -> AttentionPlanner:
+        num_pieces = max(1, tile.waves * self._table.multiprocessors // head_tiles)
+        max_parts = 2 * num_pieces  # the last piece of a tile may be nearly empty
+        if self._deterministic:  # the longest context must have room for a part for each span
+            max_parts += cdiv(cache.block_tables.shape[1] * cache.blocks.shape[3], tile.k)
+        min_size, max_size = self._phases[phase]
+        return AttentionPlanner(
+            min_size=min_size,
+            max_size=max_size,
+            tile_tokens=tile_tokens,
+            window=min(layer.sliding_window or UNLIMITED, UNLIMITED),
+            span=tile.k,
+            num_pieces=num_pieces,
+            max_parts=max_parts,
+            has_fixed_pieces=self._deterministic,
+        )
 
 
-@triton.jit
-def merge_spans(
-    parts: tl.tensor,
-    out: tl.tensor,
-    sinks: tl.tensor,
-    positions: tl.tensor,
-    max_spans: tl.tensor,
-    window: tl.tensor,
-    HEADS: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    SPAN: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    """Merge the `parts` that `attend` wrote. Grid: (tokens, head blocks)."""
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    d = tl.arange(0, BLOCK_D)
-    is_query = head < HEADS
-    query = token * HEADS + head
-    inside = is_query[:, None] & (d[None, :] < VALUE_DIM)
-    position = tl.load(positions + token)
-    top, total = first_softmax(sinks, head, is_query)
-    result = tl.zeros([BLOCK_H, BLOCK_D], tl.float32)
-    for span in range(tl.maximum(position - window + 1, 0) // SPAN, position // SPAN + 1):
-        part = parts + (query * max_spans + span) * (VALUE_DIM + 2)
-        span_top = tl.load(part + VALUE_DIM, is_query, 0.0)
-        span_total = tl.load(part + VALUE_DIM + 1, is_query, 1.0)
-        span_out = tl.load(part[:, None] + d[None, :], inside, 0.0)
-        top, total, result = merge(top, total, result, span_top, span_total, span_out)
-    result /= total[:, None]
-    tl.store(out + query[:, None] * VALUE_DIM + d[None, :], result.to(out.dtype.element_ty), inside)
+def tile_name(phase: str, layer: Attention, itemsize: int) -> str:
+    """Wider heads need smaller tiles, to fit in registers and shared memory."""
+    if itemsize == 4:
+        return "attention_float32"
+    if layer.latent_dim:
+        return f"{phase}_latent"
+    return f"{phase}_{min(512, max(128, block_for(layer.head_dim)))}"

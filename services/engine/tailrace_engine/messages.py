@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 FinishReason = Literal["stop", "length"]
 
@@ -92,6 +92,15 @@ class StepOutput(NamedTuple):
     started: Sequence[int] = ()  # requests that were scheduled for the first time
     preemptions: int = 0
     seconds: float = 0  # that the step took
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its outputs are pickled as columns, since each named tuple would cost a Python call."""
+        columns = list(zip(*self.outputs, strict=True))
+        return step_output_from_columns, (columns, *self[1:])
+
+
+def step_output_from_columns(columns: list[Any], *others: Any) -> StepOutput:
+    return StepOutput(list(map(CoreOutput._make, zip(*columns, strict=True))), *others)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,11 @@ class EngineSettings(Settings):
         "auto",
         "Kernels to use: triton (needs a GPU), cpu (native code) or reference (plain torch).",
     )
+    attention_backend: Literal["TRITON_ATTN", "FLASH_ATTN", "FLASHINFER", "CUDNN"] = setting(
+        "TRITON_ATTN",
+        "Whose attention runs on a GPU: Tailrace's own (TRITON_ATTN), or that of "
+        "FlashAttention-3, FlashInfer or cuDNN, which must be installed.",
+    )
     tensor_parallel_size: int = setting(1, "Number of GPUs to split the model across.", least=1)
     deterministic: bool = setting(
         False, "On a GPU, make a request's tokens independent of its batch, as they are on a CPU."
@@ -97,12 +102,27 @@ class EngineSettings(Settings):
             )
         if self.speculative_config:
             SpeculativeConfig.parse(self.speculative_config)
+        if self.deterministic and self.attention_library:
+            raise StartupError(
+                "--deterministic needs --attention-backend TRITON_ATTN, not "
+                f"{self.attention_backend}"
+            )
         if len(self.adapters) < len(self.lora_modules):
             raise StartupError("--lora-modules: each adapter needs a name of its own")
 
     @property
     def bits(self) -> int | None:
         return BITS.get(self.quantization or "")
+
+    @property
+    def attention_library(self) -> str | None:
+        return None if self.attention_backend == "TRITON_ATTN" else self.attention_backend
+
+    @property
+    def max_draft_tokens(self) -> int:
+        if not self.speculative_config:
+            return 0
+        return SpeculativeConfig.parse(self.speculative_config).num_speculative_tokens
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from transformers import (
 )
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.sampling.processors import Draw
+from tailrace_engine.sampling.processors import Draws
 from tailrace_engine.sampling.sampler import Sampler
 from tailrace_engine.scheduler.plan import NewRequest
 from tailrace_kernels.backends import load_ops
@@ -21,7 +21,7 @@ def run(history=(0,), num_prompt=1, count=1, backend="cpu", mask=None, **options
     sampler = Sampler(load_ops(backend, 1), torch.tensor([history], dtype=torch.int32), len(LOGITS))
     sampler.add_request(NewRequest(0, list(history), num_prompt, Sampling(9, **options)))
     logits = LOGITS.repeat(count, 1)
-    draws = [Draw(0, 0, len(history) - 1)]
+    draws = Draws([0], [len(history) - 1])
     rows = torch.zeros(count, dtype=torch.int32)
     positions = torch.arange(count, dtype=torch.int32)
     return sampler.sample(logits, draws, rows, positions, {0: mask} if mask else {}), logits[0]
@@ -87,7 +87,7 @@ def test_each_row_of_a_batch_has_its_own_lists_and_mask():
     for row, options in enumerate(kinds):
         sampler.add_request(NewRequest(row, [0], 1, Sampling(9, **options)))
     rows = torch.tensor([3, 2, 1, 0], dtype=torch.int32)
-    draws = [Draw(index, row, 0) for index, row in enumerate(rows.tolist())]
+    draws = Draws(rows.tolist(), [0] * len(rows))
     masks = {1: bytes([0b11100000]), 3: bytes([0b1100])}
     tokens = sampler.sample(LOGITS.repeat(4, 1), draws, rows, torch.zeros_like(rows), masks)
     assert tokens.tolist() == [2, 7, 6, 0]
@@ -113,5 +113,5 @@ def test_a_request_inherits_no_option_from_the_one_that_had_its_row():
         sampler.add_request(NewRequest(0, [0], 1, sampling))
     logits = LOGITS[None].clone()
     zero = torch.zeros(1, dtype=torch.int32)
-    sampler.sample(logits, [Draw(0, 0, 1)], zero, zero, {})
+    sampler.sample(logits, Draws([0], [1]), zero, zero, {})
     assert torch.equal(logits[0], LOGITS)

@@ -1,5 +1,7 @@
 """Builds a core: picks the back end, loads the model, and puts a scheduler in front of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,7 +25,8 @@ from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.backends import load_ops, resolve
-from tailrace_kernels.ops import Ops
+from tailrace_kernels.gpu.card import MIN_ARCH_FOR_FP8, Card
+from tailrace_kernels.ops import BackendError, Ops
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
@@ -35,7 +38,8 @@ def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, 
         from tailrace_engine.pooling.embedder import Embedder
 
         torch.set_num_threads(settings.threads or system_limits.available_cores())
-        embedder = Embedder(checkpoint, settings, torch_dtype(settings.dtype))
+        with explain_failures():
+            embedder = Embedder(checkpoint, settings, torch_dtype(settings.dtype))
         return embedder, embedder.info
 
     on_gpu = resolve(settings.backend) == "triton" and torch.cuda.is_available()
@@ -75,20 +79,38 @@ def build_runner(
     checkpoint: Checkpoint, settings: EngineSettings, shard: Shard
 ) -> tuple[ModelRunner, EngineInfo]:
     threads = settings.threads or max(1, system_limits.available_cores() // shard.size)
-    try:
-        ops = load_ops(settings.backend, threads, shard.rank, deterministic=settings.deterministic)
-    except ImportError as error:
-        raise StartupError(f"--backend {settings.backend}: {error}") from error
-    dtype, kv_dtype = choose_dtypes(checkpoint, settings, ops)
-    gpu_free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
-    torch.set_num_threads(threads)
-    try:
+    with explain_failures():
+        ops = build_ops(settings, threads, shard.rank)
+        dtype, kv_dtype = choose_dtypes(checkpoint, settings, ops)
+        gpu_free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
+        torch.set_num_threads(threads)
         model = build_model(checkpoint, settings, ops, dtype, shard)
         if not isinstance(ops, ReferenceOps):
             torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
         return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start).build()
-    except torch.OutOfMemoryError as error:
-        raise gpu_memory.out_of_memory() from error
+
+
+@contextmanager
+def explain_failures() -> Iterator[None]:
+    """Turn what the back end or the GPU cannot do into a start-up error of one line."""
+    try:
+        with gpu_memory.explain_out_of_memory():
+            yield
+    except BackendError as error:
+        raise StartupError(str(error)) from error
+
+
+def build_ops(settings: EngineSettings, threads: int, rank: int) -> Ops[Any]:
+    try:
+        return load_ops(
+            settings.backend,
+            threads,
+            rank,
+            deterministic=settings.deterministic,
+            attention_library=settings.attention_library,
+        )
+    except ImportError as error:
+        raise StartupError(f"--backend {settings.backend}: {error}") from error
 
 
 def uses_transformers(checkpoint: Checkpoint, settings: EngineSettings) -> bool:
@@ -132,8 +154,8 @@ def choose_dtypes(
         stored = keys.get("dtype") or keys.get("torch_dtype")
         dtype = dtype or (torch.bfloat16 if stored == "bfloat16" else torch.float16)
         kv_dtype = kv_dtype or dtype
-        gpu_memory.check_dtype("--dtype", dtype)
-        gpu_memory.check_dtype("--kv-cache-dtype", kv_dtype)
+        if kv_dtype == torch.float8_e4m3fn:
+            Card.of(ops.device).require(MIN_ARCH_FOR_FP8, "--kv-cache-dtype fp8", "use auto")
     kv_dtype = kv_dtype or torch.float16
     if kv_dtype not in ops.kv_dtypes:
         raise StartupError(

@@ -80,15 +80,18 @@ class EngineCore:
     def _run(self, step: Step) -> None:
         logits = self.runner.forward(step.plan)
         masks: Masks = {}
-        constrained = [
-            request.id
-            for chunk, (request, _) in zip(step.plan.chunks, step.requests, strict=True)
-            if chunk.num_logits and request.id in self._constraints
-        ]
+        constrained = [] if self._constraints.is_empty else self._constrained_samplers(step)
         if constrained:
             self._record(keep_in_flight=0)  # a mask depends on the previous step's token
             masks = self._collect_masks(step, constrained)
         self._in_flight.append(StepInFlight(step, self.runner.sample(step.plan, logits, masks)))
+
+    def _constrained_samplers(self, step: Step) -> list[int]:
+        return [
+            request.id
+            for chunk, (request, _) in zip(step.plan.chunks, step.requests, strict=True)
+            if chunk.num_logits and request.id in self._constraints
+        ]
 
     def _collect_masks(self, step: Step, request_ids: list[int]) -> Masks:
         """Masks are made during the forward pass. A request whose mask is late is paused."""
@@ -114,6 +117,8 @@ class EngineCore:
 
     def _emit(self, outputs: list[CoreOutput]) -> None:
         self._outputs += outputs
+        if self._constraints.is_empty:
+            return
         for output in outputs:
             if output.finish_reason:
                 self._constraints.remove(output.id)

@@ -11,6 +11,15 @@ from tailrace_shared.errors import StartupError
 # It runs in the core's process, so it must pickle. After a restart, it gets the last core's info.
 CoreFactory = Callable[[EngineInfo | None], tuple[Loop, EngineInfo]]
 
+# Several times what a full step makes and frees again, so only real garbage starts a collection.
+OBJECTS_BEFORE_COLLECTION = 20_000
+
+
+def resume_garbage_collection() -> None:
+    gc.freeze()  # a full collection would walk torch's and Transformers' objects mid-stream
+    gc.set_threshold(OBJECTS_BEFORE_COLLECTION)
+    gc.enable()
+
 
 def run_core(build: CoreFactory, previous: EngineInfo | None, worker: ParentLink) -> None:
     """Send the worker a StartupError, or else an EngineInfo and then a StepOutput for each step."""
@@ -20,8 +29,7 @@ def run_core(build: CoreFactory, previous: EngineInfo | None, worker: ParentLink
     except StartupError as error:
         worker.send(error)
         return
-    gc.freeze()  # a full collection would walk torch's and Transformers' objects mid-stream
-    gc.enable()
+    resume_garbage_collection()
     worker.send(info)
     while True:
         command_lists = worker.receive(wait=not core.busy)

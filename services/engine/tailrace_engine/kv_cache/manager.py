@@ -141,6 +141,16 @@ class KVCacheManager:
         """Return the most tokens that `allocate` could give this request room for now."""
         return blocks.num_slots + self.pool.num_free // len(self._windows) * self._block_size
 
+    def steady_until(self, blocks: KVCacheBlocks) -> int:
+        """Return the first position at which a request will need a block, or can free one."""
+        position = blocks.num_slots
+        for group in self._sliding_groups:
+            table = blocks.tables[group]
+            assert table.window
+            second_block = (table.num_behind_window + 1) * self._block_size
+            position = min(position, second_block + table.window - 1)
+        return position
+
     def allocate(self, blocks: KVCacheBlocks, num_tokens: int) -> None:
         """Extend the tables to cover `num_tokens`, which must be within `capacity`."""
         if num_tokens <= blocks.num_slots:

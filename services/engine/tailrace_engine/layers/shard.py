@@ -83,7 +83,7 @@ class Shard:
     def all_gather(self, x: Tensor, count: int) -> Tensor:
         """Join `count` columns, of which each rank's `x` holds its `part` and then padding."""
         if self.size == 1:
-            return x
+            return x if x.shape[1] == count else x[:, :count].contiguous()
         padded = [torch.empty_like(x) for _ in range(self.size)]
         distributed.all_gather(padded, x)
         parts = []

@@ -266,11 +266,14 @@ class LayerLoader:
     def _vocabulary_rows(self, name: str, vocab_size: int, width: int) -> Tensor:
         rows = self.shard.part(vocab_size)
         matrix = self.weights.matrix(name, vocab_size, width, rows)
-        if self.shard.size == 1:
+        height = vocab_size
+        if self.shard.size > 1:
+            # Every rank needs the same height, and one row of zeros: see VocabParallelEmbedding.
+            height = self.shard.longest_part(vocab_size) + 1
+        height += -height % self.ops.vocab_multiple
+        if height == len(rows):
             return matrix
-        # Every rank needs the same height, and one row of zeros: see VocabParallelEmbedding.
-        padding = self.shard.longest_part(vocab_size) + 1 - len(rows)
-        return stack_rows([matrix, matrix.new_zeros(padding, width)])
+        return stack_rows([matrix, matrix.new_zeros(height - len(rows), width)])
 
     def _bias(self, parts: Sequence[Part], has_bias: bool) -> Tensor | None:
         if not has_bias:

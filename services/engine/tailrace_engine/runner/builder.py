@@ -11,6 +11,7 @@ from tailrace_engine.models.base import Model
 from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.runner.warm_up import warm_up
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.errors import StartupError
@@ -55,6 +56,7 @@ class RunnerBuilder:
                 f"cannot reserve the engine's buffers ({error}): lower --kv-cache-memory-bytes, "
                 "--max-num-batched-tokens or --max-num-seqs"
             ) from error
+        warm_up(runner, size.max_model_len, drafts=self._settings.max_draft_tokens)
 
         block_bytes = self._layout.block_bytes(self._kv_dtype.itemsize)
         state_bytes = config.blocks_per_state * block_bytes

@@ -1,10 +1,10 @@
 """What lives on the device from step to step."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tailrace_engine.kv_cache.layout import aligned, count_blocks
 from tailrace_engine.models.base import Model
@@ -12,6 +12,16 @@ from tailrace_engine.runner.cache_tensors import CacheTensors, zeros
 from tailrace_engine.scheduler.plan import StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import upload
+
+
+class Place(NamedTuple):
+    """Where a table lies in the buffer that holds them all."""
+
+    offset: int
+    row_stride: int
+
+    def locate(self, row: int, column: int) -> int:
+        return self.offset + row * self.row_stride + column
 
 
 class DeviceState:
@@ -31,6 +41,7 @@ class DeviceState:
         share_states: bool = False,
     ) -> None:
         self._device = model.ops.device
+        self.max_num_seqs = config.max_num_seqs
         self.padding_row = config.max_num_seqs
         num_rows = config.max_num_seqs + 1
         table_shape = num_rows, count_blocks(max_model_len, config.block_size)
@@ -42,6 +53,8 @@ class DeviceState:
             piece[: math.prod(shape)].view(shape)
             for piece, shape in zip(self._buffer.split(sizes), shapes, strict=True)
         )
+        tables = [self.tokens, self.adapters, *self._block_tables]
+        self._places = [Place(int(table.storage_offset()), table.stride(0)) for table in tables]
         self.caches = CacheTensors(
             model, config, kv_dtype, self._block_tables, share_states=share_states
         )
@@ -52,18 +65,18 @@ class DeviceState:
         indexes: list[int] = []
         values: list[int] = []
 
-        def write(table: Tensor, row: int, first: int, entries: list[int]) -> None:
-            start = int(table.storage_offset()) + row * table.stride(0) + first
+        def write(start: int, entries: list[int]) -> None:
             indexes.extend(range(start, start + len(entries)))
             values.extend(entries)
 
+        tokens, adapters, *block_tables = self._places
         for request in plan.new_requests:
-            write(self.tokens, request.row, 0, request.token_ids)
-            write(self.adapters, request.row, 0, [request.sampling.adapter])
-        for update in plan.block_updates:
-            write(self._block_tables[update.group], update.row, update.first, update.ids)
+            write(tokens.locate(request.row, 0), request.token_ids)
+            write(adapters.locate(request.row, 0), [request.sampling.adapter])
+        for row, group, first, ids in plan.block_updates:
+            write(block_tables[group].locate(row, first), ids)
         for draft in plan.drafts:
-            write(self.tokens, draft.row, draft.start, draft.token_ids)
+            write(tokens.locate(draft.row, draft.start), draft.token_ids)
         if values:
             self._buffer.index_copy_(
                 0, upload(indexes, self._device, np.int64), upload(values, self._device)

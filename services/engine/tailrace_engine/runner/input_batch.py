@@ -1,12 +1,15 @@
 """A step's tokens, at the fixed addresses that a captured forward pass reads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from tailrace_engine.runner.device_state import DeviceState
+from tailrace_engine.scheduler.plan import StepPlan
+from tailrace_kernels.chunks import BatchLimits, Chunks, WorkLists
 from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Batch
 
@@ -20,6 +23,20 @@ class Views(NamedTuple):
     from_host: Tensor  # the positions, the rows and both kinds of flag together
 
 
+class StepTokens(NamedTuple):
+    """Where a plan's tokens lie in the batch."""
+
+    rows: Sequence[int]
+    positions: Sequence[int]
+    to_sample: Sequence[int]  # indexes into the batch
+    offsets: dict[int, int]  # by row: a token's index in the batch, less its position
+
+    @property
+    def is_all_decodes(self) -> bool:
+        """Whether each chunk is one token that is only sampled from. It then has no `offsets`."""
+        return not self.offsets
+
+
 class InputBatch:
     """A token of padding is position 0 of the padding row, is tentative, and is not wanted."""
 
@@ -27,33 +44,60 @@ class InputBatch:
         self._state = state
         self._padded = padded
         size = padded(max_tokens)
-        zeros = [0] * size
-        padding = [zeros, zeros, [state.padding_row] * size, zeros, [1] * size]
-        table = upload(padding, state.tokens.device)
+        self._padding = np.array([[0], [state.padding_row], [0], [1]], np.int32).repeat(size, 1)
+        table = upload([[0] * size, *self._padding], state.tokens.device)
         token_ids, positions, rows, wanted, tentative = table
-        self.batch = Batch(token_ids, positions, rows, state.adapters, wanted, tentative)
+        max_padding = max(padded(count) - count for count in range(1, max_tokens + 1))
+        largest = BatchLimits(size, max_chunks=state.max_num_seqs + max_padding)
+        self._work_lists = WorkLists(table.device, largest)
+        self.batch = Batch(
+            token_ids, positions, rows, state.adapters, wanted, tentative, self._work_lists
+        )
         # A step flushes the CPU's caches, after which even a slice takes tens of microseconds.
         self.views = lru_cache(maxsize=512)(partial(make_views, table))
 
-    def fill(
-        self, rows: list[int], positions: list[int], wanted: Iterable[int], drafts: Iterable[int]
-    ) -> None:
-        """`wanted` indexes the tokens whose results will be read, and `drafts` the guesses."""
-        size = self._padded(len(rows))
-        num_padding = size - len(rows)
-        is_wanted = [0] * size
-        for index in wanted:
-            is_wanted[index] = 1
-        is_tentative = [0] * len(rows) + [1] * num_padding
-        for index in drafts:
-            is_tentative[index] = 1
-        padded_positions = positions + [0] * num_padding
-        padded_rows = rows + [self._state.padding_row] * num_padding
+    def fill(self, plan: StepPlan) -> StepTokens:
+        tokens = lay_out(plan)
+        count = len(tokens.rows)
+        size = self._padded(count)
+        table = self._padding[:, :size].copy()
+        positions, rows, is_wanted, is_tentative = table
+        positions[:count] = tokens.positions
+        rows[:count] = tokens.rows
+        is_tentative[:count] = 0
+        if tokens.is_all_decodes:
+            is_wanted[:count] = 1
+            chunks = Chunks.of_decodes(rows, positions, is_tentative)
+        else:
+            is_wanted[list(tokens.to_sample)] = 1
+            for row, span in plan.prompt_logprobs.items():
+                is_wanted[tokens.offsets[row] + span.start :][: len(span)] = 1
+            for row, start, token_ids in plan.drafts:
+                is_tentative[tokens.offsets[row] + start :][: len(token_ids)] = 1
+            chunks = Chunks.of_tokens(rows, positions, is_tentative)
+        self._work_lists.update(chunks)
+
         views = self.views(size)
-        from_host = [padded_positions, padded_rows, is_wanted, is_tentative]
-        views.from_host.copy_(upload(from_host, views.rows.device))
+        views.from_host.copy_(upload(table, views.rows.device))
         # The ids come from the device, because the host may not have read the newest ones yet.
         views.token_ids.copy_(self._state.tokens[views.rows, views.positions])
+        return tokens
+
+
+def lay_out(plan: StepPlan) -> StepTokens:
+    chunk_rows, starts, sizes, all_num_logits = zip(*plan.chunks, strict=True)
+    if sum(sizes) == sum(all_num_logits) == len(sizes) and not plan.prompt_logprobs:
+        return StepTokens(chunk_rows, starts, range(len(sizes)), {})
+    rows: list[int] = []
+    positions: list[int] = []
+    to_sample: list[int] = []
+    offsets = {}
+    for row, start, size, num_logits in plan.chunks:
+        offsets[row] = len(rows) - start
+        rows += [row] * size
+        positions += range(start, start + size)
+        to_sample += range(len(rows) - num_logits, len(rows))
+    return StepTokens(rows, positions, to_sample, offsets)
 
 
 def make_views(table: Tensor, count: int) -> Views:

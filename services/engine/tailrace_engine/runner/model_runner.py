@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.device_state import DeviceState
-from tailrace_engine.runner.input_batch import InputBatch
+from tailrace_engine.runner.input_batch import InputBatch, StepTokens
 from tailrace_engine.sampling.logprobs import PendingLogprobs, gather_logprobs, log_softmax
-from tailrace_engine.sampling.processors import Draw
+from tailrace_engine.sampling.processors import Draws
 from tailrace_engine.sampling.sampler import Sampler
 from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
@@ -41,7 +41,7 @@ class ModelRunner:
 
         forward = partial(model.forward, caches=self.caches)
         self._run_model: Callable[[int], Tensor]
-        if eager or not model.can_capture:
+        if eager or not (model.can_capture and model.ops.can_capture):
             self._inputs = InputBatch(self._state, config.max_num_batched_tokens, lambda size: size)
             batch = self._inputs.batch
             self._run_model = lambda num_tokens: forward(batch.first(num_tokens))
@@ -50,7 +50,8 @@ class ModelRunner:
             self._run_model = model.ops.capture(forward, self._inputs.batch)
 
         # What `forward` leaves for `sample`.
-        self._draws: list[Draw] = []
+        self._is_one_draw_each = False
+        self._draws = Draws((), ())
         self._draw_rows = self._inputs.views(0).rows
         self._draw_positions = self._inputs.views(0).positions
         self._prompt_logprobs: dict[int, list[PendingLogprobs]] = {}  # by row
@@ -61,74 +62,62 @@ class ModelRunner:
         for request in plan.new_requests:
             self._sampler.add_request(request)
 
-        rows: list[int] = []
-        positions: list[int] = []
-        to_sample: list[int] = []  # indexes into the batch
-        offsets = {}  # by row: a token's index in the batch, less its position
-        for row, start, size, num_logits in plan.chunks:
-            offsets[row] = len(rows) - start
-            rows += [row] * size
-            positions += range(start, start + size)
-            to_sample += range(len(rows) - num_logits, len(rows))
-        wanted = list(to_sample)
-        for row, span in plan.prompt_logprobs.items():
-            wanted += range(offsets[row] + span.start, offsets[row] + span.stop)
-        drafts: list[int] = []
-        for row, start, token_ids in plan.drafts:
-            drafts += range(offsets[row] + start, offsets[row] + start + len(token_ids))
-        self._inputs.fill(rows, positions, wanted, drafts)
-
-        hidden = self._run_model(len(rows))
-
+        tokens = self._inputs.fill(plan)
+        self._is_one_draw_each = tokens.is_all_decodes
+        hidden = self._run_model(len(tokens.rows))
         self._prompt_logprobs = {
-            row: self._compute_prompt_logprobs(hidden, offsets[row], row, span)
+            row: self._compute_prompt_logprobs(hidden, tokens.offsets[row], row, span)
             for row, span in plan.prompt_logprobs.items()
         }
-        self._draws = [
-            Draw(logits_row, rows[index], positions[index])
-            for logits_row, index in enumerate(to_sample)
-        ]
-        if not to_sample:
+        if not tokens.to_sample:
             return None
-        return self.model.compute_logits(self._select_draws(hidden, to_sample, len(rows)))
+        return self.model.compute_logits(self._select_draws(hidden, tokens))
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
     ) -> Callable[[], list[SamplerOutput]]:
         # The next step may reuse these fields and rows before the results are read.
         prompt_logprobs = self._prompt_logprobs
-        has_logprobs = [self._sampler.sampling[c.row].logprobs is not None for c in plan.chunks]
+        rows_with_logprobs = set(self._sampler.top_counts)
+        has_only_tokens = self._is_one_draw_each and not rows_with_logprobs
         wait_for_tokens: Callable[[], list[int]] = list
         wait_for_logprobs: PendingLogprobs = list
         if logits is not None:
             wait_for_tokens, wait_for_logprobs = self._sample_tokens(logits, masks)
 
         def wait_for_results() -> list[SamplerOutput]:
-            tokens = iter(wait_for_tokens())
+            tokens = wait_for_tokens()
+            if has_only_tokens:
+                return [SamplerOutput([token]) for token in tokens]
             logprobs = iter(wait_for_logprobs())
             results = []
-            for chunk, wants_logprobs in zip(plan.chunks, has_logprobs, strict=True):
-                result = SamplerOutput(
-                    tokens=list(islice(tokens, chunk.num_logits)),
-                    logprobs=list(islice(logprobs, chunk.num_logits)) if wants_logprobs else (),
-                    prompt_logprobs=[
-                        each for wait in prompt_logprobs.get(chunk.row, ()) for each in wait()
-                    ],
-                )
+            end = 0
+            for row, _, _, num_logits in plan.chunks:
+                start = end
+                end += num_logits
+                result = SamplerOutput(tokens[start:end])
+                if row in rows_with_logprobs:
+                    result.logprobs = list(islice(logprobs, num_logits))
+                if row in prompt_logprobs:
+                    pieces = prompt_logprobs[row]
+                    result.prompt_logprobs = [each for wait in pieces for each in wait()]
                 results.append(result)
             return results
 
         return wait_for_results
 
-    def _select_draws(self, hidden: Tensor, indexes: list[int], num_tokens: int) -> Tensor:
+    def _select_draws(self, hidden: Tensor, tokens: StepTokens) -> Tensor:
         """Return the hidden states to sample from, and put their places on the device."""
-        if len(indexes) == num_tokens:  # a step of decodes, which needs no copy
-            views = self._inputs.views(num_tokens)
+        indexes = tokens.to_sample
+        if len(indexes) == len(tokens.rows):  # a step of decodes, which needs no copy
+            views = self._inputs.views(len(indexes))
+            self._draws = Draws(tokens.rows, tokens.positions)
             self._draw_rows = views.rows
             self._draw_positions = views.positions
             return hidden
-        rows = [draw.row for draw in self._draws]
-        positions = [draw.position for draw in self._draws]
+        rows = [tokens.rows[index] for index in indexes]
+        positions = [tokens.positions[index] for index in indexes]
+        self._draws = Draws(rows, positions)
         table = upload([indexes, rows, positions], self._device)
         selected, self._draw_rows, self._draw_positions = table
         return hidden.index_select(0, selected)
@@ -136,11 +125,8 @@ class ModelRunner:
     def _sample_tokens(
         self, logits: Tensor, masks: Masks
     ) -> tuple[Callable[[], list[int]], PendingLogprobs]:
-        top_counts = {}  # by row of logits, for the requests that want log-probabilities
-        for draw in self._draws:
-            count = self._sampler.sampling[draw.row].logprobs
-            if count is not None:
-                top_counts[draw.logits_row] = count
+        by_row = self._sampler.top_counts
+        top_counts = {draw.logits_row: by_row[draw.row] for draw in self._draws.of_rows(by_row)}
         if top_counts:
             # They are those of the raw logits, which sampling changes in place.
             selected = upload(list(top_counts), self._device)

@@ -7,7 +7,7 @@ must not read from the device, and a request's result must not depend on the res
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace_engine.scheduler.plan import NewRequest
+from tailrace_engine.scheduler.plan import Masks, NewRequest
 from tailrace_kernels.copies import upload
+from tailrace_kernels.ops import Ops
 
 MAX_HISTORY_ELEMENTS = 1 << 22  # bounds the memory that penalties take at once
 
@@ -31,9 +32,26 @@ class Draw(NamedTuple):
     position: int
 
 
+class Draws(NamedTuple):
+    """A step's draws, with an entry for each row of logits."""
+
+    rows: Sequence[int]
+    positions: Sequence[int]
+
+    def of_rows(self, wanted: Collection[int]) -> list[Draw]:
+        if not wanted:
+            return []
+        return [
+            Draw(index, row, self.positions[index])
+            for index, row in enumerate(self.rows)
+            if row in wanted
+        ]
+
+
 class LogitsProcessor(ABC, Generic[State]):
-    def __init__(self, tokens: Tensor, vocab_size: int) -> None:
+    def __init__(self, ops: Ops[Any], tokens: Tensor, vocab_size: int) -> None:
         """`tokens` holds each row's prompt and its output so far."""
+        self.ops = ops
         self.tokens = tokens
         self.vocab_size = vocab_size
         self.states: dict[int, State] = {}  # by row, for the requests that use this option
@@ -168,7 +186,7 @@ class AllowedTokens(LogitsProcessor[bytes]):
         return np.packbits(is_allowed, bitorder="little").tobytes()
 
     def apply(self, logits: Tensor, draws: list[Draw]) -> None:
-        apply_masks(logits, {draw.logits_row: self.states[draw.row] for draw in draws})
+        apply_masks(self.ops, logits, draws, self.states)
 
 
 # They are applied in this order, and changing it would change seeded answers.
@@ -197,13 +215,8 @@ def add_biases(logits: Tensor, biases: Mapping[int, Biases]) -> None:
     )
 
 
-def apply_masks(logits: Tensor, masks: Mapping[int, bytes]) -> None:
-    """Ban each token whose bit is not set. `masks` are by row of `logits`, in ascending order."""
-    allowed = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
-    bits = np.unpackbits(~allowed, axis=1, count=logits.shape[1], bitorder="little")
-    banned = upload(bits.view(bool), logits.device, bool)
-    if len(masks) == len(logits):
-        logits.masked_fill_(banned, -math.inf)
-        return
-    rows = upload(list(masks), logits.device, np.int64)
-    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -math.inf))
+def apply_masks(ops: Ops[Any], logits: Tensor, draws: list[Draw], masks: Masks) -> None:
+    """Ban each token whose bit is not set in the mask of its draw's request."""
+    if draws:
+        allowed = np.frombuffer(bytearray().join(masks[draw.row] for draw in draws), np.uint8)
+        ops.mask(logits, [draw.logits_row for draw in draws], allowed.reshape(len(draws), -1))

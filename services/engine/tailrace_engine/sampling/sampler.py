@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from tailrace_engine.messages import Sampling
-from tailrace_engine.sampling.processors import PROCESSORS, Draw, apply_masks
+from tailrace_engine.sampling.processors import PROCESSORS, Draws, apply_masks
 from tailrace_engine.scheduler.plan import Masks, NewRequest
 from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Ops, SamplingTable
@@ -29,14 +29,20 @@ class Sampler:
     def __init__(self, ops: Ops[Any], tokens: Tensor, vocab_size: int) -> None:
         """`tokens` holds each row's prompt and its output so far."""
         self.sampling: dict[int, Sampling] = {}  # by row
+        # By row, for the requests that want log-probabilities: how many of the likeliest tokens.
+        self.top_counts: dict[int, int] = {}
         self._ops = ops
-        self._processors = [processor(tokens, vocab_size) for processor in PROCESSORS]
+        self._processors = [processor(ops, tokens, vocab_size) for processor in PROCESSORS]
         self._host_table = np.zeros(len(tokens), TABLE_ROW)
         self._table: SamplingTable | None = None  # None while the device's copy is out of date
 
     def add_request(self, request: NewRequest) -> None:
         sampling = request.sampling
         self.sampling[request.row] = sampling
+        if sampling.logprobs is None:
+            self.top_counts.pop(request.row, None)
+        else:
+            self.top_counts[request.row] = sampling.logprobs
         for processor in self._processors:
             state = processor.prepare(request)
             if state is None:
@@ -53,20 +59,17 @@ class Sampler:
         self._table = None
 
     def sample(
-        self, logits: Tensor, draws: list[Draw], rows: Tensor, positions: Tensor, masks: Masks
+        self, logits: Tensor, draws: Draws, rows: Tensor, positions: Tensor, masks: Masks
     ) -> Tensor:
         """Sample a token for each row of `logits`, which is changed in place.
 
         `rows` and `positions` are those of the draws, on the device.
         """
         for processor in self._processors:
-            if processor.states:
-                own_draws = [draw for draw in draws if draw.row in processor.states]
-                if own_draws:
-                    processor.apply(logits, own_draws)
-        if masks:
-            by_logits_row = {d.logits_row: masks[d.row] for d in draws if d.row in masks}
-            apply_masks(logits, by_logits_row)
+            own_draws = draws.of_rows(processor.states)
+            if own_draws:
+                processor.apply(logits, own_draws)
+        apply_masks(self._ops, logits, draws.of_rows(masks), masks)
         if self._table is None:
             self._table = self._upload_table()
         return self._ops.sample(logits, self._table, rows, positions)

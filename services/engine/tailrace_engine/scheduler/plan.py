@@ -46,7 +46,8 @@ class DraftTokens(NamedTuple):
     token_ids: list[int]
 
 
-class SamplerOutput(NamedTuple):
+@dataclass(slots=True)
+class SamplerOutput:
     """A chunk's result, with `num_logits` tokens."""
 
     tokens: list[int]

@@ -1,7 +1,8 @@
 """The order in which one step serves requests, and which of them is preempted for lack of room."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from tailrace_engine.scheduler.queue import WaitingQueue
 from tailrace_engine.scheduler.request import Request
@@ -26,9 +27,9 @@ class FairPolicy:
         self._long_paused = long_paused
         self._waiting = waiting
         # By tenant: the running requests that have not been yielded yet.
-        self._unserved: dict[str, deque[Request]] = {name: deque() for name in waiting.tenants()}
+        self._unserved = defaultdict(deque, {name: deque[Request]() for name in waiting.queues})
         for request in running:
-            self._unserved.setdefault(request.tenant, deque()).append(request)
+            self._unserved[request.tenant].append(request)
         self._num_running = Counter({name: len(own) for name, own in self._unserved.items()})
         self._blocked_tenants: set[str] = set()
         # The first tenant may use up the step's budget, so each step starts with another.
@@ -36,8 +37,7 @@ class FairPolicy:
         self._tenants.rotate(step_number)
 
     def __iter__(self) -> Iterator[Request]:
-        yield from self._round_robin(include_jobs=False)
-        yield from self._round_robin(include_jobs=True)
+        return chain(self._round_robin(include_jobs=False), self._round_robin(include_jobs=True))
 
     def on_admitted(self, request: Request) -> None:
         self._num_running[request.tenant] += 1
@@ -76,20 +76,21 @@ class FairPolicy:
     def _round_robin(self, *, include_jobs: bool) -> Iterator[Request]:
         tenants = self._tenants.copy()
         while tenants:
-            tenant = tenants.popleft()
-            request = self._most_urgent(tenant)
-            if request is None or (request.is_job and not include_jobs):
+            tenant = tenants[0]
+            unserved = self._unserved[tenant]
+            if len(tenants) == 1 and tenant not in self._waiting.queues:
+                # A shortcut: nothing can come between these, because a victim is always the last.
+                while unserved and (include_jobs or not unserved[0].urgency.is_job):
+                    yield unserved.popleft()
+            request = unserved[0] if unserved else None
+            if tenant in self._waiting.queues and tenant not in self._blocked_tenants:
+                waiting = self._waiting.queues[tenant].peek()
+                if request is None or waiting.urgency < request.urgency:
+                    request = waiting
+            if request is None or (request.urgency.is_job and not include_jobs):
+                tenants.popleft()
                 continue
             if request.allocation:
-                self._unserved[tenant].popleft()
+                unserved.popleft()
+            tenants.rotate(-1)
             yield request
-            tenants.append(tenant)
-
-    def _most_urgent(self, tenant: str) -> Request | None:
-        unserved = self._unserved[tenant]
-        waiting = None if tenant in self._blocked_tenants else self._waiting.peek(tenant)
-        if not unserved:
-            return waiting
-        if waiting and waiting.urgency < unserved[0].urgency:
-            return waiting
-        return unserved[0]

@@ -34,20 +34,13 @@ class WaitingQueue:
     """A queue for each tenant. A request's urgency must not change while it is in here."""
 
     def __init__(self) -> None:
-        self._queues: dict[str, TenantQueue] = {}
+        self.queues: dict[str, TenantQueue] = {}  # only of the tenants that have a request waiting
 
     def push(self, request: Request) -> None:
-        self._queues.setdefault(request.tenant, TenantQueue()).push(request)
-
-    def tenants(self) -> list[str]:
-        return list(self._queues)
-
-    def peek(self, tenant: str) -> Request | None:
-        queue = self._queues.get(tenant)
-        return queue.peek() if queue else None
+        self.queues.setdefault(request.tenant, TenantQueue()).push(request)
 
     def remove(self, request: Request) -> None:
-        queue = self._queues[request.tenant]
+        queue = self.queues[request.tenant]
         queue.remove(request)
         if not queue:
-            del self._queues[request.tenant]
+            del self.queues[request.tenant]

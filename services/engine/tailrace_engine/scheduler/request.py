@@ -27,6 +27,8 @@ class Allocation:
     blocks: KVCacheBlocks
     num_computed_tokens: int  # including those of steps that are scheduled but not recorded
     num_unread_tokens: int = 0  # sampled on the device, and not yet recorded
+    # Each step before this position is a plain decode: one token, and no change to any block.
+    decodes_until: int = 0
     draft: list[int] = field(default_factory=list)
     snapshots: SnapshotPlan | None = None  # of a recurrent model with prefix caching
 
@@ -57,9 +59,9 @@ class Request:
         return self.urgency.is_job
 
     def finish_reason(self) -> FinishReason | None:
-        has_output = len(self.token_ids) > self.num_prompt_tokens
-        if has_output and self.token_ids[-1] in self.sampling.stop_token_ids:
+        length = len(self.token_ids)
+        if length > self.num_prompt_tokens and self.token_ids[-1] in self.sampling.stop_token_ids:
             return "stop"
-        if len(self.token_ids) >= self.max_len and not self.pending_prompt_logprobs:
+        if length >= self.max_len and not self.pending_prompt_logprobs:
             return "length"
         return None

@@ -20,7 +20,6 @@ import itertools
 from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
 
 from tailrace_engine.kv_cache.layout import Windows
 from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
@@ -53,9 +52,8 @@ class SchedulerConfig:
     blocks_per_state: int = 0  # the size of a request's recurrent states, if the model has any
 
 
-class ScheduledRequest(NamedTuple):
-    request: Request
-    allocation: Allocation  # the request may have lost it by the time that the step is recorded
+# The request may have lost the allocation by the time that the step is recorded.
+ScheduledRequest = tuple[Request, Allocation]
 
 
 @dataclass(slots=True)
@@ -68,6 +66,15 @@ class Step:
     started: list[int] = field(default_factory=list)  # requests admitted for the first time
     discarded_rows: set[int] = field(default_factory=set)
     coming_snapshots: set[bytes] = field(default_factory=set)  # that its requests are on the way to
+
+    def add(self, request: Request, allocation: Allocation, chunk: Chunk) -> None:
+        self.plan.chunks.append(chunk)
+        self.requests.append((request, allocation))
+        self.budget -= chunk.size
+        request.num_steps_in_flight += 1
+        allocation.num_computed_tokens += chunk.size
+        if chunk.num_logits:
+            allocation.num_unread_tokens += 1
 
 
 class Scheduler:
@@ -127,6 +134,8 @@ class Scheduler:
         request = self.requests[request_id]
         if not request.allocation and request_id not in self._paused_since:
             self.waiting.remove(request)
+        if request.allocation:
+            request.allocation.decodes_until = 0
         self._paused_since[request_id] = self._step_number
 
     def resume(self, request_id: int) -> None:
@@ -158,10 +167,16 @@ class Scheduler:
         self._step_number += 1
         self._save_snapshots()
         for request in policy:
-            if request.allocation:
-                has_room = self._advance(request, step, policy)
-            else:
+            allocation = request.allocation
+            if allocation is None:
                 has_room = self._admit(request, step, policy)
+            elif allocation.num_computed_tokens < allocation.decodes_until:
+                # Most requests of most steps come this way, so it does no more than it must.
+                decode = Chunk(allocation.row, allocation.num_computed_tokens, 1, 1)
+                step.add(request, allocation, decode)
+                has_room = True
+            else:
+                has_room = self._advance(request, step, policy)
             if not has_room:
                 policy.on_no_room(request)
             if not step.budget:
@@ -182,6 +197,8 @@ class Scheduler:
         return outputs
 
     def _make_policy(self) -> FairPolicy:
+        if not self._paused_since:
+            return FairPolicy(self.running, [], self.waiting, self._step_number)
         active = []
         long_paused = []
         for request in self.running:
@@ -290,7 +307,6 @@ class Scheduler:
 
         num_logits = 0
         if end == num_tokens:
-            allocation.num_unread_tokens += 1
             if request.proposer and (end - start == 1 or start >= request.num_prompt_tokens):
                 self._add_draft(request, allocation, step)
             num_logits = 1 + len(allocation.draft)
@@ -329,16 +345,18 @@ class Scheduler:
         if pending and end > pending.start:
             positions = range(max(chunk.start, pending.start), min(end, pending.stop))
             step.plan.prompt_logprobs[chunk.row] = positions
-        step.plan.chunks.append(chunk)
-        step.requests.append(ScheduledRequest(request, allocation))
-        step.budget -= chunk.size
-        request.num_steps_in_flight += 1
-        allocation.num_computed_tokens = end
+        step.add(request, allocation, chunk)
         self._cache_full_blocks(request, allocation)
+
+        only_decodes_follow = chunk.num_logits and not request.proposer and not pending
         if self._snapshots and allocation.snapshots:
             for stop in allocation.snapshots.stops:
                 if stop >= end:
                     step.coming_snapshots.add(self._snapshots.key(request.block_hashes, stop))
+                    only_decodes_follow = False
+        if only_decodes_follow:
+            steady_until = self.kv_cache.steady_until(allocation.blocks)
+            allocation.decodes_until = min(steady_until, request.max_len - 1)
 
     def _record_result(
         self, request: Request, allocation: Allocation, result: SamplerOutput
@@ -349,10 +367,14 @@ class Scheduler:
         if allocation.draft:
             tokens = self._verify_draft(request, allocation, tokens)
         request.token_ids += tokens
-        pending = request.pending_prompt_logprobs
-        request.pending_prompt_logprobs = pending[len(result.prompt_logprobs) :]
-        if request.allocation is allocation:  # it was not preempted while the step ran
+        num_full = len(request.token_ids) // self.config.block_size
+        # It may have been preempted while the step ran.
+        if num_full > allocation.blocks.num_cached_blocks and request.allocation is allocation:
             self._cache_full_blocks(request, allocation)
+        first_pending = request.pending_prompt_logprobs.start
+        if result.prompt_logprobs:
+            num_done = len(result.prompt_logprobs)
+            request.pending_prompt_logprobs = request.pending_prompt_logprobs[num_done:]
         finish_reason = request.finish_reason()
         if finish_reason:
             self.remove(request.id)
@@ -360,10 +382,10 @@ class Scheduler:
             request.id,
             tokens,
             finish_reason,
-            num_cached_tokens=request.num_cached_tokens or 0,
-            logprobs=result.logprobs[: len(tokens)],
-            prompt_logprobs=result.prompt_logprobs,
-            prompt_logprobs_start=pending.start,
+            request.num_cached_tokens or 0,
+            result.logprobs[: len(tokens)],
+            result.prompt_logprobs,
+            first_pending,
         )
 
     def _verify_draft(

@@ -87,6 +87,10 @@ class Constraints:
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._requests
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._requests
+
     def add(self, add: AddRequest) -> None:
         """Start on a request's first mask. It joins the scheduler once that is ready."""
         progress = Progress(add, deque(add.generated))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from http import HTTPStatus
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -16,6 +15,7 @@ from tailrace_gateway.access import Access
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.http.responses import error_response, json_response
 from tailrace_shared.errors import RequestError, internal_error
+from tailrace_shared.version import VERSION
 
 # FastAPI's own telemetry is off, because it would record URLs, and those hold stream ids.
 NO_TELEMETRY: Any = dict.fromkeys(["auto_configure", "logs", "metrics", "tracing"], False)
@@ -65,7 +65,7 @@ def base_app(
 ) -> FastAPI:
     app = FastAPI(
         title="Tailrace",
-        version=version("tailrace"),
+        version=VERSION,
         docs_url=None,
         redoc_url=None,
         telemetry=NO_TELEMETRY,

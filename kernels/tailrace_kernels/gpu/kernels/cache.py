@@ -40,7 +40,7 @@ def load_heads(
     return x
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["max_blocks"], do_not_specialize_on_alignment=["positions", "rows"])
 def rope_and_cache(
     q: tl.tensor,
     k: tl.tensor,

@@ -7,7 +7,7 @@ writes a slot's result to the slot's own row, and `combine` adds a token's rows 
 import triton
 import triton.language as tl
 
-from tailrace_kernels.gpu.matmul import multiply_tile
+from tailrace_kernels.gpu.kernels.matmul import multiply_tile
 
 
 @triton.jit
@@ -86,6 +86,7 @@ def grouped_matmul(
     EXPERTS: tl.constexpr,
     SLOTS_PER_ROW: tl.constexpr,
     BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -111,7 +112,8 @@ def grouped_matmul(
     slot = tl.load(slots + place, in_m, 0)
     multiply_tile(
         x + slot // SLOTS_PER_ROW * inputs, out + slot * outputs, in_m,
-        weight, scales, bias, expert, outputs, inputs, BITS, BLOCK_M, BLOCK_N, BLOCK_K,
+        weight, scales, bias, expert, 0, tl.cdiv(inputs, BLOCK_K),
+        outputs, inputs, BITS, GROUP, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
 
 

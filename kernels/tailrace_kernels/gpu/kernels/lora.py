@@ -5,6 +5,7 @@ tokens uses its adapter. The tiles have one shape, so a token's bits do not depe
 
 `a` is [sum of ranks, inputs] and `b` is [sum of ranks, outputs]. A row of `table` holds an
 adapter's number, its first row in `a` and `b`, and its rank. `shrunk` is [tokens, max_rank].
+Every rank is a multiple of 16.
 """
 
 import triton
@@ -25,10 +26,11 @@ def tokens_of_adapter(
     row = tl.load(rows + token, token < tokens, 0)
     adapter = tl.load(adapter_of_row + row, token < tokens, 0)
     is_own = adapter == tl.load(entry)
-    return token[:, None], is_own[:, None], tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)
+    rank = tl.multiple_of(tl.load(entry + 2), 16)
+    return token[:, None], is_own[:, None], tl.load(entry + 1).to(tl.int64), rank
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["rows", "adapter_of_row"])
 def lora_shrink(
     x: tl.tensor,
     a: tl.tensor,
@@ -58,7 +60,7 @@ def lora_shrink(
     tl.store(target, sums.to(shrunk.dtype.element_ty), is_own & (r[None, :] < rank))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["rows", "adapter_of_row"])
 def lora_expand(
     shrunk: tl.tensor,
     b: tl.tensor,
