@@ -57,10 +57,8 @@ def parse_arguments():
     return arguments
 
 
-def run_stage(name, stage, arguments, results):
+def run_stage(name, stage, deadline, arguments, results):
     """Workers take cases until none is left. One that dies is replaced, and its case fails."""
-    factor = arguments.time_factor * (REHEARSAL_TIME_FACTOR if arguments.rehearse else 1)
-    deadline = time.monotonic() + stage.seconds * factor
     cores = len(os.sched_getaffinity(0))
     num_workers = min(MAX_WORKERS, cores) if stage.is_parallel else 1
     log_path = arguments.out / f"{name}.log"
@@ -96,7 +94,7 @@ def run_stage(name, stage, arguments, results):
 
         cause = "its process died"
         if workers:
-            cause = f"the stage's {stage.seconds * factor:g} s ran out; --time-factor gives more"
+            cause = "the stage's time ran out; --time-factor gives more"
         finished = {each["case"] for each in results.read() if each["stage"] == name}
         for case in tasks.names(default=["start"]):
             if case not in finished:
@@ -121,9 +119,12 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("gpu-check: terminated"))
 
     stages = TUNING_STAGES if arguments.tune else STAGES
+    factor = arguments.time_factor * (REHEARSAL_TIME_FACTOR if arguments.rehearse else 1)
+    deadline = time.monotonic()
     for name, stage in stages.items():
         if name in (arguments.stages or stages):
-            run_stage(name, stage, arguments, results)
+            deadline += stage.seconds * factor  # so a stage also gets what earlier ones left over
+            run_stage(name, stage, deadline, arguments, results)
     records = results.read()
     if not records:
         sys.exit(f"gpu-check: no case matches --only {arguments.only}")

@@ -110,6 +110,7 @@ def adapter(folder):
     return own_folder, model
 
 
-def oracle_logprobs(model, tokens):
+def oracle_logprobs(model, tokens, count):
+    """Return those that follow each of the last `count` tokens."""
     ids = torch.tensor([tokens], device=model.device)
-    return model(ids, use_cache=False).logits[0].log_softmax(-1).cpu()
+    return model(ids, use_cache=False, logits_to_keep=count).logits[0].log_softmax(-1).cpu()

@@ -7,6 +7,7 @@
 """
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -104,8 +105,8 @@ def record_graphs(passes, device):
     return {size: RecordedGraph(run) for size, run in passes.items()}
 
 
-def quick_helper_calls():
-    """The interpreter patches Triton anew for each call of a helper, which is slow."""
+def patches_for_speed():
+    # The interpreter patches Triton anew for each call of a helper, where once a launch will do.
     launch = interpreter.GridExecutor.__call__
     call = InterpretedFunction.__call__
     patched_modules = set()
@@ -120,6 +121,9 @@ def quick_helper_calls():
         patched_modules.add(helper.fn.__module__)
         return call(helper, *arguments, **named)
 
+    # Its checks for overflow are computed even when, as here, they are never asserted.
+    builder = interpreter.interpreter_builder
+    yield patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
     yield patch.object(interpreter.GridExecutor, "__call__", launch_afresh)
     yield patch.object(InterpretedFunction, "__call__", call_quickly)
 
@@ -136,7 +140,7 @@ def like_a_gpu():
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(InterpreterBuilder, create=True, **methods))
         stack.enter_context(patch.object(graphs, "record", record_graphs))
-        for each in quick_helper_calls():
+        for each in patches_for_speed():
             stack.enter_context(each)
         stack.enter_context(np.errstate(all="ignore"))  # masked lanes compute with anything
         yield

@@ -77,11 +77,11 @@ def check_attention(target, dtype, seed):
     lengths = target.pick(AttentionCase.LENGTHS, (1, 17, 67))
     case = AttentionCase(dtype, seed, lengths=lengths)
     want = case.run(reference, case.random_cuts)
-    tiles = target.short_spans()
+    tiles = target.short_spans(multiprocessors=6)
     assert_close(case.run(target.ops(tiles=tiles), case.random_cuts), want, TOLERANCES[dtype])
 
     # With one multiprocessor few tiles are split, and with many all of them are.
-    few = target.ops(tiles=replace(tiles, multiprocessors=1), deterministic=True)
+    few = target.ops(tiles=target.short_spans(multiprocessors=1), deterministic=True)
     many = target.ops(tiles=tiles, deterministic=True)
     got = case.run(few, case.random_cuts)
     assert_close(got, want, TOLERANCES[dtype])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 FORMAT_VERSION = 1
 VARIABLE = "GPU_CHECK_RUN"
+SUMMARY_FIGURES = "limit", "share", "goal", "tile"  # they decide what is to be tuned
 
 
 class Results(NamedTuple):
@@ -88,13 +89,20 @@ class Tasks(NamedTuple):
         return len(self.names()) - len(list(self.folder.glob("case-*")))
 
 
+def rounded(value):
+    if not isinstance(value, float):
+        return value
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def describe(record):
     figures = [
-        f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}"
+        f"{name} {rounded(value)}"
         for name, value in record.get("figures", {}).items()
+        if name not in SUMMARY_FIGURES
     ]
     details = record.get("error") or record.get("reason") or ", ".join(figures)
-    return f"{record['status']:<7} {record['stage']}/{record['case']}: {details}"
+    return f"{record['status']:<7} {record['stage']}/{record['case']}: {details}".removesuffix(": ")
 
 
 def summarize(records):

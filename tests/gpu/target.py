@@ -39,14 +39,14 @@ class Target(NamedTuple):
     def tiles(self):
         return TileTable.load(self.card.arch, self.card.multiprocessors)
 
-    def short_spans(self):
+    def short_spans(self, multiprocessors=2):
         """Return the table with spans so short that contexts of a few tokens are split."""
         table = self.tiles()
         tiles = {
             name: tile._replace(n=16, k=16) if is_attention(name) else tile
             for name, tile in table.tiles.items()
         }
-        return replace(table, tiles=tiles, multiprocessors=8)
+        return replace(table, tiles=tiles, multiprocessors=multiprocessors)
 
     def ops(self, **options):
         return TritonOps(self.device, **options)

@@ -163,7 +163,7 @@ class PagedAttention:
         tile_tokens: int,
         head_tiles: int,
     ) -> AttentionPlanner:
-        num_pieces = max(1, tile.waves * self._table.multiprocessors // head_tiles)
+        num_pieces = max(1, tile.occupancy * self._table.multiprocessors // head_tiles)
         max_parts = 2 * num_pieces  # the last piece of a tile may be nearly empty
         if self._deterministic:  # the longest context must have room for a part for each span
             max_parts += cdiv(cache.block_tables.shape[1] * cache.blocks.shape[3], tile.k)

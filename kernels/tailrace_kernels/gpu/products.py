@@ -167,7 +167,7 @@ class Products:
 
     def _count_splits(self, matrix: Matrix, tile: Tile) -> int:
         """A matrix with few outputs would leave much of the card idle, so its inputs are split."""
-        wanted = tile.waves * self._table.multiprocessors // cdiv(matrix.outputs, tile.n)
+        wanted = tile.occupancy * self._table.multiprocessors // cdiv(matrix.outputs, tile.n)
         return max(1, min(wanted, matrix.inputs // tile.k // MIN_STEPS_PER_SPLIT, MAX_SPLITS))
 
 

@@ -11,6 +11,8 @@ from tailrace_kernels.ops import BackendError
 TABLES = Path(__file__).with_name("tile_tables")
 TABLE_VERSION = 1
 FALLBACK_ARCH = 89  # its tiles need the least shared memory
+MAX_REGISTERS = 255  # of a thread
+REGISTERS_PER_LANE = 2048  # a multiprocessor's 65,536, over the 32 lanes of a warp
 
 
 class Tile(NamedTuple):
@@ -27,12 +29,15 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    # Keys or inputs are split until each multiprocessor has about so many programs. 0 never splits.
-    waves: int
+    # So many programs are meant to share a multiprocessor, and keys or inputs are split until they
+    # do. With 0, nothing is split.
+    occupancy: int
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        # Left to guess the occupancy, the assembler would spill registers to raise it.
+        registers = min(MAX_REGISTERS, REGISTERS_PER_LANE // (self.warps * max(1, self.occupancy)))
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": registers}
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,20 @@ from functools import partial
 
 import torch
 
-from tailrace_engine.kv_cache.layout import count_blocks
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tests.gpu import families
 from tests.support.checkpoints import find
-from tests.support.engines import for_model, generate, make_core, random_tokens
+from tests.support.engines import generate, make_core, random_tokens
 
 BLOCK_SIZE = 16
 DTYPE = torch.bfloat16
 
 
 def requests_for(target, num_adapters):
-    """Each prompt ends just before a block does, and two of them share a prefix."""
+    """The first two share a prefix."""
     sampling = Sampling(target.pick(40, 6), temperature=5, allowed_token_ids=(5, 6))
     prefix = random_tokens(target.pick(1200, 16), 256)
     prompts = [
@@ -31,6 +30,21 @@ def requests_for(target, num_adapters):
         AddRequest(index, prompt, replace(sampling, seed=index, adapter=index // 2 * num_adapters))
         for index, prompt in enumerate(prompts)
     ]
+
+
+def generate_with_preemption(core, requests):
+    """The last request is urgent, and comes once the others hold both rows and are decoding."""
+    *commands, last = requests
+    urgent = [replace(last, priority=-1)]
+    tokens = {request.id: [] for request in requests}
+    while commands or core.busy:
+        for output in core.step(commands).outputs:
+            tokens[output.id] += output.tokens
+        commands = []
+        if all(tokens[request.id] for request in requests[:-1]):
+            commands = urgent
+            urgent = []
+    return tokens
 
 
 def check_same_bits(target, family, bits=None, *, has_lora=False):
@@ -48,28 +62,25 @@ def check_same_bits(target, family, bits=None, *, has_lora=False):
     for request in requests:
         tokens |= generate(alone, [request])
 
-    # This pool holds little more than the longest request, so that another has to be preempted.
-    longest = len(requests[0].prompt) + requests[0].sampling.max_tokens
-    num_groups = len(for_model(roomy, model, DTYPE).windows)
-    tight = replace(roomy, num_blocks=num_groups * count_blocks(longest, BLOCK_SIZE))
-    tight = replace(tight, max_num_batched_tokens=target.pick(203, 11), prefix_caching=True)
-    speculation = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1)
-    together = replace(roomy, max_num_batched_tokens=target.pick(1100, 23), prefix_caching=True)
-    crowds = {
-        "with overlap and preemption": new_core(tight, overlap=1),
-        "with speculation": new_core(together, speculation=speculation),
-    }
+    cached = replace(roomy, prefix_caching=True)
+    two_rows = replace(cached, max_num_seqs=2, max_num_batched_tokens=target.pick(203, 11))
+    preempting = new_core(two_rows, overlap=1)
+    assert generate_with_preemption(preempting, requests) == tokens, "preemption changes tokens"
+    assert preempting.scheduler.num_preemptions, "no request was preempted"
+    speculating = new_core(
+        replace(cached, max_num_batched_tokens=target.pick(1100, 23)),
+        speculation=SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1),
+    )
+    assert generate(speculating, requests) == tokens, "speculation changes tokens"
+
     num_compared = 0
-    for name, core in crowds.items():
-        assert generate(core, requests) == tokens, f"the tokens differ {name}"
+    for name, core in {"preemption": preempting, "speculation": speculating}.items():
         for (seed, position), all_logits in core.runner.logits.items():
             for logits in all_logits:
                 is_same = torch.equal(logits, alone.runner.logits[seed, position][0])
-                assert is_same, f"the logits of request {seed} at {position} differ {name}"
+                assert is_same, f"the logits of request {seed} at {position} differ with {name}"
                 num_compared += 1
-    preemptions = sum(core.scheduler.num_preemptions for core in crowds.values())
-    assert preemptions, "no request was preempted"
-    return {"positions": num_compared, "preemptions": preemptions}
+    return {"positions": num_compared}
 
 
 def cases(target):

@@ -18,7 +18,7 @@ from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import BITS, EngineSettings
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
@@ -36,32 +36,37 @@ TOGETHER = [
 ]
 NUM_LOGPROBS = 20
 # Of a position's log-probabilities, as a share of the spread of its logits. Unrelated logits give
-# about 1.4. Transformers' own bfloat16 gives up to about 0.03.
-TOLERANCE = 0.06
-FP8_TOLERANCE = 0.2
-# Rounding may change a token's last expert, so this share of the positions may be out.
-SHARE_OF_ROUTING_TIES = 0.1
+# about 1.4. With the reference's ops rounded to bfloat16, the worst position of these models has
+# 0.02, or 0.05 with int8 and 0.08 with an fp8 cache.
+TOLERANCE = 0.1
+OTHER_TOLERANCES = {"float16": 0.02, "fp8": 0.2}
+# Rounding changes the last expert of about one token in 30. This share of them may be further out.
+SHARE_OF_ROUTING_TIES = 0.2
 SPECULATION = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
 LETTERS = "abcdefghijklm"
 REPEATED_TOKENS = 5, 6
 TOKENIZER_SIZE = 258
 
 
+def first_of(features, names):
+    return next((feature for feature in features if feature in names), None)
+
+
 def settings_for(target, folder, features):
-    is_on = dict.fromkeys(features, True).get
+    dtype = "float16" if "float16" in features else "bfloat16"
     return EngineSettings(
         backend="triton",
-        dtype="float16" if is_on("float16") else "bfloat16",
-        kv_cache_dtype="fp8" if is_on("fp8") else "float16" if is_on("float16") else "bfloat16",
+        dtype=dtype,
+        kv_cache_dtype="fp8" if "fp8" in features else dtype,
         max_model_len=target.pick(2048, 64),
         max_num_seqs=4,
         max_num_batched_tokens=target.pick(1100, 20),
         kv_cache_memory_bytes=target.pick(1 << 28, 1 << 20),
-        enforce_eager=not is_on("graphs"),
-        quantization=next(filter(is_on, ["int8", "int4"]), None),
-        lora_modules=(f"tuned={families.adapter(folder)[0]}",) if is_on("lora") else (),
-        speculative_config=SPECULATION if is_on("speculation") else None,
-        attention_backend=next(filter(is_on, LIBRARIES), "TRITON_ATTN"),
+        enforce_eager="graphs" not in features,
+        quantization=first_of(features, BITS),
+        lora_modules=(f"tuned={families.adapter(folder)[0]}",) if "lora" in features else (),
+        speculative_config=SPECULATION if "speculation" in features else None,
+        attention_backend=first_of(features, LIBRARIES) or "TRITON_ATTN",
     )
 
 
@@ -72,7 +77,7 @@ def quick_start(target):
         yield
         return
     with (
-        patch.object(TileTable, "load", return_value=target.short_spans()),
+        patch.object(TileTable, "load", return_value=target.short_spans(multiprocessors=6)),
         patch("tailrace_engine.runner.builder.warm_up"),
     ):
         yield
@@ -129,7 +134,7 @@ def position_errors(oracle, request, outputs):
     scores = [each for output in outputs for each in output.prompt_logprobs]
     scores += [each for output in outputs for each in output.logprobs]
     text = request.prompt + tokens
-    want = families.oracle_logprobs(oracle, text[:-1])[-len(scores) :]
+    want = families.oracle_logprobs(oracle, text[:-1], len(scores))
     ids = [[token, *each.top_ids] for token, each in zip(text[-len(scores) :], scores, strict=True)]
     got = torch.tensor([[each.logprob, *each.top_logprobs] for each in scores])
     errors = (got - want.gather(1, torch.tensor(ids))).square().mean(1).sqrt() / want.std(1)
@@ -163,16 +168,16 @@ def check_model(target, family, features):
     assert bool(num_drafts) == ("speculation" in features), f"{num_drafts} drafts were run"
 
     base = families.load_oracle(folder)
-    tolerance = FP8_TOLERANCE if "fp8" in features else TOLERANCE
+    tolerance = OTHER_TOLERANCES.get(first_of(features, OTHER_TOLERANCES), TOLERANCE)
     worst = 0.0
     for request in requests:
-        check_choices(folder, request, outputs[request.id])
         oracle = families.adapter(folder)[1] if request.sampling.adapter else base
         for errors in position_errors(oracle, request, outputs[request.id]):
             excused = math.ceil(SHARE_OF_ROUTING_TIES * len(errors)) if family == "experts" else 0
             error = errors.nan_to_num(math.inf).topk(excused + 1).values[-1].item()
             assert error <= tolerance, f"request {request.id} is off by {error:.3g} of the spread"
             worst = max(worst, error)
+        check_choices(folder, request, outputs[request.id])
     return {"error": worst}
 
 

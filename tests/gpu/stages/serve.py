@@ -98,11 +98,12 @@ def check_serving(target):
     assert preemptions, f"{count} requests of {length} tokens caused no preemption"
 
     oracle = families.load_oracle(folder).to(target.device)
+    oracle.set_attn_implementation("sdpa")
     errors = []
     for prompt, choice in zip(prompts, choices, strict=True):
         tokens = choice["token_ids"]
         assert len(tokens) == max_tokens, f"a request got {len(tokens)} of {max_tokens} tokens"
-        want = families.oracle_logprobs(oracle, prompt + tokens[:-1])[-max_tokens:]
+        want = families.oracle_logprobs(oracle, prompt + tokens[:-1], max_tokens)
         got = torch.tensor(choice["logprobs"]["token_logprobs"])
         differences = (got - want[range(max_tokens), tokens]) / want.std(1)
         errors.append(differences.square().mean().sqrt())

@@ -97,7 +97,7 @@ def time_llama(target, bits, batch_sizes):
     table_bytes = config.vocab_size * config.hidden_size * DTYPE.itemsize  # one row is read
     weight_bytes = measure_footprint(config, bits).weight_bytes(DTYPE) - table_bytes
     share = figures["tokens a second at 1"] * weight_bytes / measure_limits(target).bytes_per_second
-    figures |= {"limit": "bandwidth", "share": share}
+    figures |= {"share of bandwidth at 1": share, "limit": "bandwidth", "share": share}
     return figures if bits else figures | {"goal": ONE_STREAM_GOAL, "tile": "decode_128"}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from triton.compiler.errors import CompilationError
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from tailrace_kernels.gpu.kernels.matmul import PIECE
@@ -42,6 +42,8 @@ def candidates(name, tile):
     stage_step = 2 if is_attention(name) else 1
     steps = {field: [value // 2, value * 2] for field, value in tile._asdict().items()}
     steps["stages"] = [tile.stages - stage_step, tile.stages + stage_step]
+    if tile.occupancy:
+        steps["occupancy"] = [max(1, tile.occupancy - 1), tile.occupancy + 1]
     neighbours = [tile._replace(**{field: value}) for field in steps for value in steps[field]]
     return [each for each in dict.fromkeys(neighbours) if each != tile and is_valid(name, each)]
 
@@ -56,7 +58,7 @@ def is_valid(name, tile):
     if name == "tiled_recurrence":
         return True
     if is_attention(name):
-        return tile.waves >= 1 and tile.k >= tile.n
+        return tile.k >= tile.n
     return tile.k >= (32 if name.endswith("plain") else PIECE.value)
 
 
@@ -85,7 +87,7 @@ def try_tile(target, name, tile, works):
     try:
         with spill_counts() as counts:
             outputs = [work.bind(ops)() for work in works]
-    except (CompilationError, OutOfResources):
+    except (CompilationError, OutOfResources, PTXASError):
         return None
     return None if any(counts) else outputs
 
