@@ -3,6 +3,7 @@
 - NumPy has no bfloat16 or fp8, so the interpreter rounds to them wrongly, and computes on their
   bits as if those were integers. Here torch converts them.
 - A row of NumPy's product depends on its place in the matrix. Here it is computed in float64.
+- Triton 3.6 bounds a loop with `int()` of an array of one value, which newer NumPy refuses.
 - A graph replays the launches that it recorded, with the same arguments, and runs no Python.
 """
 
@@ -27,6 +28,7 @@ NARROW_FLOATS = {
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
 }
 ORIGINAL = dict(vars(InterpreterBuilder))
+PATCH_TENSOR_CLASS = interpreter._patch_lang_tensor
 
 
 def widened(handle):
@@ -60,6 +62,11 @@ def dot(builder, left, right, sums, *_):
 
 def bfloat16_constant(builder, value):
     return narrowed([value], tl.bfloat16)
+
+
+def patch_tensor_class(tensor_class, scope):
+    PATCH_TENSOR_CLASS(tensor_class, scope)
+    scope.set_attr(tensor_class, "__index__", lambda tensor: tensor.handle.data.item())
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -139,6 +146,7 @@ def like_a_gpu():
     }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(InterpreterBuilder, create=True, **methods))
+        stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor_class))
         stack.enter_context(patch.object(graphs, "record", record_graphs))
         for each in patches_for_speed():
             stack.enter_context(each)

@@ -21,10 +21,11 @@ from tests.support.engines import random_tokens
 BLOCK_SIZE = 16
 # A token takes 256 KiB of cache and little arithmetic, so even a large pool is soon full.
 LARGE_CACHE = {"num_hidden_layers": 8, "num_attention_heads": 64, "num_key_value_heads": 64}
-# The interpreter needs a pool of a stated size, and computes bfloat16 wrongly in this process.
+REHEARSAL_LAUNCHER = "-c", "from tests.gpu.rehearsal_server import main; main()"
+# With no GPU, there is no memory to measure.
 REHEARSAL_FLAGS = (
     "--backend=triton",
-    "--dtype=float16",
+    "--kv-cache-dtype=bfloat16",
     "--kv-cache-memory-bytes=8192",
     "--max-num-batched-tokens=16",
     "--max-num-seqs=4",
@@ -33,9 +34,11 @@ HTTP = build_opener(ProxyHandler({}))  # the server is on loopback, whatever pro
 
 
 @contextmanager
-def server(folder, *flags):
+def server(target, folder):
     """Yield its address, and what it printed as it started."""
-    command = [sys.executable, "-m", "tailrace", "serve", folder, "--host=127.0.0.1", "--port=0"]
+    launcher = REHEARSAL_LAUNCHER if target.is_rehearsal else ("-m", "tailrace")
+    command = [sys.executable, *launcher, "serve", folder, "--host=127.0.0.1", "--port=0"]
+    flags = ["--no-log-requests", *(REHEARSAL_FLAGS if target.is_rehearsal else ())]
     with tempfile.NamedTemporaryFile("ab") as log:
         process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
         read_output = partial(Path(log.name).read_text, errors="replace")
@@ -77,8 +80,7 @@ def check_serving(target):
     model_type, values = families.family_config(target, "dense")
     folder = families.save_random(model_type, values | target.pick(LARGE_CACHE, {}))
     began = time.monotonic()
-    flags = REHEARSAL_FLAGS if target.is_rehearsal else ()
-    with server(folder, "--no-log-requests", *flags) as (address, output):
+    with server(target, folder) as (address, output):
         start_up_seconds = time.monotonic() - began
         assert "Triton kernels" in output, "the server did not choose the GPU back end"
         pool_tokens = int(re.search(r"([\d,]+) tokens fit", output)[1].replace(",", ""))
