@@ -1,6 +1,6 @@
 """The host's own knowledge of a step, from which a back end divides the work among its programs."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -68,7 +68,8 @@ class WorkLists:
     """
 
     def __init__(self, device: torch.device, largest: BatchLimits) -> None:
-        self.chunks = Chunks(*np.zeros((len(Chunks._fields), 0), np.int32))
+        self._chunks: Chunks | None = None
+        self._find_chunks = lambda: Chunks(*np.zeros((len(Chunks._fields), 0), np.int32))
         self._device = device
         self._largest = largest
         self._lists: dict[Planner, Tensor] = {}
@@ -77,9 +78,16 @@ class WorkLists:
     def limits(self, tokens: int) -> BatchLimits:
         return BatchLimits(tokens, min(tokens, self._largest.max_chunks))
 
-    def update(self, chunks: Chunks) -> None:
-        """Call it before each step."""
-        self.chunks = chunks
+    @property
+    def chunks(self) -> Chunks:
+        if self._chunks is None:
+            self._chunks = self._find_chunks()
+        return self._chunks
+
+    def update(self, find_chunks: Callable[[], Chunks]) -> None:
+        """Call it before each step. A back end that has no lists never needs the chunks."""
+        self._chunks = None
+        self._find_chunks = find_chunks
         if self._lists:
             self._refill(self._lists)
 
@@ -111,5 +119,5 @@ def find_work_lists(rows: Tensor, positions: Tensor, tentative: Tensor | None) -
     is_tentative = torch.zeros_like(rows) if tentative is None else tentative
     chunks = Chunks.of_tokens(*(each.cpu().numpy() for each in (rows, positions, is_tentative)))
     lists = WorkLists(rows.device, BatchLimits(len(rows), len(chunks.rows)))
-    lists.update(chunks)
+    lists.update(lambda: chunks)
     return lists

@@ -1,4 +1,4 @@
-"""Prints the milliseconds that a core takes for a step of 256 decodes, if it computes nothing.
+"""For each line of input, prints the milliseconds that a core takes for a step of 256 decodes.
 
 The core runs as it does on a GPU, with overlap and padded batches, and each step's output is
 pickled for the worker. But no kernel runs, and no graph is replayed. A release runs this file too.
@@ -29,7 +29,8 @@ else:
     from tailrace_engine.core.main import resume_garbage_collection
 
 NUM_REQUESTS = 256
-NUM_STEPS = 800
+NUM_STEPS = 64  # in each measurement
+MAX_TOKENS = 7000
 
 
 def skip_kernel(kernel, *_, **named):
@@ -40,7 +41,7 @@ def skip_kernel(kernel, *_, **named):
 def build_idle_core(folder):
     InterpretedFunction.run = skip_kernel
     settings = EngineSettings(
-        backend="triton", max_num_batched_tokens=4096, kv_cache_memory_bytes=1 << 28
+        backend="triton", max_num_batched_tokens=4096, kv_cache_memory_bytes=1 << 29
     )
     core, info = build_core(Checkpoint.find(folder, ModelSettings()), settings)
     core._overlap = 1
@@ -55,20 +56,21 @@ def main(folder):
     step = core.turn if IS_FIRST_RELEASE else core.step
     add = messages.Add if IS_FIRST_RELEASE else messages.AddRequest
     pick = random.Random(0)
-    sampling = messages.Sampling(max_tokens=2 * NUM_STEPS, temperature=1)
+    sampling = messages.Sampling(max_tokens=MAX_TOKENS, temperature=1)
     prompts = [pick.choices(range(256), k=pick.randint(50, 500)) for _ in range(NUM_REQUESTS)]
     output = step([add(index, prompt, sampling) for index, prompt in enumerate(prompts)])
     while len(output.outputs) < NUM_REQUESTS:
         output = step()
 
     resume_garbage_collection()  # as the core's process does
-    began = time.perf_counter()
-    for _ in range(NUM_STEPS):
-        output = step()
-        pickle.dumps(output, pickle.HIGHEST_PROTOCOL)
-    seconds = time.perf_counter() - began
-    assert [len(each.tokens) for each in output.outputs] == [1] * NUM_REQUESTS
-    print(1000 * seconds / NUM_STEPS)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        for _ in range(NUM_STEPS):
+            output = step()
+            pickle.dumps(output, pickle.HIGHEST_PROTOCOL)
+        seconds = time.perf_counter() - began
+        assert [len(each.tokens) for each in output.outputs] == [1] * NUM_REQUESTS
+        print(1000 * seconds / NUM_STEPS, flush=True)
 
 
 if __name__ == "__main__":

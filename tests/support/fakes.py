@@ -127,13 +127,15 @@ class FakeRunner:
                 assert all(block == self.config.num_blocks for block in behind)
 
     def sample(self, plan, logits, masks):
-        results = []
-        for row, start, size, num_logits in plan.chunks:
-            tokens = [self.draw(row, start + size - i) for i in reversed(range(num_logits))]
-            positions = plan.prompt_logprobs.get(row, ())
-            logprobs = [TokenLogprobs(position, 1, [], []) for position in positions]
-            results.append(SamplerOutput(tokens, prompt_logprobs=logprobs))
-        return lambda: results
+        tokens = [
+            [self.draw(row, start + size - i) for i in reversed(range(num_logits))]
+            for row, start, size, num_logits in plan.chunks
+        ]
+        prompt_logprobs = {
+            row: [TokenLogprobs(position, 1, [], []) for position in positions]
+            for row, positions in plan.prompt_logprobs.items()
+        }
+        return lambda: SamplerOutput(tokens, {}, prompt_logprobs)
 
     def draw(self, row, length):
         request = self.requests[row]

@@ -57,14 +57,14 @@ class AttentionPlanner:
         return largest_size >= self.min_size
 
     def fill(self, work: Ints, chunks: Chunks) -> None:
-        own = ((chunks.sizes >= self.min_size) & (chunks.sizes <= self.max_size)).nonzero()[0]
-        if not len(own):
-            return
         # Until the end, an item is a column, so that each of its fields is a contiguous array.
-        tiles = np.zeros((ITEM_WIDTH, len(own)), np.int32)
-        tiles[:BEGIN] = np.array(chunks[:BEGIN]).take(own, axis=1)
-        if len(own) < tiles[SIZE].sum():
-            tiles = self._cut_into_tiles(tiles)
+        tiles = np.zeros((ITEM_WIDTH, len(chunks.sizes)), np.int32)
+        tiles[:BEGIN] = chunks[:BEGIN]
+        if self.min_size > 1 or chunks.sizes.max() > 1:  # or else each chunk is a tile already
+            is_own = (chunks.sizes >= self.min_size) & (chunks.sizes <= self.max_size)
+            if not is_own.any():
+                return
+            tiles = self._cut_into_tiles(tiles[:, is_own])
         tiles[BEGIN] = np.maximum(tiles[START] - (self.window - 1), 0)
         tiles[END] = tiles[START] + tiles[SIZE]
         tiles[PART] = UNSPLIT

@@ -153,7 +153,9 @@ def draw(
     is_in_doubt = top_p < 1
     while is_in_doubt:
         own_bits = weigh(tl.load(scores + winner), top, temperature).to(tl.int32, bitcast=True)
-        floor = (own_bits + 1).to(tl.float32, bitcast=True)  # the least weight that is heavier
+        # The floor becomes the least weight that is heavier. It always rises, so the loop ends.
+        own_bits = tl.maximum(own_bits, floor.to(tl.int32, bitcast=True))
+        floor = (own_bits + 1).to(tl.float32, bitcast=True)
         heavier = tl.zeros([BLOCK], tl.float32)
         for base in range(0, count, BLOCK):
             block = load_scores(scores, base + tl.arange(0, BLOCK), count)

@@ -13,7 +13,7 @@ from tailrace_engine.structured.constraints import Constraints
 
 class StepInFlight(NamedTuple):
     step: Step
-    wait_for_results: Callable[[], list[SamplerOutput]]
+    wait_for_results: Callable[[], SamplerOutput]
 
 
 class EngineCore:

@@ -82,7 +82,7 @@ class Leader:
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
-    ) -> Callable[[], list[SamplerOutput]]:
+    ) -> Callable[[], SamplerOutput]:
         self._broadcast(masks)
         return self._runner.sample(plan, logits, masks)
 

@@ -1,5 +1,6 @@
 """A step's tokens, at the fixed addresses that a captured forward pass reads."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -44,8 +45,9 @@ class InputBatch:
         self._state = state
         self._padded = padded
         size = padded(max_tokens)
-        self._padding = np.array([[0], [state.padding_row], [0], [1]], np.int32).repeat(size, 1)
-        table = upload([[0] * size, *self._padding], state.tokens.device)
+        zeros = [0] * size
+        padding = [zeros, zeros, [state.padding_row] * size, zeros, [1] * size]
+        table = upload(padding, state.tokens.device)
         token_ids, positions, rows, wanted, tentative = table
         max_padding = max(padded(count) - count for count in range(1, max_tokens + 1))
         largest = BatchLimits(size, max_chunks=state.max_num_seqs + max_padding)
@@ -60,22 +62,18 @@ class InputBatch:
         tokens = lay_out(plan)
         count = len(tokens.rows)
         size = self._padded(count)
-        table = self._padding[:, :size].copy()
-        positions, rows, is_wanted, is_tentative = table
-        positions[:count] = tokens.positions
-        rows[:count] = tokens.rows
-        is_tentative[:count] = 0
-        if tokens.is_all_decodes:
-            is_wanted[:count] = 1
-            chunks = Chunks.of_decodes(rows, positions, is_tentative)
-        else:
-            is_wanted[list(tokens.to_sample)] = 1
-            for row, span in plan.prompt_logprobs.items():
-                is_wanted[tokens.offsets[row] + span.start :][: len(span)] = 1
-            for row, start, token_ids in plan.drafts:
-                is_tentative[tokens.offsets[row] + start :][: len(token_ids)] = 1
-            chunks = Chunks.of_tokens(rows, positions, is_tentative)
-        self._work_lists.update(chunks)
+        num_padding = size - count
+        is_wanted, is_tentative = find_flags(plan, tokens)
+        # An array takes a list's numbers more quickly than NumPy does.
+        values = array("i", tokens.positions) + repeated(0, num_padding)
+        values += array("i", tokens.rows) + repeated(self._state.padding_row, num_padding)
+        values += is_wanted + repeated(0, num_padding)
+        values += is_tentative + repeated(1, num_padding)
+        table = np.frombuffer(values, np.int32).reshape(-1, size)
+        find_chunks = Chunks.of_decodes if tokens.is_all_decodes else Chunks.of_tokens
+        self._work_lists.update(
+            lambda: find_chunks(positions=table[0], rows=table[1], is_tentative=table[3])
+        )
 
         views = self.views(size)
         views.from_host.copy_(upload(table, views.rows.device))
@@ -98,6 +96,28 @@ def lay_out(plan: StepPlan) -> StepTokens:
         positions += range(start, start + size)
         to_sample += range(len(rows) - num_logits, len(rows))
     return StepTokens(rows, positions, to_sample, offsets)
+
+
+def find_flags(plan: StepPlan, tokens: StepTokens) -> tuple["array[int]", "array[int]"]:
+    """Return which tokens' results will be read, and which tokens are guesses."""
+    count = len(tokens.rows)
+    is_tentative = repeated(0, count)
+    if tokens.is_all_decodes:
+        return repeated(1, count), is_tentative
+    is_wanted = repeated(0, count)
+    for index in tokens.to_sample:
+        is_wanted[index] = 1
+    for row, span in plan.prompt_logprobs.items():
+        for position in span:
+            is_wanted[tokens.offsets[row] + position] = 1
+    for row, start, token_ids in plan.drafts:
+        for position in range(start, start + len(token_ids)):
+            is_tentative[tokens.offsets[row] + position] = 1
+    return is_wanted, is_tentative
+
+
+def repeated(value: int, count: int) -> "array[int]":
+    return array("i", [value]) * count
 
 
 def make_views(table: Tensor, count: int) -> Views:

@@ -7,17 +7,19 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from tailrace_engine.messages import TokenLogprobs
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.device_state import DeviceState
 from tailrace_engine.runner.input_batch import InputBatch, StepTokens
 from tailrace_engine.sampling.logprobs import PendingLogprobs, gather_logprobs, log_softmax
-from tailrace_engine.sampling.processors import Draws
+from tailrace_engine.sampling.processors import Draw, Draws
 from tailrace_engine.sampling.sampler import Sampler
 from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import download, upload
 
 PROMPT_LOGITS_AT_ONCE = 64  # positions; a whole prompt's logits would take gigabytes
+NO_DRAWS = Draws((), ())
 
 
 class ModelRunner:
@@ -51,7 +53,7 @@ class ModelRunner:
 
         # What `forward` leaves for `sample`.
         self._is_one_draw_each = False
-        self._draws = Draws((), ())
+        self._draws = NO_DRAWS
         self._draw_rows = self._inputs.views(0).rows
         self._draw_positions = self._inputs.views(0).positions
         self._prompt_logprobs: dict[int, list[PendingLogprobs]] = {}  # by row
@@ -70,39 +72,37 @@ class ModelRunner:
             for row, span in plan.prompt_logprobs.items()
         }
         if not tokens.to_sample:
+            self._draws = NO_DRAWS
             return None
         return self.model.compute_logits(self._select_draws(hidden, tokens))
 
     def sample(
         self, plan: StepPlan, logits: Tensor | None, masks: Masks
-    ) -> Callable[[], list[SamplerOutput]]:
+    ) -> Callable[[], SamplerOutput]:
         # The next step may reuse these fields and rows before the results are read.
         prompt_logprobs = self._prompt_logprobs
-        rows_with_logprobs = set(self._sampler.top_counts)
-        has_only_tokens = self._is_one_draw_each and not rows_with_logprobs
+        scored_draws = self._draws.of_rows(self._sampler.top_counts)
+        is_one_draw_each = self._is_one_draw_each
         wait_for_tokens: Callable[[], list[int]] = list
         wait_for_logprobs: PendingLogprobs = list
         if logits is not None:
-            wait_for_tokens, wait_for_logprobs = self._sample_tokens(logits, masks)
+            wait_for_tokens, wait_for_logprobs = self._sample_tokens(logits, masks, scored_draws)
 
-        def wait_for_results() -> list[SamplerOutput]:
+        def wait_for_results() -> SamplerOutput:
             tokens = wait_for_tokens()
-            if has_only_tokens:
-                return [SamplerOutput([token]) for token in tokens]
-            logprobs = iter(wait_for_logprobs())
-            results = []
-            end = 0
-            for row, _, _, num_logits in plan.chunks:
-                start = end
-                end += num_logits
-                result = SamplerOutput(tokens[start:end])
-                if row in rows_with_logprobs:
-                    result.logprobs = list(islice(logprobs, num_logits))
-                if row in prompt_logprobs:
-                    pieces = prompt_logprobs[row]
-                    result.prompt_logprobs = [each for wait in pieces for each in wait()]
-                results.append(result)
-            return results
+            if is_one_draw_each:
+                by_chunk = [[token] for token in tokens]
+            else:
+                remaining = iter(tokens)
+                by_chunk = [list(islice(remaining, chunk.num_logits)) for chunk in plan.chunks]
+            logprobs: dict[int, list[TokenLogprobs]] = {}
+            for draw, each in zip(scored_draws, wait_for_logprobs(), strict=True):
+                logprobs.setdefault(draw.row, []).append(each)
+            of_prompts = {
+                row: [each for wait in pieces for each in wait()]
+                for row, pieces in prompt_logprobs.items()
+            }
+            return SamplerOutput(by_chunk, logprobs, of_prompts)
 
         return wait_for_results
 
@@ -123,10 +123,10 @@ class ModelRunner:
         return hidden.index_select(0, selected)
 
     def _sample_tokens(
-        self, logits: Tensor, masks: Masks
+        self, logits: Tensor, masks: Masks, scored_draws: list[Draw]
     ) -> tuple[Callable[[], list[int]], PendingLogprobs]:
-        by_row = self._sampler.top_counts
-        top_counts = {draw.logits_row: by_row[draw.row] for draw in self._draws.of_rows(by_row)}
+        """`scored_draws` are those of the requests that want log-probabilities."""
+        top_counts = {draw.logits_row: self._sampler.top_counts[draw.row] for draw in scored_draws}
         if top_counts:
             # They are those of the raw logits, which sampling changes in place.
             selected = upload(list(top_counts), self._device)

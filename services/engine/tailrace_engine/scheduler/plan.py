@@ -46,13 +46,12 @@ class DraftTokens(NamedTuple):
     token_ids: list[int]
 
 
-@dataclass(slots=True)
-class SamplerOutput:
-    """A chunk's result, with `num_logits` tokens."""
+class SamplerOutput(NamedTuple):
+    """A step's result. Log-probabilities are by row, for the requests that want them."""
 
-    tokens: list[int]
-    logprobs: Sequence[TokenLogprobs] = ()
-    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    tokens: list[list[int]]  # for each chunk, `num_logits` of them
+    logprobs: Mapping[int, Sequence[TokenLogprobs]]
+    prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]]
 
 
 @dataclass(slots=True)
@@ -73,10 +72,8 @@ class Runner(Protocol[Logits]):
 
     def forward(self, plan: StepPlan) -> Logits: ...
 
-    def sample(
-        self, plan: StepPlan, logits: Logits, masks: Masks
-    ) -> Callable[[], list[SamplerOutput]]:
+    def sample(self, plan: StepPlan, logits: Logits, masks: Masks) -> Callable[[], SamplerOutput]:
         """Sample tokens and append them to their rows, where the next step finds them.
 
-        The returned function waits for the device, and gives one output for each chunk.
+        The returned function waits for the device, and gives the step's result.
         """

@@ -53,6 +53,8 @@ class Request:
         # that arrives with output has sent those already.
         wants_logprobs = add.sampling.prompt_logprobs is not None and not add.generated
         self.pending_prompt_logprobs = range(len(add.prompt) - 1 if wants_logprobs else 0)
+        has_logprobs = wants_logprobs or add.sampling.logprobs is not None
+        self.has_only_tokens = not (has_logprobs or proposer)  # and then one at a time
 
     @property
     def is_job(self) -> bool:

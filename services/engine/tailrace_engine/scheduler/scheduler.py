@@ -76,6 +76,16 @@ class Step:
         if chunk.num_logits:
             allocation.num_unread_tokens += 1
 
+    def add_decode(self, request: Request, allocation: Allocation) -> None:
+        """This is a quicker `add`, for one token. It skips the named tuple's Python constructor."""
+        fields = allocation.row, allocation.num_computed_tokens, 1, 1
+        self.plan.chunks.append(tuple.__new__(Chunk, fields))
+        self.requests.append((request, allocation))
+        self.budget -= 1
+        request.num_steps_in_flight += 1
+        allocation.num_computed_tokens += 1
+        allocation.num_unread_tokens += 1
+
 
 class Scheduler:
     def __init__(
@@ -172,8 +182,7 @@ class Scheduler:
                 has_room = self._admit(request, step, policy)
             elif allocation.num_computed_tokens < allocation.decodes_until:
                 # Most requests of most steps come this way, so it does no more than it must.
-                decode = Chunk(allocation.row, allocation.num_computed_tokens, 1, 1)
-                step.add(request, allocation, decode)
+                step.add_decode(request, allocation)
                 has_room = True
             else:
                 has_room = self._advance(request, step, policy)
@@ -185,15 +194,28 @@ class Scheduler:
             step.plan.state_copies = self._snapshots.take_copies()
         return step
 
-    def record(self, step: Step, results: list[SamplerOutput]) -> list[CoreOutput]:
+    def record(self, step: Step, result: SamplerOutput) -> list[CoreOutput]:
         """Append a step's tokens to their requests, and free the requests that they end."""
         outputs = []
-        for (request, allocation), result in zip(step.requests, results, strict=True):
+        block_size = self.config.block_size
+        for (request, allocation), tokens in zip(step.requests, result.tokens, strict=True):
             request.num_steps_in_flight -= 1
             if request.id not in self.requests or allocation.row in step.discarded_rows:
                 continue
-            if result.tokens or result.prompt_logprobs:
-                outputs.append(self._record_result(request, allocation, result))
+            length = len(request.token_ids) + 1
+            # Most results are one plain token, which ends nothing and lets no block be cached.
+            if (
+                request.has_only_tokens
+                and tokens
+                and length < request.max_len
+                and length % block_size > 1
+                and tokens[0] not in request.sampling.stop_token_ids
+            ):
+                allocation.num_unread_tokens -= 1
+                request.token_ids += tokens
+                outputs.append(CoreOutput(request.id, tokens, None, request.num_cached_tokens or 0))
+            elif tokens or result.prompt_logprobs.get(allocation.row):
+                outputs.append(self._record_result(request, allocation, tokens, result))
         return outputs
 
     def _make_policy(self) -> FairPolicy:
@@ -359,22 +381,18 @@ class Scheduler:
             allocation.decodes_until = min(steady_until, request.max_len - 1)
 
     def _record_result(
-        self, request: Request, allocation: Allocation, result: SamplerOutput
+        self, request: Request, allocation: Allocation, tokens: list[int], result: SamplerOutput
     ) -> CoreOutput:
-        tokens = result.tokens
+        prompt_logprobs = result.prompt_logprobs.get(allocation.row, ())
         if tokens:
             allocation.num_unread_tokens -= 1
         if allocation.draft:
             tokens = self._verify_draft(request, allocation, tokens)
         request.token_ids += tokens
-        num_full = len(request.token_ids) // self.config.block_size
-        # It may have been preempted while the step ran.
-        if num_full > allocation.blocks.num_cached_blocks and request.allocation is allocation:
+        pending = request.pending_prompt_logprobs
+        request.pending_prompt_logprobs = pending[len(prompt_logprobs) :]
+        if request.allocation is allocation:  # it was not preempted while the step ran
             self._cache_full_blocks(request, allocation)
-        first_pending = request.pending_prompt_logprobs.start
-        if result.prompt_logprobs:
-            num_done = len(result.prompt_logprobs)
-            request.pending_prompt_logprobs = request.pending_prompt_logprobs[num_done:]
         finish_reason = request.finish_reason()
         if finish_reason:
             self.remove(request.id)
@@ -382,10 +400,10 @@ class Scheduler:
             request.id,
             tokens,
             finish_reason,
-            request.num_cached_tokens or 0,
-            result.logprobs[: len(tokens)],
-            result.prompt_logprobs,
-            first_pending,
+            num_cached_tokens=request.num_cached_tokens or 0,
+            logprobs=result.logprobs.get(allocation.row, ())[: len(tokens)],
+            prompt_logprobs=prompt_logprobs,
+            prompt_logprobs_start=pending.start,
         )
 
     def _verify_draft(

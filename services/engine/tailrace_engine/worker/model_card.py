@@ -60,8 +60,8 @@ def check_settings(checkpoint: Checkpoint, settings: EngineSettings) -> None:
             raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
     if not checkpoint.embeds:
         return
-    for name in "lora_modules", "quantization", "speculative_config":
-        if getattr(settings, name):
+    for name in "attention_backend", "lora_modules", "quantization", "speculative_config":
+        if getattr(settings, name) != getattr(EngineSettings(), name):
             raise StartupError(f"{flag(name)} does not apply to an embedding model")
     if settings.tensor_parallel_size > 1:
         raise StartupError("--tensor-parallel-size does not apply to an embedding model")
