@@ -23,6 +23,10 @@ class Chunks(NamedTuple):
     num_tentative: Ints  # so many of its last tokens are; see `Batch.tentative`
 
     @classmethod
+    def empty(cls) -> "Chunks":
+        return cls(*np.zeros((len(cls._fields), 0), np.int32))
+
+    @classmethod
     def of_tokens(cls, rows: Ints, positions: Ints, is_tentative: Ints) -> "Chunks":
         continues = (rows[1:] == rows[:-1]) & (positions[1:] == positions[:-1] + 1)
         borders = np.concatenate([[True], ~continues, [True]]).nonzero()[0].astype(np.int32)
@@ -69,7 +73,7 @@ class WorkLists:
 
     def __init__(self, device: torch.device, largest: BatchLimits) -> None:
         self._chunks: Chunks | None = None
-        self._find_chunks = lambda: Chunks(*np.zeros((len(Chunks._fields), 0), np.int32))
+        self._find_chunks: Callable[[], Chunks] = Chunks.empty
         self._device = device
         self._largest = largest
         self._lists: dict[Planner, Tensor] = {}

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from tailrace_engine.messages import AbortRequest, Command, CoreOutput, StepOutput
 from tailrace_engine.scheduler.plan import Masks, Runner, SamplerOutput
-from tailrace_engine.scheduler.scheduler import Scheduler, Step
+from tailrace_engine.scheduler.scheduler import Scheduler
+from tailrace_engine.scheduler.step import Step
 from tailrace_engine.structured.constraints import Constraints
 
 

@@ -18,7 +18,7 @@ drafts never change it, and those that are accepted are computed again in the ne
 
 import itertools
 from bisect import insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 
 from tailrace_engine.kv_cache.layout import Windows
@@ -30,11 +30,11 @@ from tailrace_engine.scheduler.plan import (
     DraftTokens,
     NewRequest,
     SamplerOutput,
-    StepPlan,
 )
 from tailrace_engine.scheduler.policy import FairPolicy
 from tailrace_engine.scheduler.queue import WaitingQueue
 from tailrace_engine.scheduler.request import Allocation, Request
+from tailrace_engine.scheduler.step import Step
 from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig, count_accepted
 
 LONG_PAUSE_STEPS = 8  # a request that has been paused this long is preempted for any other
@@ -50,41 +50,6 @@ class SchedulerConfig:
     chunked_prefill: bool = True
     windows: Windows = (None,)
     blocks_per_state: int = 0  # the size of a request's recurrent states, if the model has any
-
-
-# The request may have lost the allocation by the time that the step is recorded.
-ScheduledRequest = tuple[Request, Allocation]
-
-
-@dataclass(slots=True)
-class Step:
-    """A plan for the runner, and what the scheduler needs to record its result."""
-
-    budget: int  # the tokens that may still be added
-    plan: StepPlan = field(default_factory=StepPlan)
-    requests: list[ScheduledRequest] = field(default_factory=list)  # one for each chunk
-    started: list[int] = field(default_factory=list)  # requests admitted for the first time
-    discarded_rows: set[int] = field(default_factory=set)
-    coming_snapshots: set[bytes] = field(default_factory=set)  # that its requests are on the way to
-
-    def add(self, request: Request, allocation: Allocation, chunk: Chunk) -> None:
-        self.plan.chunks.append(chunk)
-        self.requests.append((request, allocation))
-        self.budget -= chunk.size
-        request.num_steps_in_flight += 1
-        allocation.num_computed_tokens += chunk.size
-        if chunk.num_logits:
-            allocation.num_unread_tokens += 1
-
-    def add_decode(self, request: Request, allocation: Allocation) -> None:
-        """This is a quicker `add`, for one token. It skips the named tuple's Python constructor."""
-        fields = allocation.row, allocation.num_computed_tokens, 1, 1
-        self.plan.chunks.append(tuple.__new__(Chunk, fields))
-        self.requests.append((request, allocation))
-        self.budget -= 1
-        request.num_steps_in_flight += 1
-        allocation.num_computed_tokens += 1
-        allocation.num_unread_tokens += 1
 
 
 class Scheduler:
