@@ -19,6 +19,7 @@ from tailrace_gateway.frontend.limits.budget import MemoryBudget
 from tailrace_gateway.http.app import Routes
 from tailrace_gateway.http.base import base_app
 from tailrace_gateway.http.health import readiness
+from tailrace_gateway.http.origins import allow_origins
 from tailrace_gateway.http.server import serve_http
 from tailrace_gateway.pipelines.service import Pipelines
 from tailrace_gateway.ports import bind
@@ -94,6 +95,8 @@ class Gateway:
             is_alive=is_alive,
         )
         app.include_router(Routes(frontend, access, self._budget).router)
+        is_private = access.is_private(self._http_socket)
+        allow_origins(app, self._config.server.origins(), is_private=is_private)
         http_server = serve_http(app, self._http_socket, access.settings, clients)
         url = await self._exits.enter_async_context(http_server)
         # On exit, open streams fail before the HTTP server stops, so their clients are told why.

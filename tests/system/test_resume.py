@@ -6,7 +6,7 @@ import pytest
 
 from tailrace_gateway.frontend.resume import format_stream_id, parse_stream_id
 from tailrace_shared.v1.events_pb2 import Request
-from tests.support.api import Api
+from tests.support.api import Api, sse_data
 from tests.support.deployment import launcher
 from tests.support.processes import Service
 from tests.support.streams import Reader, client, undisturbed, until
@@ -91,3 +91,30 @@ def test_only_streams_that_ask_are_resumable(api):
     response = api.post(prompt="a", stream=True)
     assert "x-stream-id" not in response.headers
     assert "\nid: " not in response.text
+
+
+def reconnect_as_event_source(api, reader, last_id):
+    headers = {"Accept": "text/event-stream", "Last-Event-ID": str(last_id)}
+    return api.http.get(f"/v1/streams/{reader.stream_id}", headers=headers)
+
+
+async def test_a_finished_stream_tells_an_event_source_not_to_reconnect(api, http):
+    reader = Reader(ENDLESS | {"max_tokens": 5})
+    await reader.start(http, api.url)
+    last_id = int(reader.ids[-1])
+    assert sse_data(reconnect_as_event_source(api, reader, last_id - 1).text) == reader.chunks[-1:]
+    response = reconnect_as_event_source(api, reader, last_id)
+    assert (response.status_code, response.content) == (204, b"")
+
+
+async def test_so_does_a_cancelled_one(api, http):
+    reader = Reader(ENDLESS)
+    await reader.start(http, api.url, limit=3)
+    api.http.delete(f"/v1/streams/{reader.stream_id}")
+    await reader.resume(http, api.url)
+    response = reconnect_as_event_source(api, reader, reader.ids[-1])
+    assert (response.status_code, response.json()["error"]) == (499, reader.error)
+
+
+def test_a_foreign_page_cannot_use_a_keyless_server(api):
+    assert api.http.get("/v1/models", headers={"Origin": "https://a.example"}).status_code == 403

@@ -43,13 +43,20 @@ class Access:
             status=HTTPStatus.UNAUTHORIZED,
         )
 
+    def is_private(self, listener: socket.socket) -> bool:
+        """Whether the server has no key, because only its own machine can reach it."""
+        return not self._tenants and is_on_loopback(listener)
+
     def warn_if_open(self, listener: socket.socket) -> None:
-        address = ipaddress.ip_address(listener.getsockname()[0])
-        if not self._tenants and not address.is_loopback:
+        if not self._tenants and not is_on_loopback(listener):
             log.warning(
                 "NO API KEY: ANYONE WHO CAN REACH THIS ADDRESS CAN USE THE SERVER; set --api-key",
                 host=self.settings.host,
             )
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def check_tls_files(certfile: str, keyfile: str | None) -> None:

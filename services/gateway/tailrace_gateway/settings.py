@@ -1,11 +1,17 @@
 """The gateway's flags."""
 
+import re
 import sys
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from pydantic import TypeAdapter, ValidationError
+
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, setting
+
+ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^\s/?#*]+")
+DEFAULT_PORT = re.compile(r"^(http://.+):80$|^(https://.+):443$")
 
 
 @dataclass(frozen=True)
@@ -141,6 +147,35 @@ class ServerSettings(Settings):
         least=1 << 20,
         size=True,
     )
+    allowed_origins: str | None = setting(
+        None,
+        'Origins of the web pages that may use the server, as a JSON list: ["https://a.example"]. '
+        '["*"] allows all. Default: pages on loopback.',
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.origins()
+
+    def origins(self) -> list[str] | None:
+        """Return them as a browser spells them."""
+        if self.allowed_origins is None:
+            return None
+        try:
+            given = TypeAdapter(list[str]).validate_json(self.allowed_origins)
+        except ValidationError:
+            raise StartupError(
+                f"""--allowed-origins takes a JSON list, such as '["https://a.example"]', not """
+                f"{self.allowed_origins!r}"
+            ) from None
+        origins = [origin.strip().lower().removesuffix("/") for origin in given]
+        for origin in origins:
+            if not ORIGIN.fullmatch(origin):
+                raise StartupError(
+                    f"--allowed-origins: {origin!r} is not an origin: give only a scheme, a host "
+                    "and any port, as in https://a.example:8443"
+                )
+        return [DEFAULT_PORT.sub(r"\1\2", origin) for origin in origins]
 
 
 @dataclass(frozen=True)

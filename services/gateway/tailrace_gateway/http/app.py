@@ -22,12 +22,8 @@ from tailrace_gateway.frontend.limits.checks import check_body_size, check_json_
 from tailrace_gateway.frontend.limits.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import cancelled
-from tailrace_gateway.http.responses import (
-    EventStreamResponse,
-    WholeResponse,
-    error_response,
-    json_response,
-)
+from tailrace_gateway.http.event_stream import EventStreamResponse
+from tailrace_gateway.http.responses import WholeResponse, error_response, json_response
 from tailrace_shared.errors import RequestError
 from tailrace_shared.validation import check_token_ids
 
@@ -96,7 +92,10 @@ class Routes:
         except RequestError as error:
             stream.refuse(error)
             raise
-        return EventStreamResponse(stream, api, claim, last_event_id=last_event_id)
+        is_event_source = request.headers.get("accept") == "text/event-stream"
+        return EventStreamResponse(
+            stream, api, claim, last_event_id=last_event_id, is_event_source=is_event_source
+        )
 
     async def cancel(self, stream_id: str, request: Request) -> Response:
         await self._frontend.cancel(stream_id, self._caller(request))

@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 from tailrace_gateway.apis.base import JsonAPI
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.apis.openai.api import OPENAI
-from tailrace_gateway.frontend.limits.budget import Claim
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError
 
@@ -22,11 +21,6 @@ ERROR_HEADERS: dict[int, dict[str, str]] = {
     HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
     HTTPStatus.SERVICE_UNAVAILABLE: {"retry-after": "1"},
 }
-SSE_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Without this, nginx holds events back.
-]
 
 
 class PacedResponse(Response):
@@ -91,45 +85,6 @@ class WholeResponse(CallResponse):
             response = error_response(error, self._api)
         response.raw_headers += self.raw_headers
         await response(scope, receive, send)
-
-
-class EventStreamResponse(CallResponse):
-    """Server-sent events. A resumable stream's have the ids 1, 2, 3 and so on."""
-
-    def __init__(
-        self, stream: Stream, api: JsonAPI, claim: Claim, *, last_event_id: int = 0
-    ) -> None:
-        """The client already has the events up to `last_event_id`, so they are left out."""
-        super().__init__(stream, api)
-        self._claim = claim
-        self._last_event_id = last_event_id
-        self._num_events = 0
-
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        api = self._api
-        writer = api.make_writer(self._stream.call)
-        headers = SSE_HEADERS + self.raw_headers
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(send, self._encode(writer.opening()))
-        try:
-            async for deltas in self._claim.read(self._stream):
-                await write(send, self._encode(writer.chunks(deltas)))
-            closing = self._encode(writer.closing())
-        except RequestError as error:
-            # An error has no event id, since another connection to the stream may not get it.
-            closing = api.encode_event(api.error_body(error))
-        await write(send, closing + api.end_of_stream, is_last=True)
-
-    def _encode(self, chunks: list[Json]) -> bytes:
-        encode_event = self._api.encode_event
-        if not self._stream.id:
-            return b"".join(map(encode_event, chunks))
-        events = []
-        for chunk in chunks:
-            self._num_events += 1
-            if self._num_events > self._last_event_id:
-                events.append(b"id: %d\n%b" % (self._num_events, encode_event(chunk)))
-        return b"".join(events)
 
 
 async def write(send: Send, body: bytes, *, is_last: bool = False) -> None:

@@ -8,6 +8,7 @@ from tailrace_shared.errors import RequestError
 ERROR_TYPES: dict[int, str] = {
     HTTPStatus.BAD_REQUEST: "BadRequestError",
     HTTPStatus.UNAUTHORIZED: "AuthenticationError",
+    HTTPStatus.FORBIDDEN: "PermissionDeniedError",
     HTTPStatus.NOT_FOUND: "NotFoundError",
     HTTPStatus.GONE: "ExpiredError",
     HTTPStatus.SERVICE_UNAVAILABLE: "ServiceUnavailableError",
