@@ -144,7 +144,7 @@ def test_a_models_defaults_are_all_for_options_that_the_caller_can_leave_out():
 
 
 def test_structured_outputs_are_declared_alike():
-    declared = fields_of(StructuredOutputs) - {"origin"}
+    declared = fields_of(StructuredOutputs) - {"origin", "strict"}
     assert fields_of(inference_pb2.StructuredOutputs) == declared
     assert fields_of(tailrace.StructuredOutputsParams) == declared
 

@@ -195,6 +195,12 @@ def test_tool_calls_with_the_openai_client(official, options, finish):
     official.chat.completions.create(**request | {"messages": [*HELLO, whole.message, result]})
 
 
+STRICT_SET = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"type": "array", "uniqueItems": True}, "strict": True},
+}
+
+
 def chained(length):
     """Shallow as JSON, and deep as a schema."""
     links = {
@@ -207,7 +213,7 @@ def chained(length):
     ("options", "status", "cause"),
     [
         ({"guided_json": {"type": "shirt"}}, 400, "shirt"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, 400, "uniqueItems"),
+        ({"response_format": STRICT_SET}, 400, "uniqueItems at #"),
         ({"guided_json": {"$ref": "other.json"}}, 400, "guided_json"),
         ({"guided_json": "[" * 5000}, 400, "guided_json"),
         ({"guided_json": chained(9000)}, 400, "guided_json"),

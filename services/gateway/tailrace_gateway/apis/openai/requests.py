@@ -41,6 +41,7 @@ class StreamOptions(Body):
 
 class JsonSchema(Body):
     schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Body):
@@ -109,7 +110,11 @@ class GenerationBody(OpenAIBody):
             schema = asked.json_schema.schema_
         else:
             raise RequestError("response_format needs its json_schema", "response_format")
-        self.structured_outputs = StructuredOutputs(json=schema, origin="response_format")
+        self.structured_outputs = StructuredOutputs(
+            json=schema,
+            origin="response_format",
+            strict=bool(asked.json_schema and asked.json_schema.strict),
+        )
         return self
 
 

@@ -61,6 +61,7 @@ class Function(Body):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(default=False, exclude=True)  # It is not for the model to read.
 
 
 class Tool(Body):

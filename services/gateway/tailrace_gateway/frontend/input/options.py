@@ -45,6 +45,7 @@ class StructuredOutputs(Body):
     disable_any_whitespace: bool = False
     # The field of the API's own request that asked for this, which is the one that errors name.
     origin: SkipJsonSchema[str] = "structured_outputs"
+    strict: SkipJsonSchema[bool] = False  # whether a keyword that cannot be enforced is refused
 
 
 class Options(Body):
