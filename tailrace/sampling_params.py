@@ -1,7 +1,7 @@
 """The options of the `LLM` class. Each field means what the HTTP option of that name does."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(kw_only=True)
@@ -40,4 +40,5 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputsParams | None = None

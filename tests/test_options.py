@@ -29,7 +29,7 @@ from tailrace_gateway.settings import FrontendSettings, LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1 import events_pb2, inference_pb2
 from tailrace_shared.validation import check_sampling
-from tests.support.checkpoints import find
+from tests.support.checkpoints import EOS, find
 from tests.support.families import VOCAB
 from tests.support.frontends import make_frontend, openai_request
 
@@ -47,7 +47,7 @@ SAMPLES = {
     "frequency_penalty": (-0.5, 3),
     "repetition_penalty": (1.5, 0),
     "logit_bias": ({7: 2.0}, {VOCAB: 1}),
-    "stop_token_ids": ([8], [VOCAB]),
+    "stop_token_ids": ([EOS, 8], [VOCAB]),
     "allowed_token_ids": ([5, 6], [VOCAB]),
     "logprobs": (0, 21),
     "prompt_logprobs": (2, 21),
@@ -72,6 +72,7 @@ NOT_SAMPLING = {
     "stream",
     "structured_outputs",
     "truncate_prompt_tokens",
+    "truncation_side",
 }
 # As in vLLM, these belong to a server's request, and SamplingParams does not have them.
 NOT_OFFLINE = {
@@ -165,7 +166,7 @@ def test_grpc_can_send_a_zero_wherever_it_differs_from_the_default():
 @pytest.mark.parametrize("parse", [from_http, from_grpc, from_python])
 async def test_with_no_options_the_core_gets_its_own_defaults(what_the_core_gets, parse):
     # The core's default is greedy, which suits tests. The APIs' is vLLM's.
-    expected = Sampling(max_tokens=16, temperature=1.0, seed=1)
+    expected = Sampling(max_tokens=16, temperature=1.0, seed=1, stop_token_ids=frozenset([EOS]))
     assert await what_the_core_gets(parse({"seed": 1})) == expected
 
 

@@ -37,11 +37,20 @@ def check_request(request: Request, card: ModelCard) -> None:
     check_sampling(sampling, card)
     total = len(request.prompt) + sampling.max_tokens
     if total > card.max_model_len:
-        raise RequestError(
-            f"the model's maximum context length is {card.max_model_len} tokens, but the prompt's "
-            f"{len(request.prompt)} and max_tokens of {sampling.max_tokens} make {total}",
-            "max_tokens",
+        reason = (
+            f"the prompt's {len(request.prompt)} and max_tokens of {sampling.max_tokens} "
+            f"make {total}"
         )
+        raise context_exceeded(card, reason, "max_tokens")
+
+
+def context_exceeded(card: ModelCard, reason: str, param: str) -> RequestError:
+    """LiteLLM knows this error by its first words, and LangChain by its last."""
+    return RequestError(
+        f"This model's maximum context length is {card.max_model_len} tokens, any output "
+        f"included, but {reason} (context_length_exceeded)",
+        param,
+    )
 
 
 def check_prompt(
@@ -52,11 +61,7 @@ def check_prompt(
         raise RequestError(f"{param} must have at least 1 token", param)
     max_prompt_tokens = card.max_model_len - 1 if generates else card.max_model_len
     if len(prompt) > max_prompt_tokens:
-        raise RequestError(
-            f"the model's maximum context length is {card.max_model_len} tokens, any output "
-            f"included, but {param} has {len(prompt)}",
-            param,
-        )
+        raise context_exceeded(card, f"{param} has {len(prompt)}", param)
     check_token_ids(prompt, card, param)
 
 

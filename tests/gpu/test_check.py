@@ -1,6 +1,5 @@
 """`make gpu-check` itself: it passes a short rehearsal, and fails on each planted fault."""
 
-import json
 import os
 import subprocess
 from dataclasses import replace
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 from tailrace_engine.runner.input_batch import InputBatch
-from tailrace_kernels.chunks import WorkLists
 from tailrace_kernels.gpu import attention, graphs
 from tailrace_kernels.gpu.tiles import TileTable, table_path
 from tailrace_kernels.gpu.work_lists import NUM_PARTS, AttentionPlanner
@@ -92,7 +90,7 @@ def test_the_summary_names_the_tile_to_tune():
     figures = {"share": 0.61, "goal": 0.8, "tile": "decode_128", "limit": "bandwidth"}
     slow = {"stage": "speed", "case": "a", "status": "passed", "rehearsal": False}
     records = [slow | {"figures": figures}, slow | {"figures": figures | {"share": 0.9}}]
-    assert summarize(json.loads(json.dumps(records))).splitlines() == [
+    assert summarize(records).splitlines() == [
         "speed: 2 passed",
         "To tune: decode_128. a reaches 61% of the card's bandwidth, and its goal is 80%.",
     ]
@@ -137,7 +135,7 @@ def stale_work_lists(monkeypatch):
     fill = InputBatch.fill
 
     def fill_wrongly(self, plan):
-        lists: WorkLists = self.batch.work_lists
+        lists = self.batch.work_lists
         lists._lists.clear()
         lists._filled.clear()
         return fill(self, plan)

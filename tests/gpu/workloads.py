@@ -16,7 +16,6 @@ from tailrace_kernels.reference import ReferenceOps
 from tests.kernels.cases import ints, split_qkv
 from tests.kernels.layer_cases import moved
 
-CPU = torch.device("cpu")
 BLOCK_SIZE = 16
 # The attention layers of Llama 3, gpt-oss, Gemma 2, Gemma 4 and DeepSeek V3.
 ATTENTION_LAYERS = {

@@ -26,7 +26,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from tailrace_shared.v1 import events_pb2 as tailrace__shared_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tailrace_shared/v1/inference.proto\x12\x0btailrace.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1ftailrace_shared/v1/events.proto\"\xaf\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x15.tailrace.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x11.tailrace.v1.ChatH\x00\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.tailrace.v1.OptionsB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xcc\x02\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.tailrace.v1.ChatMessage\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x35\n\x14\x63hat_template_kwargs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.tailrace.v1.Tool\x12\x13\n\x0btool_choice\x18\x06 \x01(\t\x12\x12\n\nnamed_tool\x18\x07 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x01\x88\x01\x01\x42\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_calls\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x96\x01\n\x11StructuredOutputs\x12\x0e\n\x04json\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x12\x0e\n\x06\x63hoice\x18\x05 \x03(\t\x12\x1e\n\x16\x64isable_any_whitespace\x18\x06 \x01(\x08\x42\x06\n\x04kind\"{\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.tailrace.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"\x98\x08\n\x07Options\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x03 \x01(\x05\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x07 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x06\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x37\n\nlogit_bias\x18\x0c \x03(\x0b\x32#.tailrace.v1.Options.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\r \x03(\x05\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\x05\x12\x12\n\nignore_eos\x18\x10 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x11 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x08\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x13 \x01(\x08H\t\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x14 \x01(\x05H\n\x88\x01\x01\x12\x10\n\x08priority\x18\x15 \x01(\x03\x12\x12\n\ncache_salt\x18\x16 \x01(\t\x12\x18\n\x10return_token_ids\x18\x17 \x01(\x08\x12\x12\n\nrequest_id\x18\x18 \x01(\t\x12\x11\n\tresumable\x18\x19 \x01(\x08\x12\x11\n\tbad_words\x18\x1a \x03(\t\x12\x15\n\x08logprobs\x18\x1b \x01(\x05H\x0b\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x1c \x01(\x05H\x0c\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x1d \x01(\x08\x12:\n\x12structured_outputs\x18\x1e \x01(\x0b\x32\x1e.tailrace.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x16\n\x14_skip_special_tokensB\x15\n\x13_add_special_tokensB\x19\n\x17_truncate_prompt_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xbd\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12$\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x13.tailrace.v1.Choice\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.tailrace.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x11\n\tstream_id\x18\x06 \x01(\t\x12\x10\n\x08\x65vent_id\x18\x07 \x01(\x04\"\x9f\x02\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x15\n\x0bstop_string\x18\x05 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x06 \x01(\x05H\x00\x12\x11\n\treasoning\x18\x07 \x01(\t\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.tailrace.v1.ToolCall\x12$\n\x08logprobs\x18\t \x03(\x0b\x32\x12.tailrace.v1.Score\x12+\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32\x12.tailrace.v1.ScoreB\r\n\x0bstop_reason\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\x99\x01\n\x0eSessionRequest\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x30\n\x08generate\x18\x02 \x01(\x0b\x32\x1c.tailrace.v1.GenerateRequestH\x00\x12,\n\x06resume\x18\x03 \x01(\x0b\x32\x1a.tailrace.v1.ResumeRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"{\n\x0fSessionResponse\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x31\n\x08response\x18\x02 \x01(\x0b\x32\x1d.tailrace.v1.GenerateResponseH\x00\x12\x1f\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x10.tailrace.v1.EndH\x00\x42\x07\n\x05\x65vent\"$\n\x03\x45nd\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"9\n\rResumeRequest\x12\x11\n\tstream_id\x18\x01 \x01(\t\x12\x15\n\rlast_event_id\x18\x02 \x01(\x04\"\"\n\rCancelRequest\x12\x11\n\tstream_id\x18\x01 \x01(\t\"\x10\n\x0e\x43\x61ncelResponse\"l\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12#\n\x16truncate_prompt_tokens\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x19\n\x17_truncate_prompt_tokens\"^\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.tailrace.v1.Embedding\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.tailrace.v1.Usage\"\x13\n\x11ListModelsRequest\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.tailrace.v1.Model\"S\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\rmax_model_len\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06parent\x18\x03 \x01(\tB\x10\n\x0e_max_model_len2\x88\x04\n\tInference\x12G\n\x08Generate\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse\x12O\n\x0eGenerateStream\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12H\n\x07Session\x12\x1b.tailrace.v1.SessionRequest\x1a\x1c.tailrace.v1.SessionResponse(\x01\x30\x01\x12\x45\n\x06Resume\x12\x1a.tailrace.v1.ResumeRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12\x41\n\x06\x43\x61ncel\x12\x1a.tailrace.v1.CancelRequest\x1a\x1b.tailrace.v1.CancelResponse\x12>\n\x05\x45mbed\x12\x19.tailrace.v1.EmbedRequest\x1a\x1a.tailrace.v1.EmbedResponse\x12M\n\nListModels\x12\x1e.tailrace.v1.ListModelsRequest\x1a\x1f.tailrace.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tailrace_shared/v1/inference.proto\x12\x0btailrace.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1ftailrace_shared/v1/events.proto\"\xaf\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x15.tailrace.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x11.tailrace.v1.ChatH\x00\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.tailrace.v1.OptionsB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xf8\x02\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.tailrace.v1.ChatMessage\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x35\n\x14\x63hat_template_kwargs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.tailrace.v1.Tool\x12\x13\n\x0btool_choice\x18\x06 \x01(\t\x12\x12\n\nnamed_tool\x18\x07 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12*\n\tdocuments\x18\t \x03(\x0b\x32\x17.google.protobuf.StructB\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_calls\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x96\x01\n\x11StructuredOutputs\x12\x0e\n\x04json\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x12\x0e\n\x06\x63hoice\x18\x05 \x03(\t\x12\x1e\n\x16\x64isable_any_whitespace\x18\x06 \x01(\x08\x42\x06\n\x04kind\"{\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.tailrace.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"\xca\x08\n\x07Options\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x03 \x01(\x05\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x07 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x06\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x37\n\nlogit_bias\x18\x0c \x03(\x0b\x32#.tailrace.v1.Options.LogitBiasEntry\x12\x19\n\x11\x61llowed_token_ids\x18\r \x03(\x05\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0f \x03(\x05\x12\x12\n\nignore_eos\x18\x10 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x11 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x08\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x13 \x01(\x08H\t\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x14 \x01(\x05H\n\x88\x01\x01\x12\x10\n\x08priority\x18\x15 \x01(\x03\x12\x12\n\ncache_salt\x18\x16 \x01(\t\x12\x18\n\x10return_token_ids\x18\x17 \x01(\x08\x12\x12\n\nrequest_id\x18\x18 \x01(\t\x12\x11\n\tresumable\x18\x19 \x01(\x08\x12\x11\n\tbad_words\x18\x1a \x03(\t\x12\x15\n\x08logprobs\x18\x1b \x01(\x05H\x0b\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x1c \x01(\x05H\x0c\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x1d \x01(\x08\x12:\n\x12structured_outputs\x18\x1e \x01(\x0b\x32\x1e.tailrace.v1.StructuredOutputs\x12\x1c\n\x0ftruncation_side\x18\x1f \x01(\tH\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x16\n\x14_skip_special_tokensB\x15\n\x13_add_special_tokensB\x19\n\x17_truncate_prompt_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x12\n\x10_truncation_side\"\xbd\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12$\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x13.tailrace.v1.Choice\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.tailrace.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x11\n\tstream_id\x18\x06 \x01(\t\x12\x10\n\x08\x65vent_id\x18\x07 \x01(\x04\"\x9f\x02\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x15\n\x0bstop_string\x18\x05 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x06 \x01(\x05H\x00\x12\x11\n\treasoning\x18\x07 \x01(\t\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.tailrace.v1.ToolCall\x12$\n\x08logprobs\x18\t \x03(\x0b\x32\x12.tailrace.v1.Score\x12+\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32\x12.tailrace.v1.ScoreB\r\n\x0bstop_reason\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\x99\x01\n\x0eSessionRequest\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x30\n\x08generate\x18\x02 \x01(\x0b\x32\x1c.tailrace.v1.GenerateRequestH\x00\x12,\n\x06resume\x18\x03 \x01(\x0b\x32\x1a.tailrace.v1.ResumeRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"{\n\x0fSessionResponse\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x31\n\x08response\x18\x02 \x01(\x0b\x32\x1d.tailrace.v1.GenerateResponseH\x00\x12\x1f\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x10.tailrace.v1.EndH\x00\x42\x07\n\x05\x65vent\"$\n\x03\x45nd\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"9\n\rResumeRequest\x12\x11\n\tstream_id\x18\x01 \x01(\t\x12\x15\n\rlast_event_id\x18\x02 \x01(\x04\"\"\n\rCancelRequest\x12\x11\n\tstream_id\x18\x01 \x01(\t\"\x10\n\x0e\x43\x61ncelResponse\"l\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12#\n\x16truncate_prompt_tokens\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x19\n\x17_truncate_prompt_tokens\"^\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.tailrace.v1.Embedding\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.tailrace.v1.Usage\"\x13\n\x11ListModelsRequest\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.tailrace.v1.Model\"S\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\rmax_model_len\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06parent\x18\x03 \x01(\tB\x10\n\x0e_max_model_len2\x88\x04\n\tInference\x12G\n\x08Generate\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse\x12O\n\x0eGenerateStream\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12H\n\x07Session\x12\x1b.tailrace.v1.SessionRequest\x1a\x1c.tailrace.v1.SessionResponse(\x01\x30\x01\x12\x45\n\x06Resume\x12\x1a.tailrace.v1.ResumeRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12\x41\n\x06\x43\x61ncel\x12\x1a.tailrace.v1.CancelRequest\x1a\x1b.tailrace.v1.CancelResponse\x12>\n\x05\x45mbed\x12\x19.tailrace.v1.EmbedRequest\x1a\x1a.tailrace.v1.EmbedResponse\x12M\n\nListModels\x12\x1e.tailrace.v1.ListModelsRequest\x1a\x1f.tailrace.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,47 +40,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIDS']._serialized_start=292
   _globals['_TOKENIDS']._serialized_end=315
   _globals['_CHAT']._serialized_start=318
-  _globals['_CHAT']._serialized_end=650
-  _globals['_TOOL']._serialized_start=652
-  _globals['_TOOL']._serialized_end=713
-  _globals['_TOOLCALL']._serialized_start=715
-  _globals['_TOOLCALL']._serialized_end=785
-  _globals['_STRUCTUREDOUTPUTS']._serialized_start=788
-  _globals['_STRUCTUREDOUTPUTS']._serialized_end=938
-  _globals['_CHATMESSAGE']._serialized_start=940
-  _globals['_CHATMESSAGE']._serialized_end=1063
-  _globals['_OPTIONS']._serialized_start=1066
-  _globals['_OPTIONS']._serialized_end=2114
-  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=1860
-  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_end=1908
-  _globals['_GENERATERESPONSE']._serialized_start=2117
-  _globals['_GENERATERESPONSE']._serialized_end=2306
-  _globals['_CHOICE']._serialized_start=2309
-  _globals['_CHOICE']._serialized_end=2596
-  _globals['_USAGE']._serialized_start=2598
-  _globals['_USAGE']._serialized_end=2678
-  _globals['_SESSIONREQUEST']._serialized_start=2681
-  _globals['_SESSIONREQUEST']._serialized_end=2834
-  _globals['_SESSIONRESPONSE']._serialized_start=2836
-  _globals['_SESSIONRESPONSE']._serialized_end=2959
-  _globals['_END']._serialized_start=2961
-  _globals['_END']._serialized_end=2997
-  _globals['_RESUMEREQUEST']._serialized_start=2999
-  _globals['_RESUMEREQUEST']._serialized_end=3056
-  _globals['_CANCELREQUEST']._serialized_start=3058
-  _globals['_CANCELREQUEST']._serialized_end=3092
-  _globals['_CANCELRESPONSE']._serialized_start=3094
-  _globals['_CANCELRESPONSE']._serialized_end=3110
-  _globals['_EMBEDREQUEST']._serialized_start=3112
-  _globals['_EMBEDREQUEST']._serialized_end=3220
-  _globals['_EMBEDRESPONSE']._serialized_start=3222
-  _globals['_EMBEDRESPONSE']._serialized_end=3316
-  _globals['_LISTMODELSREQUEST']._serialized_start=3318
-  _globals['_LISTMODELSREQUEST']._serialized_end=3337
-  _globals['_LISTMODELSRESPONSE']._serialized_start=3339
-  _globals['_LISTMODELSRESPONSE']._serialized_end=3395
-  _globals['_MODEL']._serialized_start=3397
-  _globals['_MODEL']._serialized_end=3480
-  _globals['_INFERENCE']._serialized_start=3483
-  _globals['_INFERENCE']._serialized_end=4003
+  _globals['_CHAT']._serialized_end=694
+  _globals['_TOOL']._serialized_start=696
+  _globals['_TOOL']._serialized_end=757
+  _globals['_TOOLCALL']._serialized_start=759
+  _globals['_TOOLCALL']._serialized_end=829
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=832
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=982
+  _globals['_CHATMESSAGE']._serialized_start=984
+  _globals['_CHATMESSAGE']._serialized_end=1107
+  _globals['_OPTIONS']._serialized_start=1110
+  _globals['_OPTIONS']._serialized_end=2208
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=1934
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_end=1982
+  _globals['_GENERATERESPONSE']._serialized_start=2211
+  _globals['_GENERATERESPONSE']._serialized_end=2400
+  _globals['_CHOICE']._serialized_start=2403
+  _globals['_CHOICE']._serialized_end=2690
+  _globals['_USAGE']._serialized_start=2692
+  _globals['_USAGE']._serialized_end=2772
+  _globals['_SESSIONREQUEST']._serialized_start=2775
+  _globals['_SESSIONREQUEST']._serialized_end=2928
+  _globals['_SESSIONRESPONSE']._serialized_start=2930
+  _globals['_SESSIONRESPONSE']._serialized_end=3053
+  _globals['_END']._serialized_start=3055
+  _globals['_END']._serialized_end=3091
+  _globals['_RESUMEREQUEST']._serialized_start=3093
+  _globals['_RESUMEREQUEST']._serialized_end=3150
+  _globals['_CANCELREQUEST']._serialized_start=3152
+  _globals['_CANCELREQUEST']._serialized_end=3186
+  _globals['_CANCELRESPONSE']._serialized_start=3188
+  _globals['_CANCELRESPONSE']._serialized_end=3204
+  _globals['_EMBEDREQUEST']._serialized_start=3206
+  _globals['_EMBEDREQUEST']._serialized_end=3314
+  _globals['_EMBEDRESPONSE']._serialized_start=3316
+  _globals['_EMBEDRESPONSE']._serialized_end=3410
+  _globals['_LISTMODELSREQUEST']._serialized_start=3412
+  _globals['_LISTMODELSREQUEST']._serialized_end=3431
+  _globals['_LISTMODELSRESPONSE']._serialized_start=3433
+  _globals['_LISTMODELSRESPONSE']._serialized_end=3489
+  _globals['_MODEL']._serialized_start=3491
+  _globals['_MODEL']._serialized_end=3574
+  _globals['_INFERENCE']._serialized_start=3577
+  _globals['_INFERENCE']._serialized_end=4097
 # @@protoc_insertion_point(module_scope)

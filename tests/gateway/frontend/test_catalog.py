@@ -6,6 +6,7 @@ import pytest
 
 from tailrace_shared.errors import UnavailableError
 from tailrace_shared.v1 import events_pb2 as pb
+from tests.support.checkpoints import EOS
 from tests.support.frontends import SilentBus, make_call, make_frontend, open_stream
 
 
@@ -36,7 +37,7 @@ async def test_a_call_with_one_engines_defaults_is_tied_to_its_weights(model):
     for _ in range(20):
         await make_call(frontend, messages=chat("the"))
     seen = {(request.fingerprint, *request.sampling.stop_token_ids) for request in bus.submitted}
-    assert seen == {("base", 1), ("tuned", 2)}
+    assert seen == {("base", EOS, 1), ("tuned", EOS, 2)}  # the tokenizer's EOS, and the engine's
 
 
 async def test_a_stream_refuses_the_tokens_of_other_weights(model):

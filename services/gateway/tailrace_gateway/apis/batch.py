@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tailrace_gateway.apis.base import ResponseWriter
 from tailrace_gateway.apis.encoding import Json, one_line, parse_json
 from tailrace_gateway.apis.openai.errors import error_body
-from tailrace_gateway.apis.registry import APIS, Registry
+from tailrace_gateway.apis.registry import APIS, Registry, Route
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.checks import check_json_shape
 from tailrace_gateway.frontend.output.delta import Delta
@@ -92,18 +92,15 @@ async def run_line(
 
     If the line asks for a stream, `on_chunk` gets each of its chunks first.
     """
-    url = line.get("url")
     body = line.get("body")
-    if line.get("method") not in (None, "POST"):
+    if str(line.get("method") or "POST").upper() != "POST":
         raise RequestError("method must be POST", "method")
-    if not isinstance(url, str) or url not in apis.routes:
-        raise RequestError(f"url must be one of: {', '.join(apis.routes)}", "url")
+    route = find_route(line.get("url"), apis)
     if not isinstance(body, dict):
         raise RequestError("body must be a JSON object", "body")
     if body.get("resumable"):  # Say this before the parser asks for `stream` too.
         raise resumable_job_error()
     check_json_shape(body, frontend.limits)
-    route = apis.routes[url]
     request = route.body.parse(body).to_request()
     if request.options.resumable:
         raise resumable_job_error()
@@ -117,6 +114,16 @@ async def run_line(
         else:
             choices = await stream.collect()
         return route.api.make_writer(stream.call).whole(choices)
+
+
+def find_route(url: object, apis: Registry) -> Route:
+    """Other vendors leave out /v1 or the first slash, and some add a query."""
+    if isinstance(url, str):
+        path = url.partition("?")[0].strip("/")
+        for spelling in f"/{path}", f"/v1/{path}":
+            if spelling in apis.routes:
+                return apis.routes[spelling]
+    raise RequestError(f"url must be one of: {', '.join(apis.routes)}", "url")
 
 
 def resumable_job_error() -> RequestError:

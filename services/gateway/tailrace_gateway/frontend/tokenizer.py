@@ -54,6 +54,9 @@ class Tokenizer:
         self._decoder_types = decoder_types(backend)
         self._letter_ids = backend.encode("a", add_special_tokens=False).ids
         self._token_bytes: dict[int, bytes] = {}
+        self.eos_token_id: int | None = hf_tokenizer.eos_token_id
+        # Whether a text's first token may have a space that is not in the text.
+        self.marks_first_word = bool(self._decoder_types & {"Metaspace", "Strip"})
         self._sentence_template: SentenceTemplate | None = None
         self._template_closing: list[int] = []
         if checkpoint.embeds:

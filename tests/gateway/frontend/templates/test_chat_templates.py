@@ -5,6 +5,7 @@ import transformers
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.tokenizer import Tokenizer
+from tailrace_shared.errors import RequestError
 from tests.support.checkpoints import find
 
 LOOP = "{% for part in m.content %}{{ part.text }}|{% endfor %}"
@@ -89,3 +90,47 @@ def test_a_final_message_in_parts_can_be_continued(tiny):
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     got = render(tiny, each_message(LOOP), messages, continue_final_message=True)
     assert got == "[user]a|[assistant]b"
+
+
+def turns(*roles):
+    return [{"role": role, "content": role[0]} for role in roles]
+
+
+@pytest.mark.parametrize(
+    ("roles", "prompt"),
+    [
+        (["developer", "user"], "[system]d[user]u"),
+        (["system", "developer", "developer", "user"], "[system]s\n\nd\n\nd[user]u"),
+        (["user", "developer"], "[user]u[system]d"),
+        (["system", "system", "user"], "[system]s[system]s[user]u"),
+    ],
+)
+def test_a_developer_message_becomes_a_system_message(tiny, roles, prompt):
+    assert render(tiny, each_message("{{ m.content }}"), turns(*roles)) == prompt
+
+
+def test_a_template_that_names_the_developer_gets_that_role(tiny):
+    template = each_message("{{ '!' if m.role == 'developer' }}")
+    assert render(tiny, template, turns("developer", "user")) == "[developer]![user]"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": [{"type": "input_text", "text": "no"}]},
+        {"content": [{"type": "output_text", "text": "no", "annotations": []}]},
+        {"content": [{"type": "refusal", "refusal": "no"}]},
+        {"content": [{"type": "thinking", "thinking": "no"}]},
+        {"content": None, "refusal": "no"},
+    ],
+)
+def test_text_is_read_wherever_a_client_puts_it(tiny, fields):
+    messages = [{"role": "assistant", **fields}]
+    assert render(tiny, each_message("{{ m.content }}"), messages) == "[assistant]no"
+
+
+def test_documents_reach_a_template_that_reads_them_and_are_refused_by_another(tiny):
+    chat = {"messages": turns("user"), "documents": [{"title": "Mills", "text": "They grind."}]}
+    assert render(tiny, "{{ documents[0].text }}", **chat) == "They grind."
+    with pytest.raises(RequestError, match="does not read documents"):
+        render(tiny, each_message("{{ m.content }}"), **chat)

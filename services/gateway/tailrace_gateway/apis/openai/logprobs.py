@@ -1,6 +1,6 @@
 """Writes scores in the three shapes that clients know: chat's, completions' and vLLM's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 from orjson import Fragment
@@ -9,11 +9,19 @@ from tailrace_gateway.apis.encoding import Json, json_array
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_shared.v1.events_pb2 import Score
 
+TokenNamer = Callable[[int], str]
 
-def chat_logprobs(tokenizer: Tokenizer, token_ids: Sequence[int], scores: Sequence[Score]) -> Json:
+
+def name_by_id(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
+def chat_logprobs(
+    tokenizer: Tokenizer, name: TokenNamer, token_ids: Sequence[int], scores: Sequence[Score]
+) -> Json:
     def describe(token_id: int, logprob: float) -> Json:
         return {
-            "token": tokenizer.token_text(token_id),
+            "token": name(token_id),
             "logprob": logprob,
             "bytes": list(tokenizer.token_bytes(token_id)),
         }
@@ -28,7 +36,11 @@ def chat_logprobs(tokenizer: Tokenizer, token_ids: Sequence[int], scores: Sequen
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer, token_ids: Sequence[int], scores: Sequence[Score | None], offset: int
+    tokenizer: Tokenizer,
+    name: TokenNamer,
+    token_ids: Sequence[int],
+    scores: Sequence[Score | None],
+    offset: int,
 ) -> tuple[Json, int]:
     """`offset` is where in the text the first token begins. Also return where the last one ends."""
 
@@ -38,8 +50,8 @@ def completion_logprobs(
         # Where two tokens are spelt alike, the likelier one is kept.
         top: Json = {}
         for top_id, logprob in zip(score.top_ids, score.top_logprobs, strict=True):
-            top.setdefault(tokenizer.token_text(top_id), logprob)
-        top.setdefault(tokenizer.token_text(token_id), score.logprob)
+            top.setdefault(name(top_id), logprob)
+        top.setdefault(name(token_id), score.logprob)
         return top
 
     offsets = []
@@ -48,7 +60,7 @@ def completion_logprobs(
         offset += count_characters(tokenizer.token_bytes(token_id))
     pairs = zip(token_ids, scores, strict=True)
     logprobs = {
-        "tokens": [tokenizer.token_text(token_id) for token_id in token_ids],
+        "tokens": [name(token_id) for token_id in token_ids],
         "token_logprobs": [None if score is None else score.logprob for score in scores],
         "top_logprobs": json_array(top_logprobs(token_id, score) for token_id, score in pairs),
         "text_offset": offsets,

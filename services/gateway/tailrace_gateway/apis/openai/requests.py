@@ -58,23 +58,25 @@ class GenerationBody(OpenAIBody):
     unsupported: ClassVar[Unsupported] = {
         "best_of": (1,),
         "chat_template": (),
-        "documents": ([],),
         "function_call": ("none",),
         "functions": ([],),
         "guided_whitespace_pattern": (),
         "logits_processors": ([],),
         "prompt_embeds": (),
-        "return_tokens_as_token_ids": (False,),
         "suffix": ("",),
         "use_beam_search": (False,),
     }
 
     response_format: ResponseFormat | None = None
+    return_tokens_as_token_ids: bool = False
 
     def writer_spec(self) -> WriterSpec:
         final_usage = self.stream_options.include_usage
         running_usage = final_usage and self.stream_options.continuous_usage_stats
-        return WriterSpec(API_NAME, {"final_usage": final_usage, "running_usage": running_usage})
+        options = {"final_usage": final_usage, "running_usage": running_usage}
+        if self.return_tokens_as_token_ids:
+            options["names_tokens_by_id"] = True
+        return WriterSpec(API_NAME, options)
 
     @model_validator(mode="before")
     @classmethod
@@ -119,6 +121,8 @@ class GenerationBody(OpenAIBody):
 
 
 class CompletionBody(GenerationBody):
+    unsupported: ClassVar[Unsupported] = {**GenerationBody.unsupported, "documents": ([],)}
+
     prompt: Prompts
 
     def to_request(self) -> FrontendRequest:

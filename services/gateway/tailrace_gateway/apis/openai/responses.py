@@ -12,10 +12,14 @@ from tailrace_gateway.apis.encoding import Json, json_array
 from tailrace_gateway.apis.openai.logprobs import (
     chat_logprobs,
     completion_logprobs,
+    name_by_id,
     prompt_logprobs,
 )
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.output.delta import Delta, ToolCall
+
+# OpenAI lacks these, so its client raises AttributeError for one that is absent and not null.
+UNUSED_PROMPT_FIELDS = {"prompt_logprobs": None, "prompt_token_ids": None}
 
 
 def make_writer(call: Call) -> ResponseWriter[Json]:
@@ -55,6 +59,8 @@ class GenerationWriter(OpenAIWriter):
         super().__init__(call, id_prefix=id_prefix, object_name=object_name)
         self._final_usage = call.writer.options.get("final_usage", False)
         self._running_usage = call.writer.options.get("running_usage", False)
+        by_id = call.writer.options.get("names_tokens_by_id")
+        self._name_token = name_by_id if by_id else call.model.tokenizer.token_text
         self._shows_every_token = self.options.with_token_ids or self.options.with_logprobs
         self._begun_choices: set[int] = set()
 
@@ -112,6 +118,8 @@ class CompletionWriter(GenerationWriter):
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
+        if is_whole:
+            choice |= UNUSED_PROMPT_FIELDS
         if is_first:
             prompt_index = delta.index // self.call.n
             if options.echoes:
@@ -132,7 +140,11 @@ class CompletionWriter(GenerationWriter):
         # The prompt's first token has no score.
         scores = [None, *delta.prompt_scores, *delta.scores] if echo else delta.scores
         logprobs, next_offset = completion_logprobs(
-            self.call.model.tokenizer, token_ids, scores, self._text_offsets[delta.index]
+            self.call.model.tokenizer,
+            self._name_token,
+            token_ids,
+            scores,
+            self._text_offsets[delta.index],
         )
         self._text_offsets[delta.index] = next_offset
         return logprobs
@@ -159,7 +171,7 @@ class ChatWriter(GenerationWriter):
 
     def whole(self, choices: Sequence[Delta]) -> Json:
         """A chat has one prompt, so what repeats it stands beside the choices and not in them."""
-        response = super().whole(choices)
+        response = super().whole(choices) | UNUSED_PROMPT_FIELDS
         response["object"] = "chat.completion"
         if self.options.with_prompt_logprobs:
             response["prompt_logprobs"] = self._prompt_logprobs(choices[-1])
@@ -183,7 +195,9 @@ class ChatWriter(GenerationWriter):
             choice["token_ids"] = delta.token_ids
         if options.with_logprobs:
             tokenizer = self.call.model.tokenizer
-            choice["logprobs"] = chat_logprobs(tokenizer, delta.token_ids, delta.scores)
+            choice["logprobs"] = chat_logprobs(
+                tokenizer, self._name_token, delta.token_ids, delta.scores
+            )
         return choice
 
 
@@ -214,8 +228,8 @@ def message_json(delta: Delta, *, is_whole: bool) -> Json:
         message["content"] = text
     elif is_whole:
         message["content"] = None
-    if reasoning:
-        message["reasoning"] = reasoning
+    if reasoning or is_whole:
+        message["reasoning"] = reasoning or None
     if tool_calls:
         message["tool_calls"] = [tool_call_json(call, is_whole=is_whole) for call in tool_calls]
     return message

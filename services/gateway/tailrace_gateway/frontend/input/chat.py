@@ -32,8 +32,12 @@ def join_parts(content: Any, validate_string: Callable[[Any], str]) -> str:
 def text_of_part(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
-    if part.get("type") != "text":
-        raise ValueError(f"only text parts are supported, not {part.get('type')!r}")
+    kind = part.get("type")
+    # A part holds its text under "text", or, as a refusal or a thought does, under its own type.
+    if kind in ("refusal", "thinking") and kind in part:
+        return part[kind]
+    if kind != "text" and "text" not in part:
+        raise ValueError(f"only parts that hold text are supported, not {kind!r}")
     return part.get("text")
 
 
@@ -43,6 +47,14 @@ class Message(Body):
     role: str = Field(min_length=1)
     content: Annotated[str, WrapValidator(join_parts)] = ""
     tool_calls: list[dict[str, Any]] = Field(default=[])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_refusal(cls, data: Any) -> Any:
+        """A reply that was a refusal comes back with its text in that field."""
+        if isinstance(data, dict) and data.get("refusal") and not data.get("content"):
+            return data | {"content": data["refusal"]}
+        return data
 
     def for_template(self, forms: ContentForms) -> dict[str, Any]:
         message = self.model_dump()
@@ -74,6 +86,7 @@ class Chat(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    documents: list[dict[str, Any]] = Field(default=[])
     tools: list[Tool] = Field(default=[])
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | Tool, one_of("none, auto, required or a function")

@@ -4,7 +4,7 @@ These models check types. `tailrace_shared.validation` checks the ranges, since 
 so too. tests/test_options.py lists the other places where an option must be declared.
 """
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, StrictStr, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -76,6 +76,7 @@ class Options(Body):
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[Int32, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None  # the end that is cut off
     priority: int = Field(default=0, ge=-(2**62), le=2**62)
     cache_salt: str = Field(default="", max_length=1024)
     return_token_ids: bool = False

@@ -19,7 +19,7 @@ from tailrace_gateway.frontend.tokenizer import MAX_CHARACTERS_ON_LOOP, Tokenize
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1.events_pb2 import ModelCard
-from tailrace_shared.validation import check_prompt
+from tailrace_shared.validation import check_prompt, context_exceeded
 
 MAX_CHARACTERS_PER_TOKEN = 128  # more than any real text has
 USUAL_CHARACTERS_PER_TOKEN = 8  # more than most texts have
@@ -61,7 +61,7 @@ def adds_special_tokens(asked: bool | None, *, is_chat: bool) -> bool:
 
 async def render(tokenizer: Tokenizer, chat: Chat) -> str:
     length = sum(len(each.content) + TEMPLATE_CHARACTERS_PER_MESSAGE for each in chat.messages)
-    if length > MAX_CHARACTERS_ON_LOOP:
+    if length > MAX_CHARACTERS_ON_LOOP or chat.documents:
         return await asyncio.to_thread(tokenizer.render, chat)
     return tokenizer.render(chat)
 
@@ -94,6 +94,9 @@ class PromptTokenizer:
         self._card = card
         self._limits = limits
         self._num_kept = num_tokens_to_keep(request.options, card)
+        # By default, generation keeps the end of a prompt and an embedding keeps its start.
+        side = request.options.truncation_side
+        self._keeps_start = side == "right" if side else card.embeds
         if request.chat:
             self._param = "messages"
         else:
@@ -125,7 +128,7 @@ class PromptTokenizer:
         if not self._num_kept:
             await self._refuse_if_far_too_long(prompt)
             return prompt
-        keeps_start = self._card.embeds
+        keeps_start = self._keeps_start
         max_characters = self._card.max_model_len * MAX_CHARACTERS_PER_TOKEN
         text = prompt[:max_characters] if keeps_start else prompt[-max_characters:]
         max_bytes = self._limits.max_tokenize_bytes
@@ -142,11 +145,8 @@ class PromptTokenizer:
         if is_suspect and not is_too_long:
             is_too_long = await surely_has_more_tokens(self._tokenizer, text, context)
         if is_too_long:
-            raise RequestError(
-                f"the model's maximum context length is {context} tokens, "
-                f"but {self._param} has {len(text)} characters",
-                self._param,
-            )
+            reason = f"{self._param} has {len(text)} characters"
+            raise context_exceeded(self._card, reason, self._param)
 
     async def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Encode the texts in one batch. Prompts that are token ids already stay as they are."""
@@ -164,15 +164,18 @@ class PromptTokenizer:
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
 
     def _truncate(self, token_ids: list[int]) -> list[int]:
-        """Generation keeps the end. An embedding keeps the start and the closing tokens."""
+        """An embedding also keeps the special tokens at the end that is cut."""
         num_kept = self._num_kept
         if not num_kept or len(token_ids) <= num_kept:
             return token_ids
         if not self._card.embeds:
-            return token_ids[-num_kept:]
-        closing = self._tokenizer.closing_tokens(token_ids)
-        opening = token_ids[: max(0, num_kept - len(closing))]
-        return (opening + closing)[-num_kept:]
+            return token_ids[:num_kept] if self._keeps_start else token_ids[-num_kept:]
+        if self._keeps_start:
+            closing = self._tokenizer.closing_tokens(token_ids)
+            opening = token_ids[: max(0, num_kept - len(closing))]
+            return (opening + closing)[-num_kept:]
+        opening = [each for each in token_ids[:1] if each in self._tokenizer.special_ids]
+        return opening + token_ids[len(token_ids) - num_kept + len(opening) :]
 
     def _check_tokens(self, token_ids: list[int]) -> None:
         generates = not self._card.embeds and self._request.options.max_tokens != 0

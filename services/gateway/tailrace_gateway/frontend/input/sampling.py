@@ -27,6 +27,7 @@ NEUTRAL_VALUES = {
     "repetition_penalty": 1.0,
 }
 DEFAULT_COMPLETION_TOKENS = 16
+LEAST_TOP_P = 1e-9  # It keeps only the likeliest token, which is what a client means by 0.
 
 
 async def resolve_sampling(
@@ -36,7 +37,7 @@ async def resolve_sampling(
     options = request.options
     stop_token_ids = set(options.stop_token_ids)
     if grammar or not options.ignore_eos:  # EOS is the only way out of a finished grammar.
-        stop_token_ids.update(card.eos_token_ids)
+        stop_token_ids.update(eos_token_ids(model, card))
     prompt_logprobs = options.prompt_logprobs
     if prompt_logprobs is None and options.echo:
         prompt_logprobs = options.logprobs
@@ -56,6 +57,14 @@ async def resolve_sampling(
     return sampling
 
 
+def eos_token_ids(model: Model, card: ModelCard) -> frozenset[int]:
+    """After a fine-tune, often only the tokenizer names the token that ends a turn."""
+    own = model.tokenizer.eos_token_id
+    if own is None or own >= card.vocab_size:
+        return frozenset(card.eos_token_ids)
+    return frozenset([*card.eos_token_ids, own])
+
+
 def copy_by_name(options: Options, card: ModelCard) -> dict[str, Any]:
     """For each of COPIED_FIELDS: the caller's value, or else the model's, or else the neutral."""
     model_defaults = {field.name: value for field, value in card.defaults.ListFields()}
@@ -64,6 +73,8 @@ def copy_by_name(options: Options, card: ModelCard) -> dict[str, Any]:
     for name in COPIED_FIELDS:
         value = getattr(options, name)
         values[name] = defaults.get(name) if value is None else value
+    if values["top_p"] == 0:
+        values["top_p"] = LEAST_TOP_P
     return values
 
 

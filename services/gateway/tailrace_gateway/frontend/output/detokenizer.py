@@ -26,6 +26,7 @@ class DetokenizeOptions:
     # Whether to look for reasoning. "opened" means that the prompt has already begun a thought.
     reasoning: Literal["off", "on", "opened"] = "off"
     tools: ToolParsing | None = None
+    drops_leading_space: bool = False  # That space is only SentencePiece's mark on a first word.
 
 
 class Detokenizer:
@@ -47,6 +48,7 @@ class Detokenizer:
             self._reasoning_parser = ReasoningParser(opened=options.reasoning == "opened")
         self._tool_parser = ToolCallParser(options.tools, request_id) if options.tools else None
         self._num_tokens = 0
+        self._drops_space = options.drops_leading_space
 
     def feed(self, token_ids: Iterable[int], *, is_last: bool) -> Delta:
         """Tokens after a stop are dropped. Do not call this again once a delta has finished."""
@@ -73,6 +75,9 @@ class Detokenizer:
             is_stop_token = token_id in options.stop_token_ids
             if token_id not in self._skipped_ids and (not is_stop_token or options.include_stop):
                 piece = self._utf8.decode(self._tokenizer.token_bytes(token_id))
+                if self._drops_space:
+                    self._drops_space = False
+                    piece = piece.removeprefix(" ")
                 if options.stop:
                     piece = stop_strings.feed(piece, may_stop=self._num_tokens > options.min_tokens)
                 text += piece

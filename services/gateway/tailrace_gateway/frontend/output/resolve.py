@@ -4,6 +4,7 @@ from typing import Literal
 
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.input.chat import Chat, Tool
+from tailrace_gateway.frontend.input.sampling import eos_token_ids
 from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions
 from tailrace_gateway.frontend.output.parsers.reasoning import THINK_END, THINK_START
 from tailrace_gateway.frontend.output.parsers.tool_calls import MARKERS, ToolParsing
@@ -59,14 +60,21 @@ def resolve_detokenize_options(
     return DetokenizeOptions(
         stop=options.stop,
         stop_token_ids=frozenset(first.sampling.stop_token_ids),
-        eos_token_ids=frozenset(card.eos_token_ids),
+        eos_token_ids=eos_token_ids(model, card),
         min_tokens=options.min_tokens,
         include_stop=options.include_stop_str_in_output,
         skip_special_tokens=options.skip_special_tokens,
         marker_ids=frozenset(model.tokenizer.ids_of(*markers)),
         reasoning=reasoning,
         tools=tools,
+        drops_leading_space=begins_a_text(request, first) and model.tokenizer.marks_first_word,
     )
+
+
+def begins_a_text(request: FrontendRequest, first: Request) -> bool:
+    """A completion goes on from its prompt, and what a grammar allows must stay as it is."""
+    chat = request.chat
+    return bool(chat and not chat.continue_final_message and not first.sampling.grammar)
 
 
 def reasoning_mode(model: Model, first: Request) -> Literal["off", "on", "opened"]:

@@ -1,10 +1,11 @@
 """Turns a conversation into a prompt with the model's chat templates."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tailrace_gateway.frontend.input.chat import Chat
+from tailrace_gateway.frontend.input.chat import Chat, Message
 from tailrace_gateway.frontend.templates.content_forms import ContentForms, Conversation
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
@@ -51,6 +52,8 @@ class ChatTemplates:
         if not isinstance(templates, dict):
             templates = {DEFAULT: templates}
         self._sources = {name: templates[name] for name in (DEFAULT, TOOL_USE) if name in templates}
+        self._names_developer = bool(re.search("[\"']developer[\"']", self.source))
+        self._reads_documents = bool(re.search(r"\bdocuments\b", self.source))
         self._plain_forms = ContentForms(partial(self.apply, tools=None))
         self._forms_with_tools = ContentForms(partial(self.apply, tools=[PROBE_TOOL]))
 
@@ -74,8 +77,15 @@ class ChatTemplates:
             )
         opens_reply = chat.add_generation_prompt is not False and not chat.continue_final_message
         forms = self.forms(with_tools=bool(chat.tools))
+        messages = chat.messages if self._names_developer else without_developer(chat.messages)
+        if chat.documents and not self._reads_documents:
+            raise RequestError(
+                "this model's chat template does not read documents: put them in a message",
+                "documents",
+            )
         return self.apply(
-            [message.for_template(forms) for message in chat.messages],
+            [message.for_template(forms) for message in messages],
+            documents=chat.documents or None,
             tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
             add_generation_prompt=opens_reply,
             continue_final_message=chat.continue_final_message,
@@ -99,6 +109,23 @@ class ChatTemplates:
                 f"the chat template refused the messages: {first_line(error)}", "messages"
             ) from error
         return text
+
+
+def without_developer(messages: list[Message]) -> list[Message]:
+    """Make each developer message a system message. Many templates take only one of those."""
+    result: list[Message] = []
+    last_role = ""
+    for message in messages:
+        roles = {last_role, message.role}
+        if "developer" in roles and roles <= {"developer", "system"}:
+            joined = f"{result.pop().content}\n\n{message.content}"
+            result.append(Message(role="system", content=joined))
+        elif message.role == "developer":
+            result.append(message.model_copy(update={"role": "system"}))
+        else:
+            result.append(message)
+        last_role = message.role
+    return result
 
 
 def read_template(template: str | None) -> str | None:
