@@ -76,6 +76,8 @@ def check_attention(target, dtype, seed):
     """Its cache is full of NaN, so a read of a slot that was never written shows."""
     lengths = target.pick(AttentionCase.LENGTHS, (1, 17, 67))
     case = AttentionCase(dtype, seed, lengths=lengths)
+    if target.is_tiny and case.layer.num_heads > 64:  # the interpreter runs one program at a time
+        case = AttentionCase(dtype, seed, lengths=(1, 19))
     want = case.run(reference, case.random_cuts)
     tiles = target.short_spans(multiprocessors=6)
     assert_close(case.run(target.ops(tiles=tiles), case.random_cuts), want, TOLERANCES[dtype])

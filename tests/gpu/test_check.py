@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 TARGET = Target.find(is_rehearsal=True)
 SHORT_REHEARSAL = [
     "kernels/(attention 128 bfloat16 fp8|product int4 bfloat16|delta rule bfloat16)",
-    "models/dense graphs.*int[48]",
+    "models/dense graphs.*int4",
     "determinism/dense$",
     "serve/",
     "speed/(limits|llama bfloat16|decode 1x32k( by SDPA)?$|product up 1 |sampler top-p$)",

@@ -77,7 +77,7 @@ async def test_unary_and_streamed_answers_equal_those_of_http(server, stub, sour
     [
         ({}, Code.INVALID_ARGUMENT, "set one of text"),
         ({"text": "a", "model": "é" * 9000}, Code.NOT_FOUND, "the model"),
-        ({"text": "a", "options": {"top_p": 0}}, Code.INVALID_ARGUMENT, "top_p"),
+        ({"text": "a", "options": {"top_p": -0.1}}, Code.INVALID_ARGUMENT, "top_p"),
         ({"text": "a", "options": {"max_tokens": 0}}, Code.INVALID_ARGUMENT, "max_tokens"),
         ({"token_ids": {"ids": [9999]}}, Code.INVALID_ARGUMENT, "9999"),
         ({"chat": {}}, Code.INVALID_ARGUMENT, "messages"),

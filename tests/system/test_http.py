@@ -165,7 +165,7 @@ BAD = [
     ({"min_tokens": 17}, "min_tokens", "16"),
     ({"temperature": -0.1}, "temperature", "from 0"),
     ({"temperature": "nan"}, "temperature", "from 0"),
-    ({"top_p": 0}, "top_p", "above 0"),
+    ({"top_p": -0.1}, "top_p", "from 0"),
     ({"top_p": 1.1}, "top_p", "to 1"),
     ({"top_k": -2}, "top_k", "-1"),
     ({"min_p": 2}, "min_p", "to 1"),
