@@ -5,7 +5,6 @@ A stand-in computes what its library's documentation says, from the same argumen
 """
 
 import inspect
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -101,8 +100,8 @@ def stand_ins(monkeypatch):
         flash_attn_with_kvcache=flash_attn_with_kvcache,
         BatchPrefillWithPagedKVCacheWrapper=BatchPrefillWrapper,
     )
-    for each in LIBRARIES.values():
-        monkeypatch.setitem(sys.modules, each.module, library)
+    # In sys.modules, Transformers would find the stand-ins too.
+    monkeypatch.setattr("tailrace_kernels.gpu.libraries.import_module", lambda _: library)
     monkeypatch.setattr(CudnnAttention, "_can_run", lambda *_: True)
     with interpreter.like_a_gpu():
         yield
