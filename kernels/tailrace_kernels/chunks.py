@@ -79,9 +79,6 @@ class WorkLists:
         self._lists: dict[Planner, Tensor] = {}
         self._filled: set[Planner] = set()  # those whose lists are not all zeros
 
-    def limits(self, tokens: int) -> BatchLimits:
-        return BatchLimits(tokens, min(tokens, self._largest.max_chunks))
-
     @property
     def chunks(self) -> Chunks:
         if self._chunks is None:
@@ -101,10 +98,11 @@ class WorkLists:
             shape = planner.shape(self._largest)
             self._lists[planner] = torch.zeros(shape, dtype=torch.int32, device=self._device)
             self._refill({planner: self._lists[planner]})
-        return self._lists[planner][: planner.shape(self.limits(tokens))[0]]
+        limits = self._largest._replace(tokens=tokens)
+        return self._lists[planner][: planner.shape(limits)[0]]
 
     def _refill(self, lists: dict[Planner, Tensor]) -> None:
-        limits = self.limits(int(self.chunks.sizes.sum()))
+        limits = self._largest._replace(tokens=int(self.chunks.sizes.sum()))
         largest_size = self.chunks.sizes.max(initial=0)
         for planner, on_device in lists.items():
             if not planner.has_work(largest_size):

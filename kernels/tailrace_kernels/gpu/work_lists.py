@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tailrace_kernels.chunks import BatchLimits, Chunks, Ints
+from tailrace_kernels.gpu.launch import cdiv
 
 # The fields of a work item. The first four are those of a chunk, for the item's own tokens.
 FIRST_TOKEN = 0
@@ -70,7 +71,7 @@ class AttentionPlanner:
         tiles[PART] = UNSPLIT
 
         num_spans = (tiles[END] - 1) // self.span + 1 - tiles[BEGIN] // self.span
-        fair_share = -(-int(num_spans.sum()) // self.num_pieces)
+        fair_share = cdiv(int(num_spans.sum()), self.num_pieces)
         items = tiles
         if num_spans.max() > fair_share:
             piece_spans = 1 if self.has_fixed_pieces else fair_share

@@ -128,14 +128,13 @@ class PromptTokenizer:
         if not self._num_kept:
             await self._refuse_if_far_too_long(prompt)
             return prompt
-        keeps_start = self._keeps_start
         max_characters = self._card.max_model_len * MAX_CHARACTERS_PER_TOKEN
-        text = prompt[:max_characters] if keeps_start else prompt[-max_characters:]
+        text = prompt[:max_characters] if self._keeps_start else prompt[-max_characters:]
         max_bytes = self._limits.max_tokenize_bytes
         if utf8_length(text) <= max_bytes:
             return text
         raw = text.encode(errors="replace")
-        raw = raw[:max_bytes] if keeps_start else raw[-max_bytes:]
+        raw = raw[:max_bytes] if self._keeps_start else raw[-max_bytes:]
         return raw.decode(errors="ignore")
 
     async def _refuse_if_far_too_long(self, text: str) -> None:
