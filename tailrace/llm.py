@@ -96,7 +96,7 @@ class LLM:
         is_one_conversation = messages and isinstance(messages[0], dict)
         conversations = [messages] if is_one_conversation else list(messages)
         fields = fields_for_each(sampling_params, len(conversations), adapter)
-        if not self._stack.frontend.catalog.models[0].tool_format:
+        if not self._stack.frontend.catalog.models[0].tokenizer.reply_format.calls:
             # We could not parse this model's calls, so the tools only reach its template.
             chat_fields.setdefault("tool_choice", "none")
 

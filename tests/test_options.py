@@ -71,6 +71,7 @@ NOT_SAMPLING = {
     "stop",
     "stream",
     "structured_outputs",
+    "thinking_token_budget",
     "truncate_prompt_tokens",
     "truncation_side",
 }

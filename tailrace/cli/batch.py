@@ -14,6 +14,7 @@ from tailrace_gateway.batch_files.input_file import InputFile
 from tailrace_gateway.batch_files.results import Results
 from tailrace_gateway.batch_files.runner import BatchRun
 from tailrace_gateway.frontend.catalog import Model, load_model
+from tailrace_gateway.frontend.output.parsers.released_tool_calls import detect_tool_format
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
@@ -45,7 +46,8 @@ async def run(
         if results.made_with:
             model = load_model(checkpoint, frontend_settings)
             card = draft_card(checkpoint, engine_settings)
-            results.check(made_with(fingerprints(checkpoint, engine_settings), card, model))
+            weights = fingerprints(checkpoint, engine_settings)
+            results.check(made_with(weights, card, model, frontend_settings))
         elif num_earlier:
             say("Note", f"{output_file} does not say which weights made it, so that is not checked")
 
@@ -58,7 +60,7 @@ async def run(
                 model=model,
             ) as stack:
                 describe_engine(checkpoint, stack.engine_info)
-                await run_until_done_or_signalled(batch, stack)
+                await run_until_done_or_signalled(batch, stack, frontend_settings)
 
         if batch.done < lines.count:
             raise StartupError(
@@ -71,8 +73,10 @@ async def run(
         say("Done", summary)
 
 
-async def run_until_done_or_signalled(batch: BatchRun, stack: EmbeddedStack) -> None:
-    hashes = made_with(stack.worker.fingerprints, stack.draft_card, stack.model)
+async def run_until_done_or_signalled(
+    batch: BatchRun, stack: EmbeddedStack, settings: FrontendSettings
+) -> None:
+    hashes = made_with(stack.worker.fingerprints, stack.draft_card, stack.model, settings)
     async with (
         running(batch.run(stack.frontend, hashes)) as answering,
         running(until_signalled()) as signalled,
@@ -80,16 +84,21 @@ async def run_until_done_or_signalled(batch: BatchRun, stack: EmbeddedStack) -> 
         await asyncio.wait([answering, signalled], return_when=asyncio.FIRST_COMPLETED)
 
 
-def made_with(weights: Fingerprints, draft: ModelCard, model: Model) -> dict[str, str]:
+def made_with(
+    weights: Fingerprints, draft: ModelCard, model: Model, settings: FrontendSettings
+) -> dict[str, str]:
     """Hashes of what decides the answers. Each result stores them, so they must never change.
 
     The model's name, config and tokenizer are left out, because each result's id covers those.
     """
     sampling_defaults = {field.name: value for field, value in draft.defaults.ListFields()}
+    # The template and the flags decide the formats. These are the values that 920afdb hashed.
+    template = model.tokenizer.template
+    tool_format = settings.tool_call_parser or detect_tool_format(template)
+    parser = settings.reasoning_parser
+    thought_format = bool(parser) if parser in (None, "qwen3", "deepseek_r1") else parser
     return {
         "weights": short_hash([weights.base, weights.adapters]),
-        "template": short_hash(
-            [model.tokenizer.template, model.tool_format, model.parses_reasoning]
-        ),
+        "template": short_hash([template, tool_format, thought_format]),
         "generation_config": short_hash([sampling_defaults, list(draft.eos_token_ids)]),
     }

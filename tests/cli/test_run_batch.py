@@ -137,7 +137,8 @@ def test_the_hashes_that_results_store_do_not_change():
     checkpoint = Checkpoint.find(str(RECORDED / "920afdb" / "model"), ModelSettings())
     weights = fingerprints(checkpoint, EngineSettings())
     card = draft_card(checkpoint, EngineSettings())
-    assert made_with(weights, card, load_model(checkpoint, FrontendSettings())) == {
+    settings = FrontendSettings()
+    assert made_with(weights, card, load_model(checkpoint, settings), settings) == {
         "weights": "8e894bdfb5d23d2b",
         "template": "b2804eff5ffbadf0",
         "generation_config": "cac5b2ef8f67f7aa",

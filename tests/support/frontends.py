@@ -1,7 +1,11 @@
 """A real Frontend in the test's own process, with no engine behind it."""
 
+from types import SimpleNamespace
+
 from tailrace_gateway.apis.openai.requests import ChatBody, CompletionBody
+from tailrace_gateway.frontend.formats.detection import ReplyFormat
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.grammars.build import GrammarBuilder
 from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.settings import FrontendSettings, LimitSettings
 from tailrace_shared.settings import LifetimeSettings
@@ -52,6 +56,13 @@ async def make_call(frontend, transport="http", **fields):
     """The Call that the fields of an OpenAI body become."""
     with await open_stream(frontend, transport, **fields) as stream:
         return stream.call
+
+
+async def build_grammar(options, chat, tenant=""):
+    """The grammar for a model that has no thoughts, and no form of its own for tool calls."""
+    tokenizer = SimpleNamespace(added_token_ids={}, reply_format=ReplyFormat())
+    builder = GrammarBuilder(tokenizer, (), LimitSettings(), tenant)
+    return (await builder.build(options, chat, thought=None)).text
 
 
 def token_event(request, *, start, token_id, is_last=False, scores=()):

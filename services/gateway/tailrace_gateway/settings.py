@@ -13,6 +13,44 @@ from tailrace_shared.settings import Settings, setting
 ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^\s/?#*]+")
 DEFAULT_PORT = re.compile(r"^(http://.+):80$|^(https://.+):443$")
 
+# frontend/formats/ describes each of these.
+ToolCallParserName = Literal[
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "granite4",
+    "hermes",
+    "lfm2",
+    "llama3_json",
+    "llama4_json",
+    "llama4_pythonic",
+    "mistral",
+    "nemotron_json",
+    "olmo3",
+    "openai",
+    "phi4_mini_json",
+    "pythonic",
+    "qwen3_coder",
+    "qwen3_xml",
+]
+ReasoningParserName = Literal[
+    "deepseek_r1",
+    "deepseek_v3",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "mistral",
+    "nemotron_v3",
+    "none",
+    "olmo3",
+    "openai_gptoss",
+    "qwen3",
+]
+
 
 @dataclass(frozen=True)
 class LimitSettings(Settings):
@@ -68,12 +106,13 @@ class FrontendSettings(Settings):
     enable_auto_tool_choice: bool = setting(
         False, "Accepted for compatibility with vLLM. Automatic tool choice is always on."
     )
-    tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = setting(
-        None, "Format in which the model writes tool calls. Default: found from its chat template."
+    tool_call_parser: ToolCallParserName | None = setting(
+        None, "Format in which the model writes tool calls. Default: found from the checkpoint."
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = setting(
+    reasoning_parser: ReasoningParserName | None = setting(
         None,
-        "Move the text between <think> tags to the `reasoning` field. Both parsers do the same.",
+        "Format in which the model writes its thoughts, which go to the `reasoning` field. With "
+        "none, they stay in the text. Default: found from the checkpoint.",
     )
     log_requests: bool = setting(
         True, "Log one line when each request ends. It never holds a prompt or an answer."

@@ -13,15 +13,14 @@ from llguidance import grammar_from
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_engine.structured.masks import Constraint
-from tailrace_gateway.frontend.input import grammar_check
+from tailrace_gateway.frontend.grammars import check as grammar_check
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.grammar import build_grammar
 from tailrace_gateway.frontend.input.options import Options
-from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tests.support.checkpoints import find
 from tests.support.engines import random_tokens
 from tests.support.families import VOCAB
+from tests.support.frontends import build_grammar
 
 LABELS = [f"label_{number}" for number in range(2500)]
 ALTERNATIVES = " | ".join(map(json.dumps, LABELS))
@@ -40,7 +39,7 @@ def encode(tiny):
 
 async def build(chat=None, tenant="", **wanted):
     options = Options(structured_outputs=wanted or None)
-    return await build_grammar(options, chat, LimitSettings(), tenant)
+    return await build_grammar(options, chat, tenant)
 
 
 def grammar_of(chat=None, **wanted):

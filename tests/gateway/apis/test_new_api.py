@@ -6,7 +6,6 @@ The toy API below is also the smallest example of how to write one.
 import asyncio
 import contextlib
 import json
-from dataclasses import replace
 
 import httpx
 import pytest
@@ -17,6 +16,7 @@ from tailrace_gateway.apis.base import JsonAPI, RequestBody, ResponseWriter
 from tailrace_gateway.apis.batch import LineIdentity, run_line
 from tailrace_gateway.apis.openai.api import OPENAI
 from tailrace_gateway.apis.registry import APIS, Registry
+from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import Options
 from tailrace_gateway.frontend.limits.budget import MemoryBudget
@@ -24,12 +24,13 @@ from tailrace_gateway.frontend.output.delta import Reasoning, ToolCall
 from tailrace_gateway.frontend.request import Caller, FrontendRequest, WriterSpec
 from tailrace_gateway.http.app import Routes
 from tailrace_gateway.http.base import Readiness, base_app
-from tailrace_gateway.settings import AccessSettings
+from tailrace_gateway.settings import AccessSettings, FrontendSettings
 from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import error_event
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1 import events_pb2 as pb
+from tests.support.checkpoints import find
 from tests.support.families import VOCAB
 from tests.support.frontends import make_frontend, token_event
 
@@ -141,8 +142,9 @@ async def engine(bus, model):
 
 
 @pytest.fixture
-def new_frontend(bus, engine, model):
-    parsing_model = replace(model, tool_format="hermes", parses_reasoning=True)
+def new_frontend(bus, engine, tiny):
+    settings = FrontendSettings(tool_call_parser="hermes", reasoning_parser="qwen3")
+    parsing_model = load_model(find(tiny), settings)
     return lambda: make_frontend(parsing_model, bus)
 
 

@@ -14,7 +14,7 @@ async def unread_stream(model, bus, *, resumable):
     frontend = make_frontend(model, bus)
     stream = await open_stream(frontend, prompt="a", stream=True, resumable=resumable)
     [request] = stream.call.requests
-    [x] = model.tokenizer.ids_of("x")
+    [[x]] = await model.tokenizer.encode(["x"], add_special_tokens=False)
     for start in range(NUM_TOKENS):
         is_last = start == NUM_TOKENS - 1
         stream.receive(token_event(request, start=start, token_id=x, is_last=is_last))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import structlog
 
-from tailrace_gateway.frontend.output.parsers.tool_calls import detect_tool_format
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.interface import GatewayBus
@@ -31,8 +30,6 @@ class Model:
     key: str  # identifies the model on the bus
     names: tuple[str, ...]  # that clients may use
     tokenizer: Tokenizer
-    tool_format: str | None = None  # how the model writes tool calls, if that is known
-    parses_reasoning: bool = False
 
 
 class Listing(NamedTuple):
@@ -51,14 +48,7 @@ class Sighting(NamedTuple):
 
 
 def load_model(checkpoint: Checkpoint, settings: FrontendSettings) -> Model:
-    tokenizer = Tokenizer(checkpoint, settings.chat_template)
-    return Model(
-        key=checkpoint.key(),
-        names=checkpoint.names,
-        tokenizer=tokenizer,
-        tool_format=settings.tool_call_parser or detect_tool_format(tokenizer.template),
-        parses_reasoning=bool(settings.reasoning_parser),
-    )
+    return Model(checkpoint.key(), checkpoint.names, Tokenizer(checkpoint, settings))
 
 
 class Catalog:

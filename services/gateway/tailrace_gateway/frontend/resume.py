@@ -36,7 +36,8 @@ class CallContext(BaseModel):
     Never rename a field, here or in a class that is used here. Give each new field a default.
     """
 
-    version: Literal[1] = 1
+    # Version 2 has `decoding.reply`. A gateway that does not know it would give other events.
+    version: Literal[1, 2] = 1
     model_key: str
     request_ids: list[str]
     prompts: list[list[int]]
@@ -48,6 +49,7 @@ class CallContext(BaseModel):
 def encode_context(call: Call) -> bytes:
     """The context that goes in the first request of a resumable call."""
     context = CallContext(
+        version=2 if call.detokenize_options.reply else 1,
         model_key=call.model.key,
         request_ids=[request.id.hex() for request in call.requests],
         prompts=call.prompts,

@@ -4,11 +4,13 @@ import asyncio
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates, read_template
 from tailrace_gateway.frontend.templates.sentences import SentenceTemplate
+from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.sentence_config import SentenceConfig
 
@@ -39,10 +41,12 @@ def decoder_types(backend: Any) -> set[str]:
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        override = read_template(chat_template)
+    def __init__(self, checkpoint: Checkpoint, settings: FrontendSettings | None = None) -> None:
+        settings = settings or FrontendSettings()
+        override = read_template(settings.chat_template)
         hf_tokenizer = checkpoint.load_tokenizer()
-        self._templates = ChatTemplates(hf_tokenizer, override)
+        self._templates = ChatTemplates(hf_tokenizer, override, settings)
+        self.reply_format = self._templates.reply_format
         backend = hf_tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -51,6 +55,12 @@ class Tokenizer:
         self.special_ids = frozenset(
             token_id for token_id, token in self._added_tokens.items() if token.special
         )
+        self.added_token_ids: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in self._added_tokens.items()
+            if token.content.strip()
+        }
+        self.special_ids_in = lru_cache(16)(self._find_special_ids)
         self._decoder_types = decoder_types(backend)
         self._letter_ids = backend.encode("a", add_special_tokens=False).ids
         self._token_bytes: dict[int, bytes] = {}
@@ -90,11 +100,6 @@ class Tokenizer:
             return list(closing)
         return [token_ids[-1]] if token_ids[-1] in self.special_ids else []
 
-    def ids_of(self, *tokens: str) -> list[int]:
-        """The ids of those tokens that are in the vocabulary."""
-        token_ids = map(self._backend.token_to_id, tokens)
-        return [token_id for token_id in token_ids if token_id is not None]
-
     def token_text(self, token_id: int) -> str:
         """A name for the token. Part of a character is escaped, so that no two look alike."""
         raw = self.token_bytes(token_id)
@@ -110,6 +115,10 @@ class Tokenizer:
             raw = self._find_token_bytes(token_id)
             self._token_bytes[token_id] = raw
         return raw
+
+    def _find_special_ids(self, text: str) -> frozenset[int]:
+        found = [token_id for token, token_id in self.added_token_ids.items() if token in text]
+        return self.special_ids.intersection(found)
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if self._sentence_template:

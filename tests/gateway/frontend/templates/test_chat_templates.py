@@ -5,6 +5,7 @@ import transformers
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.tokenizer import Tokenizer
+from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.errors import RequestError
 from tests.support.checkpoints import find
 
@@ -23,7 +24,8 @@ def each_message(body):
 
 
 def render(tiny, template, messages, **options):
-    return Tokenizer(find(tiny), template).render(Chat(messages=messages, **options))
+    tokenizer = Tokenizer(find(tiny), FrontendSettings(chat_template=template))
+    return tokenizer.render(Chat(messages=messages, **options))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,8 @@ def test_each_role_gets_its_own_form_in_a_template_that_checks_their_order(tiny)
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
         {"role": "tool", "content": parts("d")},
     ]
-    assert render(tiny, template, messages) == "[system]a\nb.[user]c|[assistant]|[tool]d."
+    call = '[{"name": "grind", "arguments": {}}]'  # which this template does not write itself
+    assert render(tiny, template, messages) == f"[system]a\nb.[user]c|[assistant]{call}|[tool]d."
 
 
 def test_a_template_may_read_another_form_when_there_are_tools(tiny):

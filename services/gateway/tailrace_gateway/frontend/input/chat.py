@@ -1,7 +1,5 @@
 """A conversation and its tools, in the shape that Hugging Face chat templates read."""
 
-import contextlib
-import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +8,8 @@ from pydantic import ConfigDict, Field, WrapValidator, model_validator
 from tailrace_gateway.frontend.input.body import Body, one_of
 from tailrace_gateway.frontend.templates.content_forms import ContentForms
 from tailrace_shared.errors import RequestError
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class JoinedParts(str):
@@ -60,12 +60,10 @@ class Message(Body):
         message = self.model_dump()
         parts = self.content.parts if isinstance(self.content, JoinedParts) else None
         message["content"] = forms[self.role].content(str(self.content), parts)
+        for call in message["tool_calls"]:
+            call.setdefault("type", "function")
         if not self.tool_calls:
             del message["tool_calls"]  # Templates test whether the key is there.
-        for call in message.get("tool_calls", ()):
-            # Templates expect arguments as an object. Any that are not JSON are passed as given.
-            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
         return message
 
 
@@ -92,6 +90,16 @@ class Chat(Body):
         Literal["none", "auto", "required"] | Tool, one_of("none, auto, required or a function")
     ] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    include_reasoning: bool = True
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            name = self.tool_choice.function.name
+            return [next(each for each in functions if each.name == name)]
+        return functions
 
     @property
     def forces_tool_call(self) -> bool:

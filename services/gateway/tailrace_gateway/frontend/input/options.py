@@ -53,6 +53,7 @@ class Options(Body):
     n: int = Field(default=1, ge=1)
     max_tokens: Count | None = None
     min_tokens: Count = 0
+    thinking_token_budget: Count | None = None
     # A sampling option that is None takes its value from the model's generation config.
     temperature: float | None = None
     top_p: float | None = None

@@ -6,16 +6,22 @@ import time
 
 from tailrace_gateway.frontend.call import Call, ResponseOptions
 from tailrace_gateway.frontend.catalog import Catalog, Model
+from tailrace_gateway.frontend.grammars.build import GrammarBuilder
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.grammar import build_grammar
 from tailrace_gateway.frontend.input.prompts import PromptTokenizer, TokenizedPrompt
-from tailrace_gateway.frontend.input.sampling import resolve_max_tokens, resolve_sampling
+from tailrace_gateway.frontend.input.sampling import (
+    eos_token_ids,
+    resolve_max_tokens,
+    resolve_sampling,
+)
 from tailrace_gateway.frontend.limits.checks import check_requests_size
 from tailrace_gateway.frontend.limits.response_size import limit_response_size
 from tailrace_gateway.frontend.limits.sizes import requests_size
 from tailrace_gateway.frontend.output.resolve import (
+    check_tool_choice,
+    plan_thought,
     resolve_detokenize_options,
-    resolve_tool_parsing,
+    resolve_reply_parsing,
 )
 from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_gateway.settings import LimitSettings
@@ -23,7 +29,7 @@ from tailrace_shared.errors import RequestError
 from tailrace_shared.events import FORMAT_VERSION, ID_BYTES, now_ms
 from tailrace_shared.fleet import fingerprint_for
 from tailrace_shared.v1.events_pb2 import Request, SamplingParams
-from tailrace_shared.validation import check_request
+from tailrace_shared.validation import check_request, check_token_ids
 
 # The rest of a request's id stays secret, since it proves that a client owns a stream.
 PUBLIC_ID_BYTES = 8
@@ -59,11 +65,16 @@ class CallBuilder:
         limits = self._limits
 
         self._check_task()
-        tools = resolve_tool_parsing(request.chat, model)
+        check_tool_choice(request.chat, model)
         tokenized = await PromptTokenizer(request, model.tokenizer, card, limits).tokenize()
         prompts = [prompt.token_ids for prompt in tokenized]
-        grammar = await build_grammar(request.options, request.chat, limits, self._caller.tenant)
-        sampling = await resolve_sampling(request, model, card, grammar=grammar)
+        thought = plan_thought(request, model, prompts[0])
+        check_token_ids(request.options.stop_token_ids, card, "stop_token_ids")
+        stop_ids = eos_token_ids(model, card).union(request.options.stop_token_ids)
+        grammars = GrammarBuilder(model.tokenizer, stop_ids, limits, self._caller.tenant)
+        grammar = await grammars.build(request.options, request.chat, thought)
+        reply = resolve_reply_parsing(request.chat, model, thought, grammar)
+        sampling = await resolve_sampling(request, model, card, grammar=grammar.text)
         check_requests_size(requests_size(prompts, sampling, request.options.n), limits)
         requests = self._make_requests(prompts, sampling, seeds=seeds, timeout=timeout_seconds)
         call = Call(
@@ -71,7 +82,7 @@ class CallBuilder:
             prompts=prompts,
             requests=requests,
             detokenize_options=resolve_detokenize_options(
-                request, model, card, first=requests[0], tools=tools
+                request, model, card, sampling=sampling, reply=reply, grammar=grammar
             ),
             response_options=self._response_options(requests[0], tokenized),
             writer=request.writer,

@@ -4,7 +4,6 @@ from typing import Any
 
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.input.options import Options
-from tailrace_gateway.frontend.output.parsers.reasoning import THINK_END, THINK_START
 from tailrace_gateway.frontend.request import FrontendRequest
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_shared.errors import RequestError
@@ -49,20 +48,16 @@ async def resolve_sampling(
     )
     for token_ids in await encode_bad_words(options.bad_words, model.tokenizer):
         sampling.bad_words.add(ids=token_ids)
-    if grammar and request.chat and model.parses_reasoning:
-        # The grammar leaves a thought free, if the engine can tell it by a token at each end.
-        think_ids = model.tokenizer.ids_of(THINK_START, THINK_END)
-        if len(think_ids) == 2:
-            sampling.thinking.extend(think_ids)
     return sampling
 
 
 def eos_token_ids(model: Model, card: ModelCard) -> frozenset[int]:
     """After a fine-tune, often only the tokenizer names the token that ends a turn."""
-    own = model.tokenizer.eos_token_id
-    if own is None or own >= card.vocab_size:
-        return frozenset(card.eos_token_ids)
-    return frozenset([*card.eos_token_ids, own])
+    tokenizer = model.tokenizer
+    own = [tokenizer.added_token_ids.get(form.stop_token) for form in tokenizer.reply_format.calls]
+    own.append(tokenizer.eos_token_id)
+    in_model = [each for each in own if each is not None and each < card.vocab_size]
+    return frozenset([*card.eos_token_ids, *in_model])
 
 
 def copy_by_name(options: Options, card: ModelCard) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Delta:
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_reason: str | int | None = None  # the stop string or token; None for the model's own EOS
     num_cached_tokens: int = 0
+    num_reasoning_tokens: int = 0  # how many of `token_ids` belong to a thought
     prompt_scores: Sequence[Score] = ()  # in the first delta only; the first prompt token has none
     embedding: Sequence[float] = ()
 
@@ -82,5 +83,6 @@ class Delta:
         self.finish_reason = later.finish_reason
         self.stop_reason = later.stop_reason
         self.num_cached_tokens += later.num_cached_tokens
+        self.num_reasoning_tokens += later.num_reasoning_tokens
         self.prompt_scores = self.prompt_scores or later.prompt_scores
         self.embedding = later.embedding

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tailrace_gateway.frontend.output.delta import Delta, Reasoning
-from tailrace_gateway.frontend.output.parsers.reasoning import ReasoningParser
-from tailrace_gateway.frontend.output.parsers.tool_calls import ToolCallParser, ToolParsing
+from tailrace_gateway.frontend.output.parsers.released_reasoning import ReasoningParser
+from tailrace_gateway.frontend.output.parsers.released_tool_calls import ToolCallParser, ToolParsing
+from tailrace_gateway.frontend.output.parsers.reply import ReplyParser, ReplyParsing
 from tailrace_gateway.frontend.output.stop_strings import StopStrings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 
@@ -23,14 +24,15 @@ class DetokenizeOptions:
     include_stop: bool = False
     skip_special_tokens: bool = True
     marker_ids: frozenset[int] = frozenset()  # special tokens that a parser must see
-    # Whether to look for reasoning. "opened" means that the prompt has already begun a thought.
+    # Only a context of version 1 has these two. "opened" means that the prompt began a thought.
     reasoning: Literal["off", "on", "opened"] = "off"
     tools: ToolParsing | None = None
     drops_leading_space: bool = False  # That space is only SentencePiece's mark on a first word.
+    reply: ReplyParsing | None = None
 
 
 class Detokenizer:
-    """Decodes tokens, ends the text at a stop, and then splits off reasoning and tool calls."""
+    """Decodes tokens, ends the text at a stop, and splits off reasoning and tool calls."""
 
     def __init__(
         self, index: int, tokenizer: Tokenizer, options: DetokenizeOptions, request_id: bytes = b""
@@ -43,6 +45,9 @@ class Detokenizer:
             self._skipped_ids -= options.marker_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stop_strings = StopStrings(options.stop, include=options.include_stop)
+        self._reply_parser = None
+        if options.reply:
+            self._reply_parser = ReplyParser(options.reply, self._stop_strings, request_id)
         self._reasoning_parser = None
         if options.reasoning != "off":
             self._reasoning_parser = ReasoningParser(opened=options.reasoning == "opened")
@@ -65,7 +70,10 @@ class Detokenizer:
         return delta
 
     def _decode(self, token_ids: Iterable[int], delta: Delta, *, is_last: bool) -> str:
-        """Put the tokens and any finish in `delta`, and return the text that is safe to send."""
+        """Put the tokens and any finish in `delta`, and return the text that is safe to send.
+
+        A reply parser takes the text instead, and puts its parts in `delta` itself.
+        """
         options = self._options
         stop_strings = self._stop_strings
         text = ""
@@ -78,18 +86,27 @@ class Detokenizer:
                 if self._drops_space:
                     self._drops_space = False
                     piece = piece.removeprefix(" ")
-                if options.stop:
-                    piece = stop_strings.feed(piece, may_stop=self._num_tokens > options.min_tokens)
-                text += piece
+                may_stop = self._num_tokens > options.min_tokens
+                if self._reply_parser:
+                    self._reply_parser.feed(piece, delta, may_stop=may_stop)
+                else:
+                    text += stop_strings.feed(piece, may_stop=may_stop) if options.stop else piece
                 if stop_strings.matched is not None:
                     delta.finish_reason = "stop"
                     delta.stop_reason = stop_strings.matched
-                    return text
+                    break
             if is_stop_token:
                 delta.finish_reason = "stop"
                 delta.stop_reason = None if token_id in options.eos_token_ids else token_id
                 break
         if is_last or delta.finish_reason:
-            text += stop_strings.held + self._utf8.decode(b"", final=True)
             delta.finish_reason = delta.finish_reason or "length"
+            text += self._finish(delta)
         return text
+
+    def _finish(self, delta: Delta) -> str:
+        rest = self._utf8.decode(b"", final=True)
+        if self._reply_parser:
+            self._reply_parser.finish(rest, delta)
+            return ""
+        return self._stop_strings.held + rest if self._stop_strings.matched is None else ""

@@ -5,8 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tailrace_gateway.frontend.formats.calls import PLAIN_LIST
+from tailrace_gateway.frontend.formats.detection import find_format
 from tailrace_gateway.frontend.input.chat import Chat, Message
 from tailrace_gateway.frontend.templates.content_forms import ContentForms, Conversation
+from tailrace_gateway.frontend.templates.histories import Histories
+from tailrace_gateway.frontend.templates.tool_lists import PROBE_TOOL, ToolLists
+from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 # Arguments of apply_chat_template itself, which a caller's template variables must not reach.
@@ -33,20 +38,12 @@ RESERVED_ARGUMENTS = frozenset(
 )
 DEFAULT = "default"
 TOOL_USE = "tool_use"
-PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "A probe.",
-        "parameters": {"type": "object", "properties": {}, "required": []},
-    },
-}
 
 
 class ChatTemplates:
     """As in Transformers, a chat with tools takes the template named tool_use if there is one."""
 
-    def __init__(self, tokenizer: Any, override: str | None) -> None:
+    def __init__(self, tokenizer: Any, override: str | None, settings: FrontendSettings) -> None:
         self._tokenizer = tokenizer
         templates = override or tokenizer.chat_template or {}
         if not isinstance(templates, dict):
@@ -54,15 +51,31 @@ class ChatTemplates:
         self._sources = {name: templates[name] for name in (DEFAULT, TOOL_USE) if name in templates}
         self._names_developer = bool(re.search("[\"']developer[\"']", self.source))
         self._reads_documents = bool(re.search(r"\bdocuments\b", self.source))
-        self._plain_forms = ContentForms(partial(self.apply, tools=None))
-        self._forms_with_tools = ContentForms(partial(self.apply, tools=[PROBE_TOOL]))
+        self.reply_format = find_format(
+            self.source,
+            getattr(tokenizer, "response_template", None),
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+        )
+        writable = (form for form in self.reply_format.calls if form.syntax != "template")
+        call_form = next(writable, None)
+        # These two are by whether there are tools.
+        self._forms: dict[bool, ContentForms] = {}
+        self._histories: dict[bool, Histories] = {}
+        for tools in None, [PROBE_TOOL]:
+            render = partial(self.apply, tools=tools)
+            self._forms[bool(tools)] = ContentForms(render)
+            self._histories[bool(tools)] = Histories(
+                render, self._forms[bool(tools)], call_form or PLAIN_LIST
+            )
+        self._tools = ToolLists(self.apply, self._forms[True], call_form)
 
     @property
     def source(self) -> str:
         return "\n".join(self._sources.values())
 
     def forms(self, *, with_tools: bool = False) -> ContentForms:
-        return self._forms_with_tools if with_tools else self._plain_forms
+        return self._forms[with_tools]
 
     def render(self, chat: Chat) -> str:
         reserved = RESERVED_ARGUMENTS & chat.chat_template_kwargs.keys()
@@ -76,20 +89,22 @@ class ChatTemplates:
                 "continue_final_message",
             )
         opens_reply = chat.add_generation_prompt is not False and not chat.continue_final_message
-        forms = self.forms(with_tools=bool(chat.tools))
         messages = chat.messages if self._names_developer else without_developer(chat.messages)
         if chat.documents and not self._reads_documents:
             raise RequestError(
                 "this model's chat template does not read documents: put them in a message",
                 "documents",
             )
+        tools = [self._tools.for_template(tool) for tool in chat.tools]
+        if tools:
+            messages = self._tools.show_if_hidden(messages, tools)
         return self.apply(
-            [message.for_template(forms) for message in messages],
+            self._histories[bool(tools)].adapt(messages),
             documents=chat.documents or None,
-            tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
+            tools=tools or None,
             add_generation_prompt=opens_reply,
             continue_final_message=chat.continue_final_message,
-            **chat.chat_template_kwargs,
+            **effort_variables(chat.reasoning_effort) | chat.chat_template_kwargs,
         )
 
     def apply(self, conversation: Conversation, /, **arguments: Any) -> str:
@@ -109,6 +124,14 @@ class ChatTemplates:
                 f"the chat template refused the messages: {first_line(error)}", "messages"
             ) from error
         return text
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Templates have different names for the switch that turns thinking on."""
+    if effort is None:
+        return {}
+    thinks = effort != "none"
+    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
 
 
 def without_developer(messages: list[Message]) -> list[Message]:

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-from tailrace_gateway.frontend.input.grammar_check import find_problem
+from tailrace_gateway.frontend.grammars.check import find_problem
 
 Schema = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""Reasoning and tool calls, however the text is split."""
+"""The parsers with which release 920afdb's streams are resumed."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tailrace_gateway.frontend.output.delta import Delta, Reasoning, ToolCall
 from tailrace_gateway.frontend.output.detokenizer import DetokenizeOptions, Detokenizer
-from tailrace_gateway.frontend.output.parsers.tool_calls import FORMATS, ToolParsing
+from tailrace_gateway.frontend.output.parsers.released_tool_calls import FORMATS, ToolParsing
 
 ARGUMENTS = {"city": 'a "}" \\ é', "days": [1, {"x": None}]}
 ARGUMENTS_JSON = json.dumps(ARGUMENTS)

@@ -11,12 +11,10 @@ import pydantic
 import pytest
 
 from tailrace_engine.structured.grammars import GrammarCompiler
-from tailrace_gateway.frontend.input.grammar import build_grammar
-from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
 from tests.support.checkpoints import find
 from tests.support.families import VOCAB
-from tests.support.frontends import openai_request
+from tests.support.frontends import build_grammar, openai_request
 from tests.support.schemas import closed
 
 TEXT = {"type": "string"}
@@ -105,7 +103,7 @@ def allows(tiny):
 
 def grammar_of(**fields):
     request = openai_request(messages=QUESTION, **fields)
-    return asyncio.run(build_grammar(request.options, request.chat, LimitSettings(), ""))
+    return asyncio.run(build_grammar(request.options, request.chat))
 
 
 def format_grammar(schema, *, strict):

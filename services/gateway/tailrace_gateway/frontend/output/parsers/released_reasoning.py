@@ -1,4 +1,4 @@
-"""Separates the thought that opens a reply from the rest of it."""
+"""Separates a thought as release 920afdb did, so that its streams resume with the same events."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Finds tool calls in a reply. It reads one character at a time, so splits cannot matter."""
+"""Finds tool calls as release 920afdb did, so that its streams resume with the same events."""
 
 import hashlib
 import json
@@ -31,8 +31,6 @@ FORMATS = {
     # What the grammar for a tool_choice of "required" makes any model write.
     "required": ToolFormat(openers=("[",), may_follow_text=False),
 }
-# The parser must see these even if they are special tokens.
-MARKERS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"
 FORMAT_BY_TEMPLATE_TEXT = {
     "<tool_call>": "hermes",
     "[TOOL_CALLS]": "mistral",

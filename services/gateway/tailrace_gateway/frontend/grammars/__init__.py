@@ -1,0 +1,1 @@
+"""Builds the llguidance grammars that constrain a reply."""
