@@ -5,6 +5,7 @@ The tests share one fleet, and are ordered so that few processes have to be star
 
 import asyncio
 import contextlib
+import json
 import signal
 from typing import NamedTuple
 
@@ -169,6 +170,36 @@ async def test_a_schema_and_a_tool_call_survive_the_kill_of_their_only_engine(fl
     assert all(reader.longest_stall > 1 for reader in readers)
 
 
+async def test_responses_and_messages_survive_the_kill_of_their_only_engine(fleet):
+    fleet.resize(engines=2)
+    fleet.connect()
+    victim, heir = fleet.engines
+    turns = [{"role": "user", "content": "the"}]
+    bodies = {"/v1/responses": {"input": turns}, "/v1/messages": {"messages": turns}}
+
+    async def texts(http, url):
+        async def text(path):
+            body = bodies[path] | SAMPLED | {"seed": 1, "stream": True}
+            lines = (await http.post(url + path, json=body)).text.split("\n")
+            events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+            assert events[-1]["type"] in ("response.incomplete", "message_stop")
+            pieces = [event["delta"] for event in events[:-2] if "delta" in event]
+            return "".join(each if isinstance(each, str) else each["text"] for each in pieces)
+
+        return await asyncio.gather(*map(text, bodies))
+
+    async with client() as http:
+        with frozen(heir) as thaw:
+            api = fleet.connect(engines=[victim])
+            reading = asyncio.create_task(texts(http, api.url))
+            await until(lambda: is_busy(api, victim))
+            assert not reading.done()
+            victim.process.kill()
+            victim.process.wait()
+            thaw()
+        assert len({*await reading, *await texts(http, api.url)}) == 1
+
+
 async def test_a_gateway_is_killed_and_another_resumes_its_streams(fleet, cases):
     fleet.resize(gateways=2)
     survivor, victim = fleet.gateways
@@ -181,6 +212,28 @@ async def test_a_gateway_is_killed_and_another_resumes_its_streams(fleet, cases)
         await asyncio.gather(*(reader.resume(http, other_url) for reader in readers))
     for reader in readers:
         assert reader.ids == [str(i + 1) for i in range(len(reader.chunks))]
+
+
+def test_a_response_goes_on_at_another_gateway_after_its_own_is_killed(fleet):
+    fleet.resize(gateways=2)
+    survivor, victim = fleet.gateways
+    sampling = {"seed": 1, "max_output_tokens": 20}
+    first = (
+        fleet.connect(victim).http.post("/v1/responses", json={"input": "the", **sampling}).json()
+    )
+    victim.process.kill()
+    victim.process.wait()
+
+    def answer(**fields):
+        response = fleet.connect(survivor).http.post("/v1/responses", json=fields | sampling).json()
+        return response["usage"]["input_tokens"], response["output"][0]["content"]
+
+    turns = [
+        {"role": "user", "content": "the"},
+        *first["output"],
+        {"role": "user", "content": "sea"},
+    ]
+    assert answer(previous_response_id=first["id"], input="sea") == answer(input=turns)
 
 
 async def test_a_gateway_drains_on_sigterm(fleet, cases):

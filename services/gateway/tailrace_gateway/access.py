@@ -29,15 +29,16 @@ class Access:
         """Whether there is more than one tenant."""
         return len(self._tenants) > 1
 
-    def tenant(self, authorization: str | None) -> str:
-        """The tenant that an Authorization header proves, or a 401. Without keys, it is empty."""
+    def tenant(self, authorization: str | None, api_key: str | None = None) -> str:
+        """The tenant that either header proves, or a 401. Without keys, it is empty."""
         if not self._tenants:
             return ""
-        scheme, _, key = (authorization or "").partition(" ")
-        # The lookup compares digests, so its timing reveals nothing about a key.
-        tenant = self._tenants.get(digest(key.strip()))
-        if scheme.lower() == "bearer" and tenant:
-            return tenant
+        scheme, _, token = (authorization or "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else None), api_key:
+            # The lookup compares digests, so its timing reveals nothing about a key.
+            tenant = key and self._tenants.get(digest(key.strip()))
+            if tenant:
+                return tenant
         raise RequestError(
             "a valid API key is needed, as `Authorization: Bearer KEY`",
             status=HTTPStatus.UNAUTHORIZED,

@@ -3,36 +3,20 @@
 The toy API below is also the smallest example of how to write one.
 """
 
-import asyncio
-import contextlib
 import json
 
-import httpx
 import pytest
-from prometheus_client import CollectorRegistry
 
-from tailrace_gateway.access import Access
 from tailrace_gateway.apis.base import JsonAPI, RequestBody, ResponseWriter
 from tailrace_gateway.apis.batch import LineIdentity, run_line
 from tailrace_gateway.apis.openai.api import OPENAI
 from tailrace_gateway.apis.registry import APIS, Registry
-from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import Options
-from tailrace_gateway.frontend.limits.budget import MemoryBudget
 from tailrace_gateway.frontend.output.delta import Reasoning, ToolCall
 from tailrace_gateway.frontend.request import Caller, FrontendRequest, WriterSpec
-from tailrace_gateway.http.app import Routes
-from tailrace_gateway.http.base import Readiness, base_app
-from tailrace_gateway.settings import AccessSettings, FrontendSettings
-from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.errors import RequestError
-from tailrace_shared.events import error_event
-from tailrace_shared.settings import LifetimeSettings
-from tailrace_shared.v1 import events_pb2 as pb
-from tests.support.checkpoints import find
-from tests.support.families import VOCAB
-from tests.support.frontends import make_frontend, token_event
+from tests.support.scripted import events_of
 
 
 class ToyBody(RequestBody):
@@ -102,79 +86,20 @@ BLOCKS = [
 ]
 
 
-class ScriptedEngine:
-    """Answers every request with the same tokens, one in each event."""
-
-    def __init__(self, bus, model, token_ids):
-        self.card = pb.ModelCard(key=model.key, max_model_len=500, vocab_size=VOCAB)
-        self.load = pb.Load()
-        self.token_ids = token_ids
-        self.error = None  # If it is set, it takes the place of the last token.
-        self._bus = bus
-
-    def start(self, request, history):
-        events = [
-            token_event(request, start=start, token_id=token_id)
-            for start, token_id in enumerate(self.token_ids)
-        ]
-        events[-1].finish = pb.FINISH_REASON_LENGTH
-        if self.error:
-            events[-1] = error_event(request.id, self.error)
-        asyncio.get_running_loop().call_soon(self._bus.emit, events)
-
-    def cancel(self, request_id):
-        pass
+@pytest.fixture
+async def engine(scripted):
+    await scripted.will_say(REPLY, is_cut_short=True)
+    return scripted
 
 
 @pytest.fixture
-def bus():
-    return MemoryBus(LifetimeSettings())
+def new_frontend(engine):
+    return engine.new_frontend
 
 
 @pytest.fixture
-async def engine(bus, model):
-    [token_ids] = await model.tokenizer.encode([REPLY], add_special_tokens=False)
-    engine = ScriptedEngine(bus, model, token_ids)
-    serving = asyncio.create_task(bus.serve(engine))
-    await bus.serving.wait()
-    yield engine
-    serving.cancel()
-
-
-@pytest.fixture
-def new_frontend(bus, engine, tiny):
-    settings = FrontendSettings(tool_call_parser="hermes", reasoning_parser="qwen3")
-    parsing_model = load_model(find(tiny), settings)
-    return lambda: make_frontend(parsing_model, bus)
-
-
-@pytest.fixture
-async def new_gateway(new_frontend):
-    """Makes a client of a new gateway. The gateways share nothing but the bus."""
-    async with contextlib.AsyncExitStack() as clients:
-
-        def new_gateway(apis=WITH_TOY):
-            access = Access(AccessSettings())
-            app = base_app(
-                access,
-                CollectorRegistry(),
-                check_readiness=lambda: Readiness(True, {}),
-                is_alive=lambda: True,
-            )
-            app.include_router(Routes(new_frontend(), access, MemoryBudget(1 << 30), apis).router)
-            client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
-            clients.push_async_callback(client.aclose)
-            return client
-
-        yield new_gateway
-
-
-def events_of(response):
-    """Each server-sent event, as a dict of its fields."""
-    assert response.status_code == 200, response.text
-    *events, rest = response.text.split("\n\n")
-    assert rest == ""
-    return [dict(line.split(": ", 1) for line in event.split("\n")) for event in events]
+def new_gateway(engine):
+    return lambda apis=WITH_TOY: engine.new_gateway(apis)
 
 
 def join_blocks(chunks):

@@ -7,10 +7,11 @@ from typing import Generic, TypeVar
 
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.call import Call
+from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_gateway.frontend.output.usage import Usage
-from tailrace_gateway.frontend.request import FrontendRequest
+from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_shared.errors import RequestError
 
 Output = TypeVar("Output")
@@ -21,6 +22,10 @@ class RequestBody(Body):
 
     @abstractmethod
     def to_request(self) -> FrontendRequest: ...
+
+    async def resolve(self, frontend: Frontend, caller: Caller) -> FrontendRequest:
+        """This is what transports call. A body that refers to stored calls fetches them here."""
+        return self.to_request()
 
 
 class ResponseWriter(ABC, Generic[Output]):
@@ -53,6 +58,10 @@ class ResponseWriter(ABC, Generic[Output]):
 
     def closing(self) -> list[Output]:
         """The chunks that a stream ends with, if every choice has finished."""
+        return []
+
+    def failure(self, error: RequestError) -> list[Output]:
+        """The chunks that a failed stream ends with, unless that is just the API's error body."""
         return []
 
 

@@ -3,12 +3,13 @@
 A line's url may be any route of any JSON API.
 """
 
+import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tailrace_gateway.apis.base import ResponseWriter
 from tailrace_gateway.apis.encoding import Json, one_line, parse_json
-from tailrace_gateway.apis.openai.errors import error_body
+from tailrace_gateway.apis.openai.api import OPENAI
 from tailrace_gateway.apis.registry import APIS, Registry, Route
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.checks import check_json_shape
@@ -74,9 +75,15 @@ class LineIdentity:
             result["made_with"] = self.made_with
         return one_line(result)
 
-    def encode_error(self, error: RequestError, *, prefix: str = "") -> bytes:
+    def encode_error(
+        self, error: RequestError, line: Json | None = None, *, prefix: str = ""
+    ) -> bytes:
+        """The error has the shape of the line's API, if the line could be read."""
+        api = OPENAI
+        with contextlib.suppress(RequestError):
+            api = find_route(line and line.get("url"), APIS).api
         prefixed = RequestError(prefix + error.message, error.param, error.status)
-        return self.encode_result(error_body(prefixed), error.status)
+        return self.encode_result(api.error_body(prefixed), error.status)
 
 
 async def run_line(
@@ -101,7 +108,8 @@ async def run_line(
     if body.get("resumable"):  # Say this before the parser asks for `stream` too.
         raise resumable_job_error()
     check_json_shape(body, frontend.limits)
-    request = route.body.parse(body).to_request()
+    request = await route.body.parse(body).resolve(frontend, caller)
+    request = replace(request, is_stored=False)  # Its id would differ each time that the line runs.
     if request.options.resumable:
         raise resumable_job_error()
     if request.options.seed is None:

@@ -30,6 +30,11 @@ def one_line(content: Json) -> bytes:
     return line
 
 
+def encode_named_event(event: Json) -> bytes:
+    """A server-sent event that is named for its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), one_line(event))
+
+
 def json_array(items: Iterable[object]) -> orjson.Fragment:
     """Encode each item as it is made, since Python objects take several times JSON's memory."""
     text = bytearray(b"[")

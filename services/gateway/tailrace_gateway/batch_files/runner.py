@@ -60,6 +60,7 @@ class BatchRun:
 
     async def _answer(self, frontend: Frontend, line: Line, made_with: Json) -> bytes:
         identity = self._identify(line, made_with)
+        parsed = None
         try:
             if line.problem:
                 raise RequestError(line.problem)
@@ -68,7 +69,7 @@ class BatchRun:
             return identity.encode_result(await run_line(frontend, identity, parsed, Caller()))
         except RequestError as error:
             self.failed += 1
-            return identity.encode_error(error, prefix=f"line {line.number}: ")
+            return identity.encode_error(error, parsed, prefix=f"line {line.number}: ")
 
     def _identify(self, line: Line, made_with: Json | None = None) -> LineIdentity:
         digest = hashlib.sha256(self._salt + line.raw).digest()

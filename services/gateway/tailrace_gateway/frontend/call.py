@@ -39,10 +39,8 @@ class Call:
     response_options: ResponseOptions
     writer: WriterSpec
     timeout: float  # in seconds
-
-    @property
-    def resumable(self) -> bool:
-        return bool(self.requests[0].context)
+    resumable: bool = False  # It runs on without a reader, and all readers get the same deltas.
+    stream_id: str | None = None  # A resumable or a stored call has one, once it has been sent.
 
     @property
     def n(self) -> int:

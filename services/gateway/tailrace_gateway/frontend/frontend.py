@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import random
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import structlog
 from opentelemetry import trace
@@ -15,7 +16,7 @@ from tailrace_gateway.frontend.catalog import SHUTTING_DOWN, Catalog, Model
 from tailrace_gateway.frontend.continuation import LiveStream
 from tailrace_gateway.frontend.input.prepare import CallBuilder
 from tailrace_gateway.frontend.limits.admission import Admission, Reservation
-from tailrace_gateway.frontend.limits.checks import check_counts
+from tailrace_gateway.frontend.limits.checks import check_counts, check_requests_size
 from tailrace_gateway.frontend.metrics import CallObserver, GatewayMetrics
 from tailrace_gateway.frontend.replay import ReplayedStream
 from tailrace_gateway.frontend.request import Caller, FrontendRequest
@@ -101,7 +102,6 @@ class Frontend:
         call = await self._find_call(stream_id, caller)
         reservation = await self._admission.reserve(call.model, caller, len(call.requests))
         stream = ReplayedStream(self._bus, call, on_end=self._forget)
-        stream.id = stream_id
         self._reservations[stream] = reservation
         return stream
 
@@ -141,8 +141,9 @@ class Frontend:
             )
             timeout = self._timeout(request, caller)
             call = await builder.build(seeds=self._seeds, timeout_seconds=timeout)
-            if request.options.resumable:
+            if call.resumable or request.is_stored:
                 call.requests[0].context = encode_context(call)
+                check_requests_size(len(call.requests[0].context), self.limits)
         except BaseException:
             self._admission.release(reservation)
             raise
@@ -177,8 +178,8 @@ class Frontend:
             raise
         finally:
             span.end()
-        if call.resumable:
-            stream.id = format_stream_id(position, call.requests[0])
+        if call.requests[0].context:
+            stream.call = replace(call, stream_id=format_stream_id(position, call.requests[0]))
         return stream
 
     def _forget(self, stream: Stream) -> None:
@@ -192,4 +193,4 @@ class Frontend:
         # Positions are easy to guess. The request's random id is what proves ownership.
         if not hmac.compare_digest(first.id, parsed.request_id) or first.tenant != caller.tenant:
             raise UnknownStreamError
-        return rebuild_call(first, self.catalog.models)
+        return replace(rebuild_call(first, self.catalog.models), stream_id=stream_id)

@@ -45,6 +45,9 @@ class FrontendRequest:
     # With no max_tokens, a prompt gets a short completion. If this is set, its answer may fill
     # the context instead, as a conversation's always may.
     may_fill_context: bool = False
+    clamps_max_tokens: bool = False  # Too large a max_tokens is cut to fit, and is not refused.
+    # It can be read again as a resumable call can, but it still ends when its client leaves.
+    is_stored: bool = False
 
     @property
     def chat(self) -> Chat | None:

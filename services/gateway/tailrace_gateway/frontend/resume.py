@@ -102,6 +102,7 @@ def rebuild_call(first: Request, models: Sequence[Model]) -> Call:
         response_options=context.presentation,
         writer=stored_writer(context),
         timeout=0,  # A replay has no timer of its own.
+        resumable=True,
     )
 
 

@@ -38,7 +38,6 @@ class Stream(ABC):
 
     def __init__(self, bus: GatewayBus, call: Call, on_end: Callable[["Stream"], None]) -> None:
         self.call = call
-        self.id: str | None = None  # Only a resumable call has one.
         self.error: RequestError | None = None
         self.has_reader = True
         self.listeners: list[Callable[[Delta], None]] = []  # They see each delta as it is made.
@@ -53,6 +52,11 @@ class Stream(ABC):
         self._last_unread: dict[int, Delta] = {}  # by choice index
         self._score_copies = Tokens().scores
         self._changed = asyncio.Event()
+
+    @property
+    def id(self) -> str | None:
+        """What a client resumes it by."""
+        return self.call.stream_id if self.call.resumable else None
 
     def __enter__(self) -> Self:
         return self

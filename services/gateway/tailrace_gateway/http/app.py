@@ -9,8 +9,10 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.apis.anthropic.requests import CountTokensBody
 from tailrace_gateway.apis.encoding import parse_json
 from tailrace_gateway.apis.registry import APIS, Registry
+from tailrace_gateway.apis.responses.store import ResponseStore
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.input.chat import Chat
@@ -60,6 +62,8 @@ class Routes:
             self._add_post(path, route.body, self.generate)
         self._add_post("/tokenize", TokenizeBody, self.tokenize)
         self._add_post("/detokenize", DetokenizeBody, self.detokenize)
+        self._add_post("/v1/messages/count_tokens", CountTokensBody, self.count_tokens)
+        self.router.get("/v1/responses/{response_id}")(self.get_response)
         stream_path = "/v1/streams/{stream_id}"
         self.router.get(stream_path)(self.resume)
         self.router.delete(stream_path, status_code=HTTPStatus.NO_CONTENT)(self.cancel)
@@ -73,7 +77,7 @@ class Routes:
             request_id = request.headers.get("x-request-id")
             if request_id and isinstance(data, dict):
                 data["request_id"] = request_id
-            parsed = route.body.parse(data).to_request()
+            parsed = await route.body.parse(data).resolve(self._frontend, claim.caller)
             stream = await self._frontend.open(parsed, claim.caller)
             claim.follow(stream)
         except RequestError as error:
@@ -100,6 +104,22 @@ class Routes:
     async def cancel(self, stream_id: str, request: Request) -> Response:
         await self._frontend.cancel(stream_id, self._caller(request))
         return Response(status_code=HTTPStatus.NO_CONTENT)
+
+    async def get_response(self, response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise RequestError("stream is not supported here: use /v1/streams", "stream")
+        claim = self._claim(request)
+        stored = await ResponseStore(self._frontend, claim.caller).find(response_id, "response_id")
+        response = json_response(stored.response)
+        claim.resize(len(response.body))
+        return response
+
+    async def count_tokens(self, request: Request) -> Response:
+        body = CountTokensBody.parse(await self._read_json(request, self._claim(request)))
+        model, _ = self._catalog.find(body.model)
+        limits = self._frontend.limits
+        token_ids = await tokenize(model.tokenizer, body.to_chat(), limits, add_special_tokens=None)
+        return json_response({"input_tokens": len(token_ids)})
 
     async def tokenize(self, request: Request) -> Response:
         claim = self._claim(request)

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tailrace_gateway.access import Access
 from tailrace_gateway.apis.encoding import Json
+from tailrace_gateway.apis.registry import APIS
 from tailrace_gateway.http.responses import error_response, json_response
 from tailrace_shared.errors import RequestError, internal_error
 from tailrace_shared.version import VERSION
@@ -36,10 +37,13 @@ class KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            scope["tenant"] = self._access.tenant(Headers(scope=scope).get("authorization"))
+            headers = Headers(scope=scope)
+            scope["tenant"] = self._access.tenant(
+                headers.get("authorization"), headers.get("x-api-key")
+            )
         except RequestError as error:
             if scope["path"] not in PROBE_PATHS:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, APIS.api_for_path(scope["path"]))(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
@@ -103,10 +107,11 @@ def probe_status(is_healthy: bool) -> HTTPStatus:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
+    api = APIS.api_for_path(request.scope["path"])
     if isinstance(error, HTTPException):
-        response = error_response(RequestError(error.detail, status=error.status_code))
+        response = error_response(RequestError(error.detail, status=error.status_code), api)
         response.headers.update(error.headers or {})
         return response
     if not isinstance(error, RequestError):
         error = internal_error()
-    return error_response(error)
+    return error_response(error, api)

@@ -63,7 +63,8 @@ class EventStreamResponse(CallResponse):
                 instead = Response(status_code=HTTPStatus.NO_CONTENT)
         except RequestError as error:
             # An error has no event id, since another connection to the stream may not get it.
-            closing = api.encode_event(api.error_body(error))
+            chunks = writer.failure(error) or [api.error_body(error)]
+            closing = b"".join(map(api.encode_event, chunks))
             if error.status != HTTPStatus.SERVICE_UNAVAILABLE:  # after that one it should resume
                 instead = error_response(error, api)
         finally:

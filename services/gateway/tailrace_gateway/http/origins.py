@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
+from tailrace_gateway.apis.registry import APIS
 from tailrace_gateway.http.responses import error_response
 from tailrace_shared.errors import RequestError
 
@@ -26,7 +27,7 @@ class RefusingCORSMiddleware(CORSMiddleware):
             "this page's origin may not use the server: add it to --allowed-origins",
             status=HTTPStatus.FORBIDDEN,
         )
-        await error_response(error)(scope, receive, send)
+        await error_response(error, APIS.api_for_path(scope["path"]))(scope, receive, send)
 
 
 def allow_origins(app: FastAPI, origins: list[str] | None, *, is_private: bool) -> None:

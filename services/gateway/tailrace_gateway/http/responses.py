@@ -11,7 +11,6 @@ from starlette.types import Receive, Scope, Send
 
 from tailrace_gateway.apis.base import JsonAPI
 from tailrace_gateway.apis.encoding import Json
-from tailrace_gateway.apis.openai.api import OPENAI
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError
 
@@ -37,7 +36,7 @@ def json_response(content: Json, status: int = 200) -> Response:
     return PacedResponse(orjson.dumps(content), status, media_type="application/json")
 
 
-def error_response(error: RequestError, api: JsonAPI = OPENAI) -> Response:
+def error_response(error: RequestError, api: JsonAPI) -> Response:
     response = json_response(api.error_body(error), error.status)
     response.headers.update(ERROR_HEADERS.get(error.status, {}))
     return response

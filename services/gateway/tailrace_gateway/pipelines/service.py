@@ -140,7 +140,7 @@ class Pipelines:
             if response is not None:
                 await reply.send(identity.encode_result(response))
         except RequestError as error:
-            await reply.send(identity.encode_error(error))
+            await reply.send(identity.encode_error(error, line))
         except OversizeError as error:
             too_large = TooLargeError(f"the result cannot be sent: {error}")
-            await reply.send(identity.encode_error(too_large))
+            await reply.send(identity.encode_error(too_large, line))

@@ -22,6 +22,14 @@ Phrase = Annotated[str, Field(min_length=1, max_length=MAX_PHRASE_LENGTH)]
 TokenIds = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
 Prompt = StrictStr | TokenIds
 
+# An API whose response is one message has no place for what these options ask for.
+NOT_FOR_ONE_ANSWER: Unsupported = {
+    "logprobs": (),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+}
+
 
 def as_stop_list(stop: Any) -> Any:
     """One stop string may be given without a list, and an empty one means none."""

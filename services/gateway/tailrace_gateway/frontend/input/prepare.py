@@ -87,6 +87,7 @@ class CallBuilder:
             response_options=self._response_options(requests[0], tokenized),
             writer=request.writer,
             timeout=timeout_seconds,
+            resumable=request.options.resumable,
         )
         limit_response_size(call, request, self._caller, limits)
         return call

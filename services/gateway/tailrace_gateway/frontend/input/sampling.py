@@ -97,6 +97,8 @@ def resolve_max_tokens(
         raise RequestError(
             "max_tokens must be at least 1, or 0 with echo or prompt_logprobs", "max_tokens"
         )
+    if options.max_tokens and request.clamps_max_tokens:
+        return max(1, min(options.max_tokens, card.max_model_len - num_prompt_tokens))
     if options.max_tokens is not None:
         return options.max_tokens
     fits_usual_context = num_prompt_tokens + options.min_tokens < usual_context

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from tailrace_gateway.frontend.call import Call, ResponseOptions
-from tailrace_gateway.frontend.output.delta import Delta, Reasoning
+from tailrace_gateway.frontend.output.delta import Delta, text_of
 from tailrace_shared.v1.events_pb2 import SamplingParams
 
 # Sizes as JSON in a response.
@@ -75,12 +75,7 @@ def delta_size(delta: Delta) -> int:
     """The memory that a delta needs until it is sent. Prompt scores count with the call."""
     size = VALUE_BYTES * len(delta.token_ids) + FLOAT_BYTES * len(delta.embedding)
     for part in delta.parts:
-        if isinstance(part, str):
-            size += len(part)
-        elif isinstance(part, Reasoning):
-            size += len(part.text)
-        else:
-            size += len(part.arguments)
+        size += len(text_of(part))
     if delta.scores:
         num_logprobs = len(delta.scores[0].top_ids) + 1
         size += len(delta.scores) * (SCORE_BYTES + LOGPROB_BYTES * num_logprobs)

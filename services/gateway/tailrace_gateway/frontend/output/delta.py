@@ -28,6 +28,19 @@ class ToolCall:
 Part = str | Reasoning | ToolCall
 
 
+def text_of(part: Part) -> str:
+    if isinstance(part, str):
+        return part
+    return part.text if isinstance(part, Reasoning) else part.arguments
+
+
+def continues(earlier: Part | None, part: Part) -> bool:
+    """Whether both belong to the same text, thought or call."""
+    if isinstance(earlier, ToolCall) and isinstance(part, ToolCall):
+        return earlier.index == part.index
+    return type(earlier) is type(part)
+
+
 @dataclass(slots=True)
 class Delta:
     """What one choice has gained. A whole answer is its deltas joined with `extend`.
