@@ -4,11 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tailrace.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
     RequestOutput,
+    RerankResult,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
 from tailrace.sampling_params import SamplingParams, StructuredOutputsParams
 from tailrace_shared.version import VERSION
@@ -19,12 +24,17 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "Logprob",
     "RequestOutput",
+    "RerankResult",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
 ]
 

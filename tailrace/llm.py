@@ -3,26 +3,36 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from tqdm.auto import tqdm
 
 from tailrace.offline_api import (
+    ClassificationWriter,
     EmbeddingWriter,
     GenerationWriter,
     Prompt,
-    embedding_request,
+    ScoringWriter,
     generation_request,
     option_fields,
     parse_prompt,
+    pooling_request,
 )
-from tailrace.outputs import EmbeddingRequestOutput, RequestOutput
+from tailrace.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    RerankResult,
+    ScoringRequestOutput,
+)
 from tailrace.runtime.background import BackgroundStack
 from tailrace.sampling_params import SamplingParams
 from tailrace_gateway.apis.base import ResponseWriter
+from tailrace_gateway.apis.scoring.requests import pairs_of
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.request import Caller, FrontendRequest
+from tailrace_gateway.frontend.output.scores import ranked
+from tailrace_gateway.frontend.request import Caller, FrontendRequest, Pair
 from tailrace_shared.errors import RequestError
 
 Output = TypeVar("Output")
@@ -112,16 +122,83 @@ class LLM:
         use_tqdm: bool = True,
         *,
         truncate_prompt_tokens: int | None = None,
+        dimensions: int | None = None,
+        use_activation: bool = True,
     ) -> list[EmbeddingRequestOutput]:
         """Embed each prompt. The model must be an embedding model."""
-        prompt_list = as_list(prompts)
-
-        def parse(index: int) -> FrontendRequest:
-            return embedding_request(prompt_list[index], truncate_prompt_tokens)
-
-        return self._run(
-            len(prompt_list), parse, lambda call, _: EmbeddingWriter(call), use_tqdm=use_tqdm
+        return self._pool(
+            as_list(prompts),
+            "embed",
+            EmbeddingWriter,
+            use_tqdm=use_tqdm,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            dimensions=dimensions,
+            use_activation=use_activation,
         )
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        use_activation: bool = True,
+    ) -> list[ClassificationRequestOutput]:
+        """Give each prompt the probability of each of a classifier's labels."""
+        return self._pool(
+            as_list(prompts),
+            "classify",
+            ClassificationWriter,
+            use_tqdm=use_tqdm,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            use_activation=use_activation,
+        )
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        use_activation: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """Score each document against the one query, or against its own."""
+        try:
+            pairs = pairs_of(as_list(queries), as_list(documents))
+        except RequestError as error:
+            raise ValueError(error.message) from None
+        return self._pool(
+            pairs,
+            "score",
+            ScoringWriter,
+            use_tqdm=use_tqdm,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            use_activation=use_activation,
+        )
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, top_n: int = 0, use_tqdm: bool = True
+    ) -> list[RerankResult]:
+        """Return the best `top_n` documents, or else all, the best first. Long ones are cut."""
+        texts = as_list(documents)
+        outputs = self.score(query, texts, use_tqdm=use_tqdm, truncate_prompt_tokens=-1)
+        scores = [output.outputs.score for output in outputs]
+        return [RerankResult(index, scores[index], texts[index]) for index in ranked(scores, top_n)]
+
+    def _pool(
+        self,
+        inputs: Sequence[Prompt | Pair],
+        task: Literal["embed", "classify", "score"],
+        make_writer: Callable[[Call], ResponseWriter[Output]],
+        *,
+        use_tqdm: bool,
+        **fields: Any,
+    ) -> list[Output]:
+        def parse(index: int) -> FrontendRequest:
+            return pooling_request(inputs[index], task, fields)
+
+        return self._run(len(inputs), parse, lambda call, _: make_writer(call), use_tqdm=use_tqdm)
 
     def _run(
         self,
@@ -161,7 +238,7 @@ class LLM:
         return [outputs[index] for index in range(count)]
 
 
-def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [prompts] if isinstance(prompts, str | dict) else list(prompts)
 
 

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from tailrace.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
 from tailrace.sampling_params import SamplingParams
 from tailrace_gateway.apis.base import ResponseWriter
@@ -19,11 +23,13 @@ from tailrace_gateway.apis.openai.responses import tool_call_json
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.options import Options
+from tailrace_gateway.frontend.input.options import Options, PoolingOptions
 from tailrace_gateway.frontend.input.options import Prompt as TextOrTokens
 from tailrace_gateway.frontend.input.sampling import DEFAULT_COMPLETION_TOKENS
 from tailrace_gateway.frontend.output.delta import Delta
-from tailrace_gateway.frontend.request import FrontendRequest, WriterSpec
+from tailrace_gateway.frontend.output.scores import label_of, scores_of
+from tailrace_gateway.frontend.request import FrontendRequest, Pair, WriterSpec
+from tailrace_shared.errors import RequestError
 from tailrace_shared.v1.events_pb2 import Score
 
 Prompt = str | dict[str, Any]  # a text, {"prompt": text} or {"prompt_token_ids": ids}
@@ -56,12 +62,18 @@ def generation_request(
     )
 
 
-def embedding_request(prompt: Prompt, truncate_prompt_tokens: int | None) -> FrontendRequest:
+def pooling_request(
+    given: Prompt | Pair, task: Literal["embed", "classify", "score"], fields: dict[str, Any]
+) -> FrontendRequest:
+    if isinstance(given, Pair) and not all(isinstance(text, str) for text in given):
+        raise RequestError("a query and a document must be strings")
     return FrontendRequest(
-        inputs=parse_prompt(prompt),
-        options=Options.parse({"truncate_prompt_tokens": truncate_prompt_tokens}),
+        inputs=() if isinstance(given, Pair) else parse_prompt(given),
+        pairs=[given] if isinstance(given, Pair) else (),
+        options=Options.parse(fields),
+        pooling=PoolingOptions.parse(fields),
         writer=WRITER,
-        task="embed",
+        task=task,
     )
 
 
@@ -124,6 +136,27 @@ class EmbeddingWriter(ResponseWriter[EmbeddingRequestOutput]):
         return EmbeddingRequestOutput(
             request_id=self.options.request_id,
             outputs=EmbeddingOutput(list(choices[0].embedding)),
+            prompt_token_ids=self.call.prompts[0],
+            finished=True,
+        )
+
+
+class ScoringWriter(ResponseWriter[ScoringRequestOutput]):
+    def whole(self, choices: Sequence[Delta]) -> ScoringRequestOutput:
+        return ScoringRequestOutput(
+            request_id=self.options.request_id,
+            outputs=ScoringOutput(scores_of(self.call, choices)[0]),
+            prompt_token_ids=[token_id for prompt in self.call.prompts for token_id in prompt],
+            finished=True,
+        )
+
+
+class ClassificationWriter(ResponseWriter[ClassificationRequestOutput]):
+    def whole(self, choices: Sequence[Delta]) -> ClassificationRequestOutput:
+        [choice] = choices
+        return ClassificationRequestOutput(
+            request_id=self.options.request_id,
+            outputs=ClassificationOutput(list(choice.embedding), label_of(self.call, choice)),
             prompt_token_ids=self.call.prompts[0],
             finished=True,
         )

@@ -4,8 +4,9 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -54,6 +55,7 @@ class Checkpoint:
     folder: Path
     tokenizer_folder: Path
     trust_remote_code: bool = False
+    must_pool: bool = False  # --runner pooling
 
     @classmethod
     def find(cls, model: str, settings: ModelSettings) -> "Checkpoint":
@@ -70,6 +72,7 @@ class Checkpoint:
             folder=folder,
             tokenizer_folder=tokenizer,
             trust_remote_code=settings.trust_remote_code,
+            must_pool=settings.runner == "pooling",
         )
 
     def key(self) -> str:
@@ -82,12 +85,28 @@ class Checkpoint:
         for path in [self.folder / "config.json", *tokenizer_paths]:
             if path.is_file():
                 digest.update(path.read_bytes())
+        if self.task == "embed" and not self.has_modules:
+            digest.update(b"pooling")  # Other engines may generate with the same files.
         return slug_with_digest(Path(self.names[0]).name, hex_digest=digest.hexdigest())
 
     @property
-    def embeds(self) -> bool:
-        """Whether it is a sentence-transformers model."""
+    def has_modules(self) -> bool:
+        """Whether sentence-transformers saved it."""
         return (self.folder / "modules.json").is_file()
+
+    @cached_property
+    def task(self) -> Literal["generate", "embed", "classify"]:
+        """A cross-encoder is a classifier, of pairs of texts."""
+        classes = read_json(self.folder / "config.json").get("architectures")
+        has_head = "ForSequenceClassification" in str(classes)
+        # sentence-transformers makes embedders of such models too, by pooling below the head.
+        if has_head and not (self.has_modules and len(self.modules()) > 1):
+            return "classify"
+        return "embed" if self.has_modules or self.must_pool else "generate"
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "generate"
 
     def load_tokenizer(self) -> Any:
         # The import takes seconds. Done here, it does not delay errors that are found earlier.
@@ -135,7 +154,7 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """Download the weights, and list their files: the model's, then any Dense modules'."""
         names = self._model_weights()
-        if self.embeds:
+        if self.has_modules:
             later = self.modules()[1:]
             # Fetch their configs too, so that the whole model is on disk afterwards.
             configs = [f"{each.path}/config.json" for each in later]

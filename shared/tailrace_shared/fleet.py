@@ -8,7 +8,8 @@ from tailrace_shared.v1.events_pb2 import ModelCard, Request
 # The features that an engine lists in its model card. Other releases read these strings.
 CONTINUATION = "continuation"  # the engine reads requests of version 2
 OUT_OF_ORDER = "overtaking"  # the engine understands a commit that is marked as out of order
-FEATURES = CONTINUATION, OUT_OF_ORDER
+POOLING = "pooling"  # the engine reads a request's `pooling`
+FEATURES = CONTINUATION, OUT_OF_ORDER, POOLING
 
 
 def fingerprint_for(request: Request, card: ModelCard) -> str:
@@ -39,6 +40,8 @@ def shortfall(request: Request, card: ModelCard, fingerprint: str) -> str | None
         return f"the weights that this answer began with (fingerprint {fingerprint})"
     if request.version >= CONTINUATION_VERSION and CONTINUATION not in card.features:
         return "a release that can continue another engine's request"
+    if request.HasField("pooling") and POOLING not in card.features:
+        return "a release that takes dimensions and use_activation"
     return None
 
 

@@ -52,6 +52,8 @@ TRANSFORMER_KEYS = {
     "query_length",
     *(name for names in LOADER_ARGUMENTS for name in names),
 }
+CROSS_ENCODER_KEYS = {"__version__", "activation_fn", "model_type", "prompts", "requirements"}
+CLASSIFIER_KEYS = {"max_seq_length", "modality_config", "module_output_name", "transformer_task"}
 SIZE_ARGUMENTS = {"max_length", "padding", "truncation"}
 LAST_HIDDEN_STATE = {"method": "forward", "method_output_name": "last_hidden_state"}
 
@@ -99,6 +101,30 @@ class SentenceConfig:
             steps = list(steps[0])
         if not any(isinstance(step, normalizers.Lowercase) for step in steps):
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+
+
+@dataclass(frozen=True)
+class CrossEncoderConfig:
+    activation: str | None = None  # the name of one of torch's modules
+    max_length: int | None = None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "CrossEncoderConfig":
+        model = checkpoint.optional_config(MODEL_CONFIG) or {}
+        check_known(MODEL_CONFIG, model, CROSS_ENCODER_KEYS)
+        name, transformer = transformer_config(checkpoint)
+        check_known(name, transformer, CLASSIFIER_KEYS)
+        check_known(
+            f"modality_config in {name}", section(name, transformer, "modality_config"), ["text"]
+        )
+        # The library's earlier versions kept the activation in the model's own config.
+        config = checkpoint.optional_config("config.json") or {}
+        activation = (
+            model.get("activation_fn")
+            or section("config.json", config, "sentence_transformers").get("activation_fn")
+            or config.get("sbert_ce_default_activation_function")
+        )
+        return cls(str(activation) if activation else None, max_length(name, transformer))
 
 
 def transformer_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:

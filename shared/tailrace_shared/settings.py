@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from tailrace_shared.errors import StartupError
 
@@ -61,6 +61,11 @@ class ModelSettings(Settings):
     tokenizer: str | None = setting(None, "Hub name or folder of the tokenizer. Default: MODEL.")
     trust_remote_code: bool = setting(
         False, "Allow the model's repository to run its own tokenizer code."
+    )
+    runner: Literal["auto", "pooling"] = setting(
+        "auto",
+        "With pooling, a language model makes embeddings of its last token's hidden state. A "
+        "sentence-transformers model or a classifier needs no flag.",
     )
 
 

@@ -32,6 +32,7 @@ def check_request(request: Request, card: ModelCard) -> None:
         )
     check_prompt(request.prompt, card)
     if card.embeds:
+        check_pooling(request, card)
         return
     sampling = request.sampling
     check_sampling(sampling, card)
@@ -42,6 +43,17 @@ def check_request(request: Request, card: ModelCard) -> None:
             f"make {total}"
         )
         raise context_exceeded(card, reason, "max_tokens")
+
+
+def check_pooling(request: Request, card: ModelCard) -> None:
+    pooling = request.pooling
+    if card.embedding_size and pooling.dimensions > card.embedding_size:
+        raise RequestError(
+            f"dimensions must be at most {card.embedding_size}, not {pooling.dimensions}",
+            "dimensions",
+        )
+    if len(pooling.token_type_ids) not in (0, len(request.prompt)):
+        raise RequestError("token_type_ids must have one value for each token")
 
 
 def context_exceeded(card: ModelCard, reason: str, param: str) -> RequestError:

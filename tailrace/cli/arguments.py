@@ -19,6 +19,19 @@ ModelOption = Annotated[
         "--model", help="Another way to give MODEL. Default: the variable TAILRACE_MODEL."
     ),
 ]
+ModelsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=]MODEL...",
+        help="A model's name on the Hugging Face hub, or its folder. Clients ask for it by NAME.",
+    ),
+]
+MoreModelsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model", help="Another way to give a MODEL. Default: the variable TAILRACE_MODEL."
+    ),
+]
 ModelsOption = Annotated[
     list[str],
     typer.Option(
@@ -38,3 +51,9 @@ def one_model(argument: str | None, option: str | None) -> str:
     if not model or is_ambiguous:
         raise StartupError("name one model, for example HuggingFaceTB/SmolLM2-360M-Instruct")
     return model
+
+
+def all_models(arguments: list[str] | None, options: list[str] | None) -> list[str]:
+    """A model that is named both ways counts once."""
+    named = list(dict.fromkeys([*(arguments or ()), *(options or ())]))
+    return named or [one_model(None, None)]

@@ -92,7 +92,7 @@ def made_with(
     The model's name, config and tokenizer are left out, because each result's id covers those.
     """
     sampling_defaults = {field.name: value for field, value in draft.defaults.ListFields()}
-    # The template and the flags decide the formats. These are the values that 920afdb hashed.
+    # The template and the flags decide the formats. Earlier files hold hashes of these values.
     template = model.tokenizer.template
     tool_format = settings.tool_call_parser or detect_tool_format(template)
     parser = settings.reasoning_parser

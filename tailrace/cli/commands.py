@@ -10,7 +10,15 @@ import typer
 from tailrace import __version__
 from tailrace.bench.settings import BenchSettings
 from tailrace.cli import topics
-from tailrace.cli.arguments import ModelArgument, ModelOption, ModelsOption, one_model
+from tailrace.cli.arguments import (
+    ModelArgument,
+    ModelOption,
+    ModelsArgument,
+    ModelsOption,
+    MoreModelsOption,
+    all_models,
+    one_model,
+)
 from tailrace.cli.flags import normalise, size_option, with_settings
 from tailrace.cli.settings import ChatSettings, PlanSettings
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
@@ -46,18 +54,18 @@ def root(
 @app.command()
 @with_settings
 def serve(
-    name: ModelArgument = None,
-    model: ModelOption = None,
+    name: ModelsArgument = None,
+    model: MoreModelsOption = None,
     *,
     service: ServiceConfig,
     gateway: GatewayConfig,
     engine: EngineSettings,
     intake: IntakeSettings,
 ) -> None:
-    """Serve a model: run a gateway and an engine together. Kafka is used only with --kafka."""
+    """Serve models: run a gateway and their engines together. Kafka is used only with --kafka."""
     from tailrace.runtime import lifecycle, services
 
-    lifecycle.run(services.serve(one_model(name, model), service, gateway, engine, intake))
+    lifecycle.run(services.serve(all_models(name, model), service, gateway, engine, intake))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Finds the checkpoints that a gateway's --model flags name."""
+"""Finds the checkpoints that the models of a gateway or of `tailrace serve` name."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +16,8 @@ def find_checkpoints(models: Sequence[str], settings: ModelSettings) -> list[Che
             "--served-model-name, --tokenizer and --revision need a single --model; "
             "with several, use --model NAME=FOLDER"
         )
+    if len(models) > 1 and settings.runner != "auto":
+        raise StartupError("--runner needs a single model: serve that one apart")
     checkpoints = [find_checkpoint(model, settings) for model in models]
     names = [name for checkpoint in checkpoints for name in checkpoint.names]
     repeated = [name for name in names if names.count(name) > 1]

@@ -1,13 +1,11 @@
 """The embedded stack: a Frontend and an engine worker, joined by the in-memory bus.
 
-`tailrace serve` without Kafka, `tailrace run-batch` and `LLM` all run this.
+`tailrace run-batch` and `LLM` run this.
 """
 
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-
-from prometheus_client import CollectorRegistry
 
 from tailrace.runtime.lifecycle import running
 from tailrace_engine.messages import EngineInfo
@@ -42,7 +40,6 @@ async def embedded_stack(
     engine_settings: EngineSettings,
     frontend_settings: FrontendSettings,
     lifetime: LifetimeSettings,
-    registry: CollectorRegistry | None = None,
     model: Model | None = None,
 ) -> AsyncIterator[EmbeddedStack]:
     """Load the checkpoint, and enter the body once the Frontend can take requests.
@@ -52,11 +49,11 @@ async def embedded_stack(
     Leaving fails the requests that are still open, and ends the core's process.
     """
     bus = MemoryBus(lifetime)
-    with contextlib.closing(launch(bus, checkpoint, engine_settings, registry)) as worker:
+    with contextlib.closing(launch(bus, checkpoint, engine_settings)) as worker:
         draft_card = worker.card
         # The tokenizer loads here while the weights load in the core's process.
         model = model or load_model(checkpoint, frontend_settings)
-        frontend = Frontend(bus, [model], frontend_settings, lifetime, registry)
+        frontend = Frontend(bus, [model], frontend_settings, lifetime)
         engine_info = await worker.ready()
         try:
             async with running(worker.run()):

@@ -9,23 +9,27 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from tailrace.runtime.checkpoints import find_checkpoints
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
-from tailrace.runtime.embedded import embedded_stack
 from tailrace.runtime.gateway import Gateway
 from tailrace.runtime.lifecycle import hide_torch, running, until_signalled
+from tailrace.runtime.neighbours import plan_engines
 from tailrace.runtime.report import describe_engine, say
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.launch import launch
+from tailrace_engine.worker.worker import EngineWorker
 from tailrace_gateway.access import Access
-from tailrace_gateway.frontend.catalog import load_model
+from tailrace_gateway.frontend.catalog import Model, load_model
+from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.http.base import Readiness, base_app
 from tailrace_gateway.http.server import serve_http
 from tailrace_gateway.ports import bind
+from tailrace_shared.bus.interface import EngineBus
 from tailrace_shared.bus.kafka.client.connection import Connection
 from tailrace_shared.bus.kafka.engine.bus import KafkaEngineBus
 from tailrace_shared.bus.kafka.settings import IntakeSettings
+from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.telemetry import tracing
-from tailrace_shared.telemetry.metrics import watch
+from tailrace_shared.telemetry.metrics import MergedRegistries, watch
 
 # How long `serve --kafka` waits to hear from its own engine. Then it opens its port anyway, and
 # /health says what is missing.
@@ -33,43 +37,49 @@ ENGINE_WAIT_SECONDS = 15
 
 
 async def serve(
-    model_name: str,
+    model_names: Sequence[str],
     service: ServiceConfig,
     config: GatewayConfig,
     engine_settings: EngineSettings,
     intake: IntakeSettings,
 ) -> None:
-    """Run a gateway and an engine, joined in memory, or through Kafka if --kafka is given."""
+    """Run a gateway and an engine for each model, joined in memory, or else through --kafka."""
     hide_torch(service.model)
     connection = Connection(service.kafka) if service.kafka.kafka else None
     async with AsyncExitStack() as exits:
         registry = start_telemetry(exits, "tailrace", service, connection)
         gateway = Gateway(exits, service, config, registry)
-        checkpoint = Checkpoint.find(model_name, service.model)
-        if connection is None:
-            stack = await exits.enter_async_context(
-                embedded_stack(
-                    checkpoint,
-                    engine_settings=engine_settings,
-                    frontend_settings=config.frontend,
-                    lifetime=service.lifetime,
-                    registry=registry,
-                )
+        checkpoints = find_checkpoints(model_names, service.model)
+        registries = MergedRegistries()
+        registry.register(registries)
+        memory_bus = MemoryBus(service.lifetime)
+        models: dict[Checkpoint, Model] = {}
+        workers: list[EngineWorker] = []
+        for checkpoint, settings, share in plan_engines(checkpoints, engine_settings):
+            own_registry = (
+                registry if len(checkpoints) == 1 else registries.add(checkpoint.names[0])
             )
-            describe_engine(checkpoint, stack.engine_info)
-            frontend = stack.frontend
-            worker = stack.worker
-        else:
-            bus = KafkaEngineBus(connection, service.lifetime, intake)
-            bus.publish(registry)
-            worker = launch(bus, checkpoint, engine_settings, registry)
+            bus: EngineBus = memory_bus
+            if connection:
+                bus = KafkaEngineBus(connection, service.lifetime, intake)
+                bus.publish(own_registry)
+            worker = launch(bus, checkpoint, settings, own_registry, share)
             exits.callback(worker.close)
-            model = load_model(checkpoint, config.frontend)  # while the core loads the weights
+            models[checkpoint] = load_model(checkpoint, config.frontend)  # while the weights load
             describe_engine(checkpoint, await worker.ready())
             await exits.enter_async_context(running(worker.run()))
-            frontend = await gateway.connect_to_kafka(connection, [model])
-            await wait_until(lambda: frontend.catalog.is_ready(model) or bool(connection.problem))
-        await gateway.open(frontend, is_alive=worker.is_alive)
+            workers.append(worker)
+
+        listed = [models[checkpoint] for checkpoint in checkpoints]
+        if connection:
+            frontend = await gateway.connect_to_kafka(connection, listed)
+        else:
+            frontend = Frontend(memory_bus, listed, config.frontend, service.lifetime, registry)
+        is_ready = frontend.catalog.is_ready
+        await wait_until(
+            lambda: all(map(is_ready, listed)) or bool(connection and connection.problem)
+        )
+        await gateway.open(frontend, is_alive=lambda: all(each.is_alive() for each in workers))
         await until_signalled(lambda: gateway.drain(frontend))
 
 

@@ -12,7 +12,7 @@ from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import worst_step
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import EngineSettings, MemoryShare
 from tailrace_kernels.cpu import CpuOps
 from tailrace_shared.errors import StartupError
 from tests.support.checkpoints import find
@@ -93,14 +93,17 @@ def test_the_pool_gets_what_a_worst_step_leaves(card, tiny):
     assert sum(chunk.size for chunk in chunks) == 50
     assert sum(chunk.num_logits for chunk in chunks) == 7 * 3
 
-    def pool(share):
+    def pool(share, *neighbours):
         def make(limits, length):
             return ModelRunner(model, limits, length, torch.float16)
 
         settings = EngineSettings(gpu_memory_utilization=share)
-        return gpu_memory.measure_pool(model, make, limits, settings, free_at_start=15 * GIB)
+        return gpu_memory.measure_pool(model, make, limits, settings, 15 * GIB, *neighbours)
 
     assert (pool(0.5), pool(1)) == (3 * GIB, 10 * GIB - gpu_memory.MARGIN_BYTES)
+    # An earlier model took 1 GiB of the 16, and a later one needs 1 GiB and a pool of its own.
+    neighbours = MemoryShare(True, num_pools=2, num_later_pools=1, later_weight_bytes=GIB)
+    assert pool(0.5, neighbours) == GIB // 2
     with pytest.raises(
         StartupError, match=r"take 5\.0 GiB.*--gpu-memory-utilization 0.25 allows 4"
     ):

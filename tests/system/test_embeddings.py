@@ -38,8 +38,8 @@ def test_embeddings_match_sentence_transformers_through_kafka(broker, prefix):
         )
         with pytest.raises(openai.BadRequestError, match="256 tokens"):
             create(model=MINI, input=LONG)
-        with pytest.raises(openai.BadRequestError, match="dimensions"):
-            create(model=MINI, input="a", dimensions=8)
+        with pytest.raises(openai.BadRequestError, match="dimensions must be at most 384"):
+            create(model=MINI, input="a", dimensions=385)
         assert "embedding model" in Api(server.url).post(prompt="a").json()["error"]["message"]
 
 
@@ -57,3 +57,15 @@ def test_another_pooling_from_python(tmp_path):
     np.testing.assert_allclose(
         got, SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS), atol=1e-4
     )
+
+
+def test_several_models_share_one_server_and_its_memory_through_kafka(broker, prefix, tiny):
+    models = f"first={tiny}", f"second={tiny}", f"embedder={MINI}"
+    flags = "--kafka", broker, "--topic-prefix", prefix, "--reply-topics=shared", "--port=0"
+    with Service("serve", *models, *flags, "--kv-cache-memory-bytes=2GiB") as server:
+        api = Api(server.url)
+        first, second = (api.texts(model=name, prompt="a", seed=1) for name in ("first", "second"))
+        assert first == second
+        body = {"model": "embedder", "input": "a", "dimensions": 8}
+        assert len(api.http.post("/v1/embeddings", json=body).json()["data"][0]["embedding"]) == 8
+        assert server.output.count("fit in 1.00 GiB") == 2

@@ -37,6 +37,17 @@ class Sampling:
         return bool(self.grammar or self.bad_words)
 
 
+class Pooling(NamedTuple):
+    """The `PoolingParams` proto as plain data."""
+
+    token_type_ids: Sequence[int] = ()
+    dimensions: int = 0
+    skips_activation: bool = False
+
+
+PLAIN_POOLING = Pooling()
+
+
 @dataclass(frozen=True, slots=True)
 class AddRequest:
     """Start a request. If it comes with `generated` tokens, the core goes on after them."""
@@ -50,6 +61,7 @@ class AddRequest:
     resumed: bool = False  # it has queued once already, so it goes before new ones of its priority
     tenant: str = ""
     is_job: bool = False  # a job is served after every interactive request
+    pooling: Pooling = PLAIN_POOLING
 
 
 class AbortRequest(NamedTuple):
@@ -115,6 +127,8 @@ class EngineInfo:
     kv_bytes_per_token: int = 0  # while the token is inside every layer's window
     state_bytes: int = 0  # the part of `kv_cache_bytes` for running requests' recurrent states
     note: str = ""  # for the user, at start-up
+    labels: Sequence[str] = ()  # a classifier's
+    embedding_size: int = 0
 
 
 class Loop(Protocol):

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_shared.errors import StartupError
@@ -11,6 +11,19 @@ from tailrace_shared.settings import Settings, setting
 Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 BITS = {"int8": 8, "int4": 4}
+
+
+class MemoryShare(NamedTuple):
+    """How an engine shares the memory with the other models of one `tailrace serve`."""
+
+    has_neighbours: bool = False
+    num_pools: int = 1  # Each model that generates has a KV pool, and all have the same size.
+    # These are of the models that are loaded after this one.
+    num_later_pools: int = 0
+    later_weight_bytes: int = 0
+
+
+ALL_MEMORY = MemoryShare()
 
 
 @dataclass(frozen=True)

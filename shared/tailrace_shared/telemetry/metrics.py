@@ -26,6 +26,27 @@ class CallbackMetric(Collector):
         yield family
 
 
+class MergedRegistries(Collector):
+    """Publishes the metrics of several models, which one registry would refuse as duplicates."""
+
+    def __init__(self) -> None:
+        self._registries: dict[str, CollectorRegistry] = {}
+
+    def add(self, model_name: str) -> CollectorRegistry:
+        return self._registries.setdefault(model_name, CollectorRegistry())
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for model_name, registry in self._registries.items():
+            for family in registry.collect():
+                empty = Metric(family.name, family.documentation, family.type)
+                merged.setdefault(family.name, empty).samples += [
+                    sample._replace(labels={"model_name": model_name} | sample.labels)
+                    for sample in family.samples
+                ]
+        yield from merged.values()
+
+
 def watch(
     registry: CollectorRegistry, name: str, about: str, read: Callable[[], float], **labels: str
 ) -> None:

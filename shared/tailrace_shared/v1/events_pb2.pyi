@@ -67,6 +67,16 @@ class SamplingParams(_message.Message):
     prompt_logprobs: int
     def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., grammar: _Optional[str] = ..., thinking: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
+class PoolingParams(_message.Message):
+    __slots__ = ("token_type_ids", "dimensions", "skips_activation")
+    TOKEN_TYPE_IDS_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    token_type_ids: _containers.RepeatedScalarFieldContainer[int]
+    dimensions: int
+    skips_activation: bool
+    def __init__(self, token_type_ids: _Optional[_Iterable[int]] = ..., dimensions: _Optional[int] = ..., skips_activation: _Optional[bool] = ...) -> None: ...
+
 class TokenSequence(_message.Message):
     __slots__ = ("ids",)
     IDS_FIELD_NUMBER: _ClassVar[int]
@@ -86,7 +96,7 @@ class Position(_message.Message):
     def __init__(self, topic: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., topic_id: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job", "adapter", "tenant", "traceparent", "created_ms", "fingerprint", "handovers", "generated")
+    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job", "adapter", "tenant", "traceparent", "created_ms", "fingerprint", "handovers", "generated", "pooling")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +114,7 @@ class Request(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     HANDOVERS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: bytes
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -121,7 +132,8 @@ class Request(_message.Message):
     fingerprint: str
     handovers: int
     generated: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., created_ms: _Optional[int] = ..., fingerprint: _Optional[str] = ..., handovers: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ...) -> None: ...
+    pooling: PoolingParams
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., created_ms: _Optional[int] = ..., fingerprint: _Optional[str] = ..., handovers: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ..., pooling: _Optional[_Union[PoolingParams, _Mapping]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("status", "message", "param")
@@ -230,7 +242,7 @@ class SamplingDefaults(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class ModelCard(_message.Message):
-    __slots__ = ("key", "names", "max_model_len", "vocab_size", "eos_token_ids", "defaults", "adapters", "embeds", "fingerprint", "adapter_fingerprints", "features")
+    __slots__ = ("key", "names", "max_model_len", "vocab_size", "eos_token_ids", "defaults", "adapters", "embeds", "fingerprint", "adapter_fingerprints", "features", "labels", "embedding_size")
     class AdapterFingerprintsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -249,6 +261,8 @@ class ModelCard(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_SIZE_FIELD_NUMBER: _ClassVar[int]
     key: str
     names: _containers.RepeatedScalarFieldContainer[str]
     max_model_len: int
@@ -260,7 +274,9 @@ class ModelCard(_message.Message):
     fingerprint: str
     adapter_fingerprints: _containers.ScalarMap[str, str]
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, key: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., embeds: _Optional[bool] = ..., fingerprint: _Optional[str] = ..., adapter_fingerprints: _Optional[_Mapping[str, str]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    embedding_size: int
+    def __init__(self, key: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., embeds: _Optional[bool] = ..., fingerprint: _Optional[str] = ..., adapter_fingerprints: _Optional[_Mapping[str, str]] = ..., features: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "kv_cache_usage", "stalled")

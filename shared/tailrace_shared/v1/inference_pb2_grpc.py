@@ -64,6 +64,21 @@ class InferenceStub:
                 request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tailrace.v1.Inference/Score',
+                request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tailrace.v1.Inference/Rerank',
+                request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/tailrace.v1.Inference/Classify',
+                request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/tailrace.v1.Inference/ListModels',
                 request_serializer=tailrace__shared_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -113,6 +128,24 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -151,6 +184,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=tailrace__shared_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=tailrace__shared_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=tailrace__shared_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=tailrace__shared_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=tailrace__shared_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -320,6 +368,87 @@ class Inference:
             '/tailrace.v1.Inference/Embed',
             tailrace__shared_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             tailrace__shared_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Inference/Score',
+            tailrace__shared_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            tailrace__shared_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Inference/Rerank',
+            tailrace__shared_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            tailrace__shared_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Inference/Classify',
+            tailrace__shared_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            tailrace__shared_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,11 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 
-from tailrace_engine.messages import AddRequest, Sampling
-from tailrace_engine.pooling.embedder import Embedder
+from tailrace_engine.core.build import build_core
+from tailrace_engine.messages import AddRequest, Pooling, Sampling
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.frontend.tokenizer import Tokenizer
 from tailrace_shared.errors import StartupError
@@ -47,12 +48,15 @@ def copy(saved, tmp_path):
 
 
 def load(folder, **settings):
-    return Embedder(find(folder), EngineSettings(**settings), None)
+    return build_core(find(folder), EngineSettings(**settings))[0]
 
 
-def embed(embedder, prompts):
-    requests = [AddRequest(i, prompt, Sampling(0)) for i, prompt in enumerate(prompts)]
-    return np.array([output.embedding for output in embedder.step(requests).outputs])
+def embed(embedder, prompts, **pooling):
+    requests = [
+        AddRequest(index, prompt, Sampling(0), pooling=Pooling(**pooling))
+        for index, prompt in enumerate(prompts)
+    ]
+    return np.array([output.embedding for output in sorted(embedder.step(requests).outputs)])
 
 
 def oracle(folder, texts=TEXTS):
@@ -117,6 +121,33 @@ async def test_a_cut_message_keeps_the_end_of_the_template(copy):
     assert tokenizer.decode(closing) == "<end>\n"
     got = embed(load(folder), [ids[: 16 - len(closing)] + closing])
     np.testing.assert_allclose(got, oracle(folder, ["water " * 40]), atol=1e-4)
+
+
+async def test_dimensions_are_cut_before_the_vector_is_normalized(saved):
+    folder = saved("bert")
+    prompts = await Tokenizer(find(folder)).encode(TEXTS, add_special_tokens=True)
+    model = SentenceTransformer(str(folder), device="cpu")
+    want = model.encode(TEXTS, truncate_dim=8, normalize_embeddings=True)
+    np.testing.assert_allclose(embed(load(folder), prompts, dimensions=8), want, atol=1e-4)
+    del model[-1]
+    raw = embed(load(folder), prompts, skips_activation=True)
+    np.testing.assert_allclose(raw, model.encode(TEXTS), atol=1e-4)
+
+
+def test_a_language_model_embeds_its_last_token_with_runner_pooling(tiny, copy):
+    checkpoint = find(tiny, runner="pooling")
+    assert checkpoint.key() != find(tiny).key()
+    prompts = [[5, 6, 7, 8], [9]]
+    got = embed(build_core(checkpoint, EngineSettings())[0], prompts)
+    model = transformers.AutoModel.from_pretrained(tiny)
+    for vector, prompt in zip(got, prompts, strict=True):
+        hidden = model(torch.tensor([prompt])).last_hidden_state[0, -1].detach()
+        np.testing.assert_allclose(vector, hidden / hidden.norm(), atol=1e-4)
+
+    encoder = copy("bert")
+    (encoder / "modules.json").unlink()
+    with pytest.raises(StartupError, match="needs a decoder"):
+        build_core(find(encoder, runner="pooling"), EngineSettings())
 
 
 async def test_a_t5_with_dense_modules(tmp_path):
@@ -245,6 +276,6 @@ def test_trusted_code_may_load_its_own_tensors(copy, tmp_path, monkeypatch, capl
     want = embed(load(folder), [[5, 6]])
     (folder / "mill.py").write_text(OWN_LOADER)
     edit_json(folder / "config.json", auto_map={"AutoModel": "mill.Model"})
-    embedder = Embedder(find(folder, trust_remote_code=True), EngineSettings(), None)
+    embedder, _ = build_core(find(folder, trust_remote_code=True), EngineSettings())
     np.testing.assert_allclose(embed(embedder, [[5, 6]]), want)
     assert "cannot check them" in caplog.text

@@ -20,7 +20,7 @@ from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.builder import RunnerBuilder
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
@@ -32,22 +32,18 @@ from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
 
 
-def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, EngineInfo]:
-    if checkpoint.embeds:
-        # This imports Transformers' model classes, which takes seconds.
-        from tailrace_engine.pooling.embedder import Embedder
-
-        torch.set_num_threads(settings.threads or system_limits.available_cores())
-        with explain_failures():
-            embedder = Embedder(checkpoint, settings, torch_dtype(settings.dtype))
-        return embedder, embedder.info
+def build_core(
+    checkpoint: Checkpoint, settings: EngineSettings, share: MemoryShare = ALL_MEMORY
+) -> tuple[Loop, EngineInfo]:
+    if not checkpoint.generates:
+        return build_pooling_loop(checkpoint, settings)
 
     on_gpu = resolve(settings.backend) == "triton" and torch.cuda.is_available()
     runner: ModelRunner | Leader
     if settings.tensor_parallel_size == 1:
-        runner, info = build_runner(checkpoint, settings, Shard())
+        runner, info = build_runner(checkpoint, settings, Shard(), share)
     else:
-        runner = start_ranks(checkpoint, settings, on_gpu=on_gpu)
+        runner = start_ranks(checkpoint, settings, share, on_gpu=on_gpu)
         info = runner.info
 
     speculation = None
@@ -60,7 +56,24 @@ def build_core(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, 
     return core, info
 
 
-def start_ranks(checkpoint: Checkpoint, settings: EngineSettings, *, on_gpu: bool) -> Leader:
+def build_pooling_loop(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, EngineInfo]:
+    # These import Transformers' model classes, which takes seconds.
+    from tailrace_engine.pooling.classifier import Classifier
+    from tailrace_engine.pooling.embedder import Embedder
+    from tailrace_engine.pooling.loop import PoolingLoop
+
+    torch.set_num_threads(settings.threads or system_limits.available_cores())
+    on_gpu = settings.backend in ("auto", "triton") and torch.cuda.is_available()
+    dtype = torch_dtype(settings.dtype) or torch.float32
+    make_pooler = Classifier if checkpoint.task == "classify" else Embedder
+    with explain_failures():
+        loop = PoolingLoop(make_pooler(checkpoint, dtype, "cuda" if on_gpu else "cpu"), settings)
+    return loop, loop.info
+
+
+def start_ranks(
+    checkpoint: Checkpoint, settings: EngineSettings, share: MemoryShare, *, on_gpu: bool
+) -> Leader:
     size = settings.tensor_parallel_size
     shard = Shard(0, size)
     if uses_transformers(checkpoint, settings):
@@ -72,11 +85,13 @@ def start_ranks(checkpoint: Checkpoint, settings: EngineSettings, *, on_gpu: boo
         dtype = torch_dtype(settings.dtype) or torch.bfloat16
         check_fits(size * footprint.weight_bytes(dtype), torch.device("cpu"))
     checkpoint.weight_files()  # downloads them once, before every rank would
-    return Leader(partial(build_runner, checkpoint, settings), size, "nccl" if on_gpu else "gloo")
+    return Leader(
+        partial(build_runner, checkpoint, settings, share=share), size, "nccl" if on_gpu else "gloo"
+    )
 
 
 def build_runner(
-    checkpoint: Checkpoint, settings: EngineSettings, shard: Shard
+    checkpoint: Checkpoint, settings: EngineSettings, shard: Shard, share: MemoryShare = ALL_MEMORY
 ) -> tuple[ModelRunner, EngineInfo]:
     threads = settings.threads or max(1, system_limits.available_cores() // shard.size)
     with explain_failures():
@@ -87,7 +102,7 @@ def build_runner(
         model = build_model(checkpoint, settings, ops, dtype, shard)
         if not isinstance(ops, ReferenceOps):
             torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
-        return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start).build()
+        return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share).build()
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Embedding models, which pool hidden states and generate nothing."""
+"""Embedding models and classifiers, which pool hidden states and generate nothing."""

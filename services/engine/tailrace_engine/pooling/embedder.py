@@ -1,108 +1,76 @@
-"""The loop that a core runs for a sentence-transformers model. Transformers runs the encoder."""
+"""Embeds texts as sentence-transformers does. Transformers runs the encoder."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from tailrace_engine.loading.context_length import check_max_model_len
-from tailrace_engine.messages import AddRequest, Command, CoreOutput, EngineInfo, StepOutput
-from tailrace_engine.pooling.encoder import load_encoder, position_table, trained_context
-from tailrace_engine.pooling.modules import checked_modules, load_pooling, load_vector_module
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.messages import AddRequest, Sampling
+from tailrace_engine.pooling.encoder import load_encoder, padded_inputs
+from tailrace_engine.pooling.modules import (
+    Pooling,
+    VectorModule,
+    checked_modules,
+    load_pooling,
+    load_vector_module,
+)
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.sentence_config import SentenceConfig
 
-DEFAULT_BATCHED_TOKENS = 4096
-DEFAULT_CONTEXT = 512  # for a model that states none
-UNLIMITED = 10**9  # a tokenizer that has no limit reports a number above this
-
 
 class Embedder:
-    """Each step embeds one padded batch of waiting requests, and so finishes them."""
+    """With no modules.json, a text's vector is its last token's hidden state, normalized."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, settings: EngineSettings, dtype: torch.dtype | None
-    ) -> None:
-        _, pooling, *after_pooling = checked_modules(checkpoint)
-        self._config = SentenceConfig.read(checkpoint)
-        self._pooling = load_pooling(checkpoint, pooling)
-        on_gpu = settings.backend in ("auto", "triton") and torch.cuda.is_available()
-        encoder = load_encoder(checkpoint, dtype or torch.float32)
-        self._encoder = encoder.to("cuda" if on_gpu else "cpu")
-        self._vector_modules = [load_vector_module(checkpoint, module) for module in after_pooling]
-        self._waiting: dict[int, AddRequest] = {}
+    labels: Sequence[str] = ()
+    can_pad = True
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> None:
+        self._config = SentenceConfig()
+        self._pooling = Pooling(["lasttoken"], include_prompt=True)
+        self._vector_modules: list[VectorModule] = [functional.normalize]
+        if checkpoint.has_modules:
+            _, pooling, *after_pooling = checked_modules(checkpoint)
+            self._config = SentenceConfig.read(checkpoint)
+            self._pooling = load_pooling(checkpoint, pooling)
+        self.encoder = load_encoder(checkpoint, dtype).to(device)
+        if checkpoint.has_modules:
+            self._vector_modules = [load_vector_module(checkpoint, each) for each in after_pooling]
+        elif not any(getattr(module, "is_causal", False) for module in self.encoder.modules()):
+            raise StartupError(
+                f"--runner pooling needs a decoder, and {checkpoint.source} is none: save it with "
+                "sentence-transformers, which says how to pool it"
+            )
+        self._normalizes = self._vector_modules[-1:] == [functional.normalize]
+        if self._normalizes:
+            self._vector_modules.pop()
 
         tokenizer = checkpoint.load_tokenizer()
         self._config.adapt(tokenizer.backend_tokenizer)
         self._pooling_start = 0 if self._pooling.include_prompt else self._prompt_length(tokenizer)
-        self._check_can_embed(tokenizer)
-        max_model_len = self._context_length(settings.max_model_len, tokenizer.model_max_length)
-        batched_tokens = settings.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS
-        self.info = EngineInfo(
-            backend=f"Transformers' encoder ({self._encoder.device.type})",
-            vocab_size=self._encoder.config.get_text_config().vocab_size,
-            max_model_len=max_model_len,
-            max_num_batched_tokens=max(max_model_len, batched_tokens),
-        )
+        self.stated_context = self._config.max_length
+        self.tokenizer_limit: int = tokenizer.model_max_length
+        self.embedding_size = len(self._embed_first_text(tokenizer))
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting)
-
-    def step(self, commands: Iterable[Command]) -> StepOutput:
-        for command in commands:
-            if isinstance(command, AddRequest):
-                self._waiting[command.id] = command
-            else:
-                self._waiting.pop(command.id, None)
-        batch = self._take_batch()
-        vectors = self._embed([request.prompt for request in batch]) if batch else []
-        outputs = [
-            CoreOutput(request.id, [], "stop", embedding=vector)
-            for request, vector in zip(batch, vectors, strict=True)
-        ]
-        return StepOutput(
-            outputs,
-            running=0,
-            waiting=len(self._waiting),
-            kv_cache_usage=0,
-            started=[request.id for request in batch],
-        )
-
-    def _take_batch(self) -> list[AddRequest]:
-        """Take requests until the batch, padded to its longest prompt, fills a step."""
-        interactive = [request for request in self._waiting.values() if not request.is_job]
-        jobs = [request for request in self._waiting.values() if request.is_job]
-        batch: list[AddRequest] = []
-        longest = 0
-        for request in itertools.chain(round_robin(interactive), round_robin(jobs)):
-            longest = max(longest, len(request.prompt))
-            if longest * (len(batch) + 1) > self.info.max_num_batched_tokens:
-                break
-            batch.append(self._waiting.pop(request.id))
-        return batch
-
-    @torch.inference_mode()
-    def _embed(self, prompts: list[list[int]]) -> list[list[float]]:
-        lengths = [len(prompt) for prompt in prompts]
-        longest = max(lengths)
-        pad_id = getattr(self._encoder.config, "pad_token_id", None) or 0
-        ids = torch.tensor([prompt + [pad_id] * (longest - len(prompt)) for prompt in prompts])
-        mask = (torch.arange(longest) < torch.tensor(lengths)[:, None]).long()
-        device = self._encoder.device
-        output = self._encoder(ids.to(device), attention_mask=mask.to(device))
+    def __call__(self, requests: Sequence[AddRequest]) -> list[list[float]]:
+        output = self.encoder(**padded_inputs(self.encoder, requests))
         pooled = [
-            self._pooling(hidden[:length].float(), self._pooling_start)
-            for hidden, length in zip(output.last_hidden_state, lengths, strict=True)
+            self._pooling(hidden[: len(request.prompt)].float(), self._pooling_start)
+            for hidden, request in zip(output.last_hidden_state, requests, strict=True)
         ]
         vectors = torch.stack(pooled).cpu()
         for module in self._vector_modules:
             vectors = module(vectors)
-        return vectors[:, : self._config.dimensions].tolist()
+        return list(map(self._finish, vectors, requests))
+
+    def _finish(self, vector: Tensor, request: AddRequest) -> list[float]:
+        """A request's `dimensions` cut comes before the normalizing, and the model's own after."""
+        vector = vector[: request.pooling.dimensions or None]
+        if self._normalizes and not request.pooling.skips_activation:
+            vector = functional.normalize(vector, dim=0)
+        return vector[: self._config.dimensions].tolist()
 
     def _prompt_length(self, tokenizer: Any) -> int:
         """Count the tokens up to the end of the default prompt, which goes before every text."""
@@ -113,18 +81,9 @@ class Embedder:
         ends_with_special_token = ids[-1] in tokenizer.all_special_ids
         return len(ids) - 1 if ends_with_special_token else len(ids)
 
-    def _context_length(self, max_model_len: int | None, tokenizer_limit: int) -> int:
-        trained = trained_context(self._encoder)
-        if trained:
-            check_max_model_len(max_model_len, trained)
-        default = self._config.max_length or min(tokenizer_limit, trained or UNLIMITED)
-        length = max_model_len or default
-        if trained and position_table(self._encoder) is not None:
-            return min(length, trained)
-        return int(length) if length < UNLIMITED else DEFAULT_CONTEXT
-
-    def _check_can_embed(self, tokenizer: Any) -> None:
-        """Embed one text, so that a fault that would hit every request ends start-up instead."""
+    @torch.inference_mode()
+    def _embed_first_text(self, tokenizer: Any) -> list[float]:
+        """A fault that would hit every request then ends start-up instead."""
         inputs = tokenizer("A first text.")
         if any(inputs.get("token_type_ids", ())):
             raise StartupError(
@@ -132,20 +91,9 @@ class Embedder:
                 "supported"
             )
         try:
-            self._embed([inputs["input_ids"]])
+            return self([AddRequest(0, inputs["input_ids"], Sampling(0))])[0]
         except Exception as error:  # a model's own code may raise anything
             raise StartupError(
-                f"{type(self._encoder).__name__} and its modules cannot embed a text: "
+                f"{type(self.encoder).__name__} and its modules cannot embed a text: "
                 f"{first_line(error)}"
             ) from error
-
-
-def round_robin(requests: Iterable[AddRequest]) -> Iterator[AddRequest]:
-    """Yield each tenant's first request, then each tenant's second, and so on."""
-    by_tenant: defaultdict[str, list[AddRequest]] = defaultdict(list)
-    for request in requests:
-        by_tenant[request.tenant].append(request)
-    for one_of_each in itertools.zip_longest(*by_tenant.values()):
-        for request in one_of_each:
-            if request is not None:
-                yield request

@@ -1,15 +1,18 @@
-"""Loads the encoder of a sentence-transformers model with Transformers, and checks its tensors."""
+"""Loads an embedding model or a classifier with Transformers, and checks its tensors."""
 
 import logging
 import re
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from tailrace_engine.loading import custom_code
 from tailrace_engine.loading.adapters import check_no_bundled_adapter
 from tailrace_engine.loading.weights import list_tensors, unexpected_tensors
+from tailrace_engine.messages import AddRequest
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line
 
@@ -44,11 +47,14 @@ POSITION_TABLE = re.compile(r"(.*\.)?(position_embeddings?|embed_positions|wpe)"
 def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     raw = read_json(checkpoint.folder / "config.json")
     model_type = str(raw.get("model_type"))
+    classifies = checkpoint.task == "classify"
+    auto_class = "AutoModelForSequenceClassification" if classifies else "AutoModel"
     if not checkpoint.trust_remote_code:
-        check_no_custom_code(raw, model_type)
+        check_no_custom_code(raw, model_type, auto_class)
     check_no_bundled_adapter(checkpoint)
     checkpoint.weight_files()  # downloads them
-    model_class = getattr(transformers, ENCODER_CLASSES.get(model_type, "AutoModel"))
+    class_name = auto_class if classifies else ENCODER_CLASSES.get(model_type, auto_class)
+    model_class = getattr(transformers, class_name)
     try:
         loaded = model_class.from_pretrained(
             checkpoint.folder,
@@ -70,11 +76,25 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             f"the encoder-decoder {model_type} is not supported: use one of "
             f"{', '.join(supported)}, or an encoder"
         )
+    model.config.use_cache = False  # or a decoder would keep its keys and values for nothing
     return model.eval()
 
 
-def check_no_custom_code(raw: dict[str, Any], model_type: str) -> None:
-    references = custom_code.references(raw, "AutoModel")
+def padded(rows: Sequence[Sequence[int]], filler: int) -> torch.Tensor:
+    longest = max(map(len, rows))
+    return torch.from_numpy(np.array([[*row, *[filler] * (longest - len(row))] for row in rows]))
+
+
+def padded_inputs(model: Any, requests: Sequence[AddRequest]) -> dict[str, torch.Tensor]:
+    prompts = [request.prompt for request in requests]
+    ids = padded(prompts, getattr(model.config, "pad_token_id", None) or 0)
+    lengths = torch.tensor([len(prompt) for prompt in prompts])
+    mask = (torch.arange(ids.shape[1]) < lengths[:, None]).long()
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def check_no_custom_code(raw: dict[str, Any], model_type: str, auto_class: str) -> None:
+    references = custom_code.references(raw, auto_class)
     for reference in references:
         if not custom_code.is_copy_of_transformers(reference, model_type):
             raise StartupError(

@@ -109,13 +109,7 @@ def load_dense(checkpoint: Checkpoint, module: Module) -> VectorModule:
     check_module_config(name, config, DENSE_KEYS)
     check_value(name, config, "use_residual", False)
     function = str(config.get("activation_function", "torch.nn.Tanh"))
-    class_name = function.rpartition(".")[2]
-    if not function.startswith("torch.nn.") or class_name not in ACTIVATIONS:
-        raise StartupError(
-            f"{name} has the activation_function {function}, which is not supported: use one of "
-            f"torch's {', '.join(ACTIVATIONS)}"
-        )
-    activation = getattr(torch.nn, class_name)()
+    activation = named_activation(function, f"{name} has the activation_function")
     inputs = count(name, config, "in_features") or 0
     outputs = count(name, config, "out_features") or 0
     weights = Weights([checkpoint.folder / module.path / WEIGHTS], torch.float32)
@@ -123,6 +117,18 @@ def load_dense(checkpoint: Checkpoint, module: Module) -> VectorModule:
     bias = weights.floats("linear.bias", outputs) if config.get("bias", True) else None
     weights.check_all_read()
     return lambda vectors: activation(functional.linear(vectors, matrix, bias))
+
+
+def named_activation(function: str, origin: str) -> VectorModule:
+    """`origin` begins the error."""
+    class_name = function.rpartition(".")[2]
+    if not function.startswith("torch.nn.") or class_name not in ACTIVATIONS:
+        raise StartupError(
+            f"{origin} {function}, which is not supported: use one of torch's "
+            f"{', '.join(ACTIVATIONS)}"
+        )
+    activation: VectorModule = getattr(torch.nn, class_name)()
+    return activation
 
 
 def check_module_config(name: str, config: dict[str, Any], own_keys: Collection[str] = ()) -> None:

@@ -13,7 +13,7 @@ from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import warm_up
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import EngineSettings, MemoryShare
 from tailrace_shared.errors import StartupError
 
 KV_SHARE_OF_CPU_MEMORY = 0.25
@@ -26,12 +26,14 @@ class RunnerBuilder:
         kv_dtype: torch.dtype,
         settings: EngineSettings,
         gpu_free_at_start: int | None,
+        share: MemoryShare,
     ) -> None:
         """`gpu_free_at_start` is the free bytes before the model loaded, or None on a CPU."""
         self._model = model
         self._kv_dtype = kv_dtype
         self._settings = settings
         self._gpu_free_at_start = gpu_free_at_start
+        self._share = share
         self._on_gpu = gpu_free_at_start is not None
         try:
             self._layout = layout_of(model, settings.block_size)
@@ -96,10 +98,11 @@ class RunnerBuilder:
             config = self._scheduler_config(smallest)
             make_runner = partial(self._make_runner, share_states=True)
             return gpu_memory.measure_pool(
-                model, make_runner, config, self._settings, self._gpu_free_at_start
+                model, make_runner, config, self._settings, self._gpu_free_at_start, self._share
             )
-        share = system_limits.available_memory() * KV_SHARE_OF_CPU_MEMORY / model.shard.size
-        return model.shard.min_over_ranks(int(share), model.ops.device)
+        for_all_pools = system_limits.available_memory() * KV_SHARE_OF_CPU_MEMORY
+        own = for_all_pools / self._share.num_pools / model.shard.size
+        return model.shard.min_over_ranks(int(own), model.ops.device)
 
     def _scheduler_config(self, size: PoolSize) -> SchedulerConfig:
         settings = self._settings

@@ -12,7 +12,7 @@ from tailrace_engine.models.base import Model
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import run_step, worst_step
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
 from tailrace_shared.errors import StartupError, first_line
 
 GIB = 2**30
@@ -56,6 +56,7 @@ def measure_pool(
     config: SchedulerConfig,
     settings: EngineSettings,
     free_at_start: int,
+    neighbours: MemoryShare = ALL_MEMORY,
 ) -> int:
     """Capture the graphs, run the worst step, and return the bytes left on the fullest rank."""
     runner = make_runner(replace(config, num_blocks=1), model.max_positions)
@@ -65,10 +66,13 @@ def measure_pool(
     gc.collect()
     torch.cuda.empty_cache()
 
-    used = free_at_start - free
+    # The other models of this server count as used, whether they are loaded yet or not.
+    used = (total if neighbours.has_neighbours else free_at_start) - free
     share = settings.gpu_memory_utilization
     left_here = min(int(share * total) - used, free - MARGIN_BYTES)
-    left = model.shard.min_over_ranks(left_here, model.ops.device)
+    left_here -= neighbours.later_weight_bytes // model.shard.size
+    own = left_here // (1 + neighbours.num_later_pools)
+    left = model.shard.min_over_ranks(own, model.ops.device)
     if left <= 0:
         raise StartupError(
             f"the model and one step take {used / GIB:.1f} GiB, and --gpu-memory-utilization "

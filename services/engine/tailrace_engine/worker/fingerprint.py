@@ -43,7 +43,7 @@ def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprin
     dtype = DTYPES.get(settings.dtype) or max(sizes, key=sizes.__getitem__)
     modules = [
         json.loads(path.read_bytes())
-        for pattern in (EMBEDDER_FILES if checkpoint.embeds else ())
+        for pattern in (EMBEDDER_FILES if checkpoint.has_modules else ())
         for path in sorted(checkpoint.folder.glob(pattern))
     ]
     rounds_cache = settings.kv_cache_dtype.startswith("fp8")

@@ -6,7 +6,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry
 
 from tailrace_engine.messages import EngineInfo, Loop
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
 from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_engine.worker.worker import EngineWorker
@@ -18,6 +18,7 @@ from tailrace_shared.checkpoint import Checkpoint
 class ModelCoreFactory:
     checkpoint: Checkpoint
     settings: EngineSettings
+    share: MemoryShare = ALL_MEMORY
 
     def __call__(self, previous: EngineInfo | None) -> tuple[Loop, EngineInfo]:
         # This runs in the core's process, the only one that may import torch.
@@ -27,7 +28,7 @@ class ModelCoreFactory:
         if previous and previous.kv_cache_bytes:
             # Sizing afresh could shrink the context under requests that were already accepted.
             settings = replace(settings, kv_cache_memory_bytes=previous.kv_cache_bytes)
-        return build_core(self.checkpoint, settings)
+        return build_core(self.checkpoint, settings, self.share)
 
 
 def launch(
@@ -35,8 +36,9 @@ def launch(
     checkpoint: Checkpoint,
     settings: EngineSettings,
     registry: CollectorRegistry | None = None,
+    share: MemoryShare = ALL_MEMORY,
 ) -> EngineWorker:
     draft = draft_card(checkpoint, settings)
-    build = ModelCoreFactory(checkpoint, settings)
+    build = ModelCoreFactory(checkpoint, settings, share)
     read_fingerprints = partial(fingerprints, checkpoint, settings)
     return EngineWorker(bus, build, draft, settings, registry, read_fingerprints)

@@ -25,7 +25,7 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     text_config = model_config.get("text_config")  # of a model with a vision tower
     if not isinstance(text_config, dict):
         text_config = model_config
-    own = {} if checkpoint.embeds else checkpoint.optional_config(GENERATION_CONFIG)
+    own = checkpoint.optional_config(GENERATION_CONFIG) if checkpoint.generates else {}
     if own is None:
         own = from_model_config(text_config | model_config)
     if settings.generation_config == "auto":
@@ -43,7 +43,7 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
             key=checkpoint.key(),
             names=checkpoint.names,
             adapters=settings.adapters,
-            embeds=checkpoint.embeds,
+            embeds=not checkpoint.generates,
             eos_token_ids=sorted({token for config in configs for token in eos_ids(config)}),
             defaults=SamplingDefaults(**sampling_defaults(chosen)),
         )
@@ -58,17 +58,24 @@ def check_settings(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     for name in settings.adapters:
         if name in checkpoint.names:
             raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
-    if not checkpoint.embeds:
+    if checkpoint.generates:
         return
     for name in "attention_backend", "lora_modules", "quantization", "speculative_config":
         if getattr(settings, name) != getattr(EngineSettings(), name):
-            raise StartupError(f"{flag(name)} does not apply to an embedding model")
+            raise StartupError(f"{flag(name)} does not apply to an embedding model or a classifier")
     if settings.tensor_parallel_size > 1:
-        raise StartupError("--tensor-parallel-size does not apply to an embedding model")
+        raise StartupError(
+            "--tensor-parallel-size does not apply to an embedding model or a classifier"
+        )
 
 
 def complete_card(draft: ModelCard, info: EngineInfo) -> ModelCard:
-    card = ModelCard(max_model_len=info.max_model_len, vocab_size=info.vocab_size)
+    card = ModelCard(
+        max_model_len=info.max_model_len,
+        vocab_size=info.vocab_size,
+        labels=info.labels,
+        embedding_size=info.embedding_size,
+    )
     card.MergeFrom(draft)
     card.eos_token_ids[:] = [token for token in draft.eos_token_ids if 0 <= token < card.vocab_size]
     return card

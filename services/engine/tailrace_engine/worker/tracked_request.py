@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace_engine.messages import AddRequest, CoreOutput, Sampling
+from tailrace_engine.messages import AddRequest, CoreOutput, Pooling, Sampling
 from tailrace_engine.worker.metrics import Timeline
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import History, error_event
@@ -56,6 +56,7 @@ class TrackedRequest:
     def to_command(self, adapters: Sequence[str], *, use_priority: bool) -> AddRequest:
         assert self.core_id is not None
         request = self.request
+        pooling = request.pooling
         adapter = list(adapters).index(request.adapter) + 1 if request.adapter else 0
         return AddRequest(
             self.core_id,
@@ -67,6 +68,9 @@ class TrackedRequest:
             resumed=bool(self.history.tokens or self.history.deaths),
             tenant=request.tenant,
             is_job=request.is_job,
+            pooling=Pooling(
+                list(pooling.token_type_ids), pooling.dimensions, pooling.skips_activation
+            ),
         )
 
     def record(self, output: CoreOutput) -> Iterator[Event]:

@@ -7,6 +7,7 @@ from tailrace_gateway.apis.anthropic.api import ANTHROPIC
 from tailrace_gateway.apis.base import JsonAPI, RequestBody
 from tailrace_gateway.apis.openai.api import OPENAI
 from tailrace_gateway.apis.responses.api import RESPONSES
+from tailrace_gateway.apis.scoring.api import SCORING
 from tailrace_gateway.frontend.request import WriterSpec
 from tailrace_gateway.frontend.resume import UNNAMED_WRITER
 from tailrace_shared.errors import RequestError
@@ -46,4 +47,4 @@ class Registry:
         return self._apis[writer.name]
 
 
-APIS = Registry(OPENAI, RESPONSES, ANTHROPIC)
+APIS = Registry(OPENAI, RESPONSES, ANTHROPIC, SCORING)

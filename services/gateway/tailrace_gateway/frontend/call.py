@@ -1,5 +1,6 @@
 """A request to the Frontend, once it has been checked and is ready for the bus."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tailrace_gateway.frontend.catalog import Model
@@ -39,6 +40,9 @@ class Call:
     response_options: ResponseOptions
     writer: WriterSpec
     timeout: float  # in seconds
+    labels: Sequence[str] = ()  # a classifier's
+    # If an embedding model is to score pairs: for each pair, the choices of its two texts.
+    compared: Sequence[tuple[int, int]] = ()
     resumable: bool = False  # It runs on without a reader, and all readers get the same deltas.
     stream_id: str | None = None  # A resumable or a stored call has one, once it has been sent.
 

@@ -55,8 +55,8 @@ class GatewayMetrics:
 
 def operation_name(request: FrontendRequest) -> str:
     """The request's kind, in the words of OpenTelemetry's gen_ai conventions."""
-    if request.task == "embed":
-        return "embeddings"
+    if request.task != "generate":
+        return "embeddings" if request.task == "embed" else request.task
     return "chat" if request.chat else "text_completion"
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.options import Options, Prompt
+from tailrace_gateway.frontend.input.options import Options, PoolingOptions, Prompt
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,22 @@ class WriterSpec:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+class Pair(NamedTuple):
+    query: str
+    document: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class FrontendRequest:
     """What each API's parser makes of its own wire format."""
 
-    inputs: Chat | Sequence[Prompt]  # one conversation, or one or more prompts
+    # One conversation, or one or more prompts. It is empty if there are `pairs` to score.
+    inputs: Chat | Sequence[Prompt] = ()
+    pairs: Sequence[Pair] = ()
     options: Options
     writer: WriterSpec
-    task: Literal["generate", "embed"] = "generate"
+    task: Literal["generate", "embed", "classify", "score"] = "generate"
+    pooling: PoolingOptions = field(default_factory=PoolingOptions)
     # With no max_tokens, a prompt gets a short completion. If this is set, its answer may fill
     # the context instead, as a conversation's always may.
     may_fill_context: bool = False
@@ -55,4 +63,4 @@ class FrontendRequest:
 
     @property
     def num_prompts(self) -> int:
-        return 1 if isinstance(self.inputs, Chat) else len(self.inputs)
+        return 1 if isinstance(self.inputs, Chat) else len(self.inputs) + len(self.pairs)

@@ -4,11 +4,12 @@ import asyncio
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates, read_template
+from tailrace_gateway.frontend.templates.pairs import PairTemplate
 from tailrace_gateway.frontend.templates.sentences import SentenceTemplate
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.checkpoint import Checkpoint
@@ -69,7 +70,7 @@ class Tokenizer:
         self.marks_first_word = bool(self._decoder_types & {"Metaspace", "Strip"})
         self._sentence_template: SentenceTemplate | None = None
         self._template_closing: list[int] = []
-        if checkpoint.embeds:
+        if checkpoint.task == "embed" and checkpoint.has_modules:
             config = SentenceConfig.read(checkpoint)
             config.adapt(backend)
             self._sentence_template = SentenceTemplate(config, self._templates)
@@ -80,6 +81,10 @@ class Tokenizer:
         """The text of every template that a conversation, or a text to embed, may go through."""
         around_sentences = self._sentence_template.empty if self._sentence_template else ""
         return self._templates.source + around_sentences
+
+    @cached_property
+    def pair_template(self) -> PairTemplate:
+        return PairTemplate(self._backend)
 
     def render(self, chat: Chat) -> str:
         return self._templates.render(chat)

@@ -1,7 +1,7 @@
 """Parses inference.proto's requests. Their options are copied to the Frontend's by field name."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
@@ -9,8 +9,9 @@ from google.protobuf.struct_pb2 import Struct
 
 from tailrace_gateway.apis.encoding import parse_json
 from tailrace_gateway.apis.registry import GRPC_WRITER
+from tailrace_gateway.apis.scoring.requests import RerankBody, ScoreBody
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.input.options import Options, Prompt
+from tailrace_gateway.frontend.input.options import Options, PoolingOptions, Prompt
 from tailrace_gateway.frontend.limits.checks import check_json_shape
 from tailrace_gateway.frontend.request import FrontendRequest, WriterSpec
 from tailrace_gateway.settings import LimitSettings
@@ -35,15 +36,27 @@ def parse_generate(
     return FrontendRequest(inputs=inputs, options=options, writer=WriterSpec(GRPC_WRITER))
 
 
-def parse_embed(request: pb.EmbedRequest) -> FrontendRequest:
+def parse_texts(
+    request: pb.EmbedRequest | pb.ClassifyRequest, task: Literal["embed", "classify"]
+) -> FrontendRequest:
     if not request.texts:
         raise RequestError("texts must not be empty", "texts")
+    fields = to_json(request)
     return FrontendRequest(
         inputs=list(request.texts),
-        options=Options.parse(to_json(request)),
+        options=Options.parse(fields),
+        pooling=PoolingOptions.parse(fields),
         writer=WriterSpec(GRPC_WRITER),
-        task="embed",
+        task=task,
     )
+
+
+def parse_score(request: pb.ScoreRequest) -> FrontendRequest:
+    return ScoreBody.parse(to_json(request)).to_request()
+
+
+def parse_rerank(request: pb.RerankRequest) -> FrontendRequest:
+    return RerankBody.parse(to_json(request) | {"query": request.query}).to_request()
 
 
 def parse_chat(chat: pb.Chat, limits: LimitSettings) -> Chat:

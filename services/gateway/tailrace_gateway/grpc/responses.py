@@ -89,14 +89,8 @@ class GenerateWriter(ResponseWriter[pb.GenerateResponse]):
         return response
 
 
-class EmbedWriter(ResponseWriter[pb.EmbedResponse]):
-    def whole(self, choices: Sequence[Delta]) -> pb.EmbedResponse:
-        response = pb.EmbedResponse()
-        for choice in choices:
-            self.usage.add(choice)
-            response.embeddings.add(values=choice.embedding)
-        write_usage(response.usage, self.usage)
-        return response
+def pooling_usage(call: Call) -> pb.Usage:
+    return pb.Usage(prompt_tokens=call.num_prompt_tokens)
 
 
 async def stream_responses(

@@ -5,12 +5,16 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import Message
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
+from tailrace_gateway.frontend.output.delta import Delta
+from tailrace_gateway.frontend.output.scores import label_of, ranked, scores_of
+from tailrace_gateway.frontend.request import FrontendRequest
 from tailrace_gateway.frontend.stream import Stream
 from tailrace_gateway.grpc.callers import Context, caller_of
-from tailrace_gateway.grpc.requests import parse_embed
-from tailrace_gateway.grpc.responses import EmbedWriter, GenerateWriter, stream_responses
+from tailrace_gateway.grpc.requests import parse_rerank, parse_score, parse_texts
+from tailrace_gateway.grpc.responses import GenerateWriter, pooling_usage, stream_responses
 from tailrace_gateway.grpc.session import Session
 from tailrace_gateway.grpc.streams import claim_memory_to_parse, open_stream, resume_stream
 from tailrace_gateway.grpc.timeouts import write
@@ -59,9 +63,38 @@ class Inference:
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         claim = self._claim(request, context)
-        with await self._frontend.open(parse_embed(request), claim.caller) as stream:
+        call, choices = await self._pool(parse_texts(request, "embed"), claim)
+        response = pb.EmbedResponse(usage=pooling_usage(call))
+        for choice in choices:
+            response.embeddings.add(values=choice.embedding)
+        return response
+
+    async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
+        claim = self._claim(request, context)
+        call, choices = await self._pool(parse_texts(request, "classify"), claim)
+        response = pb.ClassifyResponse(usage=pooling_usage(call))
+        for choice in choices:
+            response.classifications.add(label=label_of(call, choice), probs=choice.embedding)
+        return response
+
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        claim = self._claim(request, context)
+        call, choices = await self._pool(parse_score(request), claim)
+        return pb.ScoreResponse(scores=scores_of(call, choices), usage=pooling_usage(call))
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        claim = self._claim(request, context)
+        call, choices = await self._pool(parse_rerank(request), claim)
+        scores = scores_of(call, choices)
+        response = pb.RerankResponse(usage=pooling_usage(call))
+        for index in ranked(scores, request.top_n):
+            response.results.add(index=index, relevance_score=scores[index])
+        return response
+
+    async def _pool(self, request: FrontendRequest, claim: Claim) -> tuple[Call, list[Delta]]:
+        with await self._frontend.open(request, claim.caller) as stream:
             claim.follow(stream)
-            return EmbedWriter(stream.call).whole(await stream.collect())
+            return stream.call, await stream.collect()
 
     def _claim(self, request: Message, context: Context) -> Claim:
         """The claim lasts until gRPC has sent the last message, even after the method returns."""

@@ -11,6 +11,7 @@ from tailrace_gateway.frontend.input.options import (
     Count,
     NumLogprobs,
     Options,
+    PoolingOptions,
     Prompt,
     StructuredOutputs,
 )
@@ -151,18 +152,33 @@ class ChatBody(GenerationBody, Chat):
         return self
 
 
-class EmbeddingBody(OpenAIBody):
-    unsupported: ClassVar[Unsupported] = {"dimensions": (), "messages": ()}
-
-    encoding_format: Literal["float", "base64"] = "float"
-    input: Prompts
-
-    def to_request(self) -> FrontendRequest:
-        writer = WriterSpec(API_NAME, {"embedding_format": self.encoding_format})
-        return FrontendRequest(inputs=self.input, options=self, writer=writer, task="embed")
-
+class PoolingBody(OpenAIBody, PoolingOptions):
     @model_validator(mode="after")
     def _refuse_stream_and_n(self) -> Self:
         if self.stream or self.n != 1:
-            raise RequestError("stream and n do not apply to embeddings")
+            raise RequestError("stream and n do not apply to embeddings or scores")
         return self
+
+
+class EmbeddingBody(PoolingBody):
+    unsupported: ClassVar[Unsupported] = {"messages": ()}
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    # As in vLLM, these two say how base64 holds the numbers.
+    embed_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    endianness: Literal["native", "little", "big"] = "native"
+
+    def to_request(self) -> FrontendRequest:
+        options = {
+            "embedding_format": self.encoding_format,
+            "embed_dtype": self.embed_dtype,
+            "endianness": self.endianness,
+        }
+        return FrontendRequest(
+            inputs=self.input,
+            options=self,
+            pooling=self,
+            writer=WriterSpec(API_NAME, options),
+            task="embed",
+        )

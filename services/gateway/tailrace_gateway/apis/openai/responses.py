@@ -1,10 +1,13 @@
 """Writes deltas as OpenAI's chunks and responses."""
 
 import base64
+import sys
 from abc import abstractmethod
-from array import array
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from orjson import Fragment
 
 from tailrace_gateway.apis.base import ResponseWriter
@@ -213,11 +216,24 @@ class EmbeddingWriter(OpenAIWriter):
 
     def _entry(self, choice: Delta) -> Json:
         entry: Json = {"object": "embedding", "index": choice.index}
-        if self.call.writer.options["embedding_format"] == "float":
+        options = self.call.writer.options
+        if options["embedding_format"] == "float":
             entry["embedding"] = list(choice.embedding)
         else:
-            entry["embedding"] = base64.b64encode(array("f", choice.embedding)).decode()
+            raw = packed(choice.embedding, options["embed_dtype"], options["endianness"])
+            entry["embedding"] = base64.b64encode(raw).decode()
         return entry
+
+
+def packed(values: Sequence[float], dtype: str, endianness: str) -> bytes:
+    numbers: NDArray[Any] = np.array(list(values), np.float32)
+    if dtype == "bfloat16":
+        # NumPy lacks it. It is the upper half of a float32, rounded to the nearest even value.
+        bits = numbers.view(np.uint32)
+        numbers = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    else:
+        numbers = numbers.astype(dtype)
+    return (numbers if endianness in ("native", sys.byteorder) else numbers.byteswap()).tobytes()
 
 
 def message_json(delta: Delta, *, is_whole: bool) -> Json:

@@ -56,6 +56,11 @@ class StructuredOutputs(Body):
     strict: SkipJsonSchema[bool] = False  # whether a keyword that cannot be enforced is refused
 
 
+class PoolingOptions(Body):
+    dimensions: int | None = Field(default=None, ge=1, lt=2**31)
+    use_activation: bool = True
+
+
 class Options(Body):
     model: str | None = None
     n: int = Field(default=1, ge=1)

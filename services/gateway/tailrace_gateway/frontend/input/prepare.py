@@ -14,6 +14,7 @@ from tailrace_gateway.frontend.input.sampling import (
     resolve_max_tokens,
     resolve_sampling,
 )
+from tailrace_gateway.frontend.input.tasks import check_task, pooling_params, texts_to_compare
 from tailrace_gateway.frontend.limits.checks import check_requests_size
 from tailrace_gateway.frontend.limits.response_size import limit_response_size
 from tailrace_gateway.frontend.limits.sizes import requests_size
@@ -25,7 +26,6 @@ from tailrace_gateway.frontend.output.resolve import (
 )
 from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_gateway.settings import LimitSettings
-from tailrace_shared.errors import RequestError
 from tailrace_shared.events import FORMAT_VERSION, ID_BYTES, now_ms
 from tailrace_shared.fleet import fingerprint_for
 from tailrace_shared.v1.events_pb2 import Request, SamplingParams
@@ -64,9 +64,9 @@ class CallBuilder:
         card = self._card
         limits = self._limits
 
-        self._check_task()
+        check_task(request, model.names[0], card)
         check_tool_choice(request.chat, model)
-        tokenized = await PromptTokenizer(request, model.tokenizer, card, limits).tokenize()
+        tokenized, compared = await self._tokenize()
         prompts = [prompt.token_ids for prompt in tokenized]
         thought = plan_thought(request, model, prompts[0])
         check_token_ids(request.options.stop_token_ids, card, "stop_token_ids")
@@ -76,7 +76,7 @@ class CallBuilder:
         reply = resolve_reply_parsing(request.chat, model, thought, grammar)
         sampling = await resolve_sampling(request, model, card, grammar=grammar.text)
         check_requests_size(requests_size(prompts, sampling, request.options.n), limits)
-        requests = self._make_requests(prompts, sampling, seeds=seeds, timeout=timeout_seconds)
+        requests = self._make_requests(tokenized, sampling, seeds=seeds, timeout=timeout_seconds)
         call = Call(
             model=model,
             prompts=prompts,
@@ -87,24 +87,27 @@ class CallBuilder:
             response_options=self._response_options(requests[0], tokenized),
             writer=request.writer,
             timeout=timeout_seconds,
+            labels=list(card.labels),
+            compared=compared,
             resumable=request.options.resumable,
         )
         limit_response_size(call, request, self._caller, limits)
         return call
 
-    def _check_task(self) -> None:
-        name = self._model.names[0]
-        task = self._request.task
-        if task == "generate" and self._card.embeds:
-            raise RequestError(f"{name} is an embedding model: use /v1/embeddings", "model")
-        if task == "embed" and not self._card.embeds:
-            raise RequestError(f"{name} generates text, and makes no embeddings", "model")
-        if self._request.chat and self._request.options.echo:
-            raise RequestError("echo is supported only for completions", "echo")
+    async def _tokenize(self) -> tuple[list[TokenizedPrompt], list[tuple[int, int]]]:
+        """A cross-encoder reads a pair as one prompt. An embedding model reads its texts apart."""
+        request = self._request
+        tokenizer = PromptTokenizer(request, self._model.tokenizer, self._card, self._limits)
+        if not request.pairs:
+            return await tokenizer.tokenize(request.inputs), []
+        if self._card.labels:
+            return await tokenizer.tokenize_pairs(request.pairs), []
+        texts, compared = texts_to_compare(request.pairs)
+        return await tokenizer.tokenize(texts), compared
 
     def _make_requests(
         self,
-        prompts: list[list[int]],
+        prompts: list[TokenizedPrompt],
         sampling: SamplingParams,
         *,
         seeds: random.Random,
@@ -114,8 +117,9 @@ class CallBuilder:
         options = self._request.options
         common = self._common_fields(timeout)
         requests = []
-        for prompt in prompts:
-            template = Request(prompt=prompt, sampling=sampling)
+        for prompt, _, token_type_ids in prompts:
+            pooling = pooling_params(self._request.pooling, token_type_ids)
+            template = Request(prompt=prompt, sampling=sampling, pooling=pooling)
             template.MergeFrom(common)
             template.sampling.max_tokens = resolve_max_tokens(
                 self._request,

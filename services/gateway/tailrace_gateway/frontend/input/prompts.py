@@ -14,7 +14,8 @@ from tailrace_gateway.frontend.input.long_texts import (
 )
 from tailrace_gateway.frontend.input.options import Options, Prompt
 from tailrace_gateway.frontend.limits.checks import check_text_size
-from tailrace_gateway.frontend.request import FrontendRequest
+from tailrace_gateway.frontend.request import FrontendRequest, Pair
+from tailrace_gateway.frontend.templates.pairs import truncated_lengths
 from tailrace_gateway.frontend.tokenizer import MAX_CHARACTERS_ON_LOOP, Tokenizer
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
@@ -29,6 +30,7 @@ TEMPLATE_CHARACTERS_PER_MESSAGE = 64  # a guess at what a template adds
 class TokenizedPrompt(NamedTuple):
     token_ids: list[int]
     was_truncated: bool
+    token_type_ids: Sequence[int] = ()
 
 
 async def tokenize(
@@ -99,12 +101,13 @@ class PromptTokenizer:
         self._keeps_start = side == "right" if side else card.embeds
         if request.chat:
             self._param = "messages"
+        elif request.pairs:
+            self._param = "documents"
         else:
             self._param = "input" if card.embeds else "prompt"
 
-    async def tokenize(self) -> list[TokenizedPrompt]:
+    async def tokenize(self, prompts: Chat | Sequence[Prompt]) -> list[TokenizedPrompt]:
         """Raise RequestError at the first prompt that does not fit."""
-        prompts = self._request.inputs
         if isinstance(prompts, Chat):
             prompts = [await render(self._tokenizer, prompts)]
         tokenized = []
@@ -120,6 +123,32 @@ class PromptTokenizer:
                 self._check_tokens(kept)
                 tokenized.append(TokenizedPrompt(kept, was_truncated))
         return tokenized
+
+    async def tokenize_pairs(self, pairs: Sequence[Pair]) -> list[TokenizedPrompt]:
+        """Join each pair into one prompt, for a cross-encoder."""
+        texts = list(dict.fromkeys(text for pair in pairs for text in pair))
+        encoded: dict[str, list[int]] = {}
+        for batch in split_into_batches(texts):
+            shortened = [await self._shorten(text) for text in batch]
+            encoded |= zip(batch, await self._encode(shortened, is_bare=True), strict=True)
+
+        template = self._tokenizer.pair_template
+        tokenized = []
+        for pair in pairs:
+            first = encoded[pair.query]
+            second = encoded[pair.document]
+            if self._num_kept:
+                room = max(0, self._num_kept - template.num_special_tokens)
+                first_length, second_length = truncated_lengths(len(first), len(second), room)
+                first = self._cut(first, first_length)
+                second = self._cut(second, second_length)
+            token_ids, type_ids = template.apply(first, second)
+            self._check_tokens(token_ids)
+            tokenized.append(TokenizedPrompt(token_ids, False, type_ids if any(type_ids) else ()))
+        return tokenized
+
+    def _cut(self, token_ids: list[int], length: int) -> list[int]:
+        return token_ids[:length] if self._keeps_start else token_ids[len(token_ids) - length :]
 
     async def _shorten(self, prompt: Prompt) -> Prompt:
         """Leave out text that truncation would drop. With no truncation, refuse a huge text."""
@@ -147,7 +176,7 @@ class PromptTokenizer:
             reason = f"{self._param} has {len(text)} characters"
             raise context_exceeded(self._card, reason, self._param)
 
-    async def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+    async def _encode(self, prompts: Sequence[Prompt], *, is_bare: bool = False) -> list[list[int]]:
         """Encode the texts in one batch. Prompts that are token ids already stay as they are."""
         request = self._request
         encoded = await encode(
@@ -155,9 +184,8 @@ class PromptTokenizer:
             [prompt for prompt in prompts if isinstance(prompt, str)],
             self._limits,
             param=self._param,
-            add_special_tokens=adds_special_tokens(
-                request.options.add_special_tokens, is_chat=bool(request.chat)
-            ),
+            add_special_tokens=not is_bare
+            and adds_special_tokens(request.options.add_special_tokens, is_chat=bool(request.chat)),
         )
         remaining = iter(encoded)
         return [next(remaining) if isinstance(prompt, str) else prompt for prompt in prompts]
@@ -168,7 +196,7 @@ class PromptTokenizer:
         if not num_kept or len(token_ids) <= num_kept:
             return token_ids
         if not self._card.embeds:
-            return token_ids[:num_kept] if self._keeps_start else token_ids[-num_kept:]
+            return self._cut(token_ids, num_kept)
         if self._keeps_start:
             closing = self._tokenizer.closing_tokens(token_ids)
             opening = token_ids[: max(0, num_kept - len(closing))]

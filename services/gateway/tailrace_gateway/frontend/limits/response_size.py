@@ -19,7 +19,7 @@ def limit_response_size(
     # A streamed job is not like this: its last record holds the whole answer again.
     sends_tokens_as_they_come = options.stream and caller.transport in ("http", "grpc")
 
-    if request.task == "embed" or sends_tokens_as_they_come:
+    if request.task != "generate" or sends_tokens_as_they_come:
         num_held_tokens = 0
     elif options.ignore_eos:
         num_held_tokens = sum(each.sampling.max_tokens for each in call.requests)
