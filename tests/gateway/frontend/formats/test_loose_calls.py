@@ -104,6 +104,8 @@ def test_without_parallel_calls_only_the_first_counts(speaker_of):
 def test_deep_or_long_text_is_kept_whole(speaker_of):
     speaker = speaker_of("llama3")
     call = speaker.call(tools=TOOLS)
+    unclosed = """{"type": '""" * 3000
+    assert speaker.say_in_pieces(call, [unclosed.encode()]).parts == [unclosed]
     text = '{"name": ' * 300 + " " * 3000
     assert speaker.say_in_pieces(call, [each.encode() for each in text]).parts == [text]
     nested = '{"name": "g", "parameters": {"a": ' + "[" * 5000

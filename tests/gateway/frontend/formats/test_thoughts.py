@@ -119,6 +119,14 @@ def test_an_effort_of_none_closes_a_thought_that_the_template_always_opens(speak
     assert not speaker.allows(call, "a</think>b")
 
 
+@pytest.mark.parametrize("name", WITH_TOKENS)
+def test_an_effort_of_none_stops_a_model_that_thinks_by_itself(speaker_of, name):
+    speaker = speaker_of(name)
+    call = speaker.call(reasoning_effort="none")
+    assert speaker.allows(call, speaker.write(content="b"))
+    assert not speaker.allows(call, speaker.write(content="b", reasoning="a"))
+
+
 @pytest.mark.parametrize(
     ("fields", "prompt"),
     [

@@ -13,6 +13,7 @@ SPACE = r"\s{0,32}"
 END = r"(?![\s\S])"  # Unlike \Z, it tells a partial match that more text would matter.
 NEVER = r"(?!)"
 USUAL_NAME = r"[\w.:/-]{1,256}+"
+MAX_UNUSUAL_NAMES = 32  # Each is spelt out in the patterns, and a long pattern is slow to compile.
 KEY = r"(?P<name>[^<>\n]{1,256})"  # of a tagged argument
 BODY_STARTS = {"envelope": rf'\{{{SPACE}"', "python": r"\("}
 
@@ -29,7 +30,7 @@ def any_of(patterns: Iterable[str]) -> str:
 
 def name_pattern(tool_names: Iterable[str]) -> str:
     unusual = [name for name in tool_names if not regex.fullmatch(USUAL_NAME, name)]
-    longest_first = sorted(unusual, key=len, reverse=True)
+    longest_first = sorted(unusual[:MAX_UNUSUAL_NAMES], key=len, reverse=True)
     return f"(?P<name>{any_of([*map(regex.escape, longest_first), USUAL_NAME])})"
 
 
@@ -61,5 +62,5 @@ class CallPatterns:
         # The arguments of a broken call end at this.
         boundaries = [SPACE + self.end_mark, self.interruption, SPACE + END]
         if form.syntax == "python":
-            boundaries.append(rf"[,\n]{SPACE}{any_of(map(regex.escape, tool_names))}\(")
+            boundaries.append(rf"[,\n]{SPACE}{USUAL_NAME}\(")
         self.boundary = any_of(boundaries)

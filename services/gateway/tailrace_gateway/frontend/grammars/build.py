@@ -14,7 +14,11 @@ from tailrace_gateway.frontend.grammars.calls import calls_rule
 from tailrace_gateway.frontend.grammars.check import check_grammar, convert_grammar, threads_of
 from tailrace_gateway.frontend.grammars.lark import COMPACT, SPACED, Rules, encode_schema, quote
 from tailrace_gateway.frontend.grammars.schemas import adapt_schema
-from tailrace_gateway.frontend.grammars.thoughts import ThoughtPlan, with_thought
+from tailrace_gateway.frontend.grammars.thoughts import (
+    ThoughtPlan,
+    unmarked_thought_error,
+    with_thought,
+)
 from tailrace_gateway.frontend.input.chat import Chat, Tool
 from tailrace_gateway.frontend.input.options import Options, StructuredOutputs
 from tailrace_gateway.frontend.limits.checks import check_json_shape
@@ -49,6 +53,10 @@ class GrammarBuilder:
         """It may take seconds."""
         if thought and thought.state == "after":
             thought = None
+        if thought and not (thought.form.opening and thought.form.closing):
+            if thought.budget is not None:
+                raise unmarked_thought_error(thought.form.opening_pattern)
+            thought = None  # Only patterns describe it, and a grammar cannot follow those.
         try:
             grammar = await self._build(options.structured_outputs, chat, thought)
         except (ValueError, RecursionError) as error:

@@ -48,8 +48,10 @@ def plan_thought(
     if form.closing and tail.endswith(form.closing):
         return ThoughtPlan(form, "after")
     is_open = bool(form.opening) and tail.endswith(form.opening.rstrip())
-    if chat.reasoning_effort == "none" and (is_open or form.has_messages):
-        budget = 0  # The template has no way to turn thinking off.
+    # The template has not turned thinking off, so a grammar does, if it can tell a thought's start.
+    if chat.reasoning_effort == "none" and not request.options.min_tokens:
+        is_token = form.opening.startswith(tuple(model.tokenizer.added_token_ids))
+        budget = 0 if is_open or is_token else budget
     return ThoughtPlan(form, "inside" if is_open else "before", budget)
 
 

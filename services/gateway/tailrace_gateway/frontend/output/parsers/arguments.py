@@ -32,7 +32,7 @@ BEGINNINGS = {
 }
 
 
-class ArgumentParser:
+class ArgumentsParser:
     """Holds a call back until it has a name and a first key, since it cannot be taken back.
 
     `announce` then gets the name, and returns the sink for the arguments.

@@ -11,9 +11,13 @@ from tailrace_gateway.frontend.formats.patterns import END, NEVER, SPACE, CallPa
 from tailrace_gateway.frontend.formats.response_template import ResponseTemplate
 from tailrace_gateway.frontend.formats.writing import as_json
 from tailrace_gateway.frontend.output.delta import Delta, Part, ToolCall
-from tailrace_gateway.frontend.output.parsers.arguments import ArgumentParser
+from tailrace_gateway.frontend.output.parsers.arguments import ArgumentsParser
 from tailrace_gateway.frontend.output.parsers.reader import Parser, Reader, Sink
 from tailrace_gateway.frontend.output.parsers.values import MalformedError, as_typed_json, escaped
+
+# Text that only looks like a call is read twice. Past this much of it, the rest is taken as text,
+# or a reply of nothing else would take quadratic time.
+MAX_REREAD = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +79,8 @@ class CallParser:
                 reader.pass_on_character(add_text)
 
     def _start(self) -> str:
+        if self._reader.num_reread > MAX_REREAD:
+            return NEVER
         starts = [patterns.start for patterns in self._patterns.values()]
         for form, patterns in self._patterns.items():
             if form in self._interrupted:
@@ -125,7 +131,7 @@ class CallParser:
             return (yield from self._read_by_template(head[0], patterns))
 
         tools = self._parsing.tools
-        call = ArgumentParser(
+        call = ArgumentsParser(
             reader,
             form,
             patterns,

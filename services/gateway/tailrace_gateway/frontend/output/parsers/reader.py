@@ -31,6 +31,7 @@ class Reader:
     def __init__(self) -> None:
         self.has_all = False
         self.is_cut_short = False  # The text ended because it was too long.
+        self.num_reread = 0  # characters
         self._text = ""
         self._position = 0
         self._checkpoint: int | None = None
@@ -53,6 +54,7 @@ class Reader:
 
     def go_back(self) -> None:
         assert self._checkpoint is not None
+        self.num_reread += self._position - self._checkpoint
         self._position = self._checkpoint
         self._checkpoint = None
 
