@@ -7,7 +7,9 @@ import jsonschema
 import pydantic
 import pytest
 
+from tailrace_shared.errors import RequestError
 from tests.support.replies import calls_of, joined, tool
+from tests.support.templates import TEMPLATES
 
 
 class Stop(pydantic.BaseModel):
@@ -102,3 +104,32 @@ def test_tools_and_a_response_format_work_together(speaker):
         reply = speaker.say(written, **fields)
         assert (reply.by_kind()[0], calls_of(reply)) == (text, calls)
     assert not speaker.allows(call, speaker.write(content="No."))
+
+
+STRICT_TOOLS = [{"function": PLAN["function"] | {"strict": True}}, tool("rest")]
+
+
+@pytest.mark.parametrize("budget", [None, 3])
+def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(family, speaker, budget):
+    if family == "olmo3" or not TEMPLATES[family].thought:
+        budget = None
+    if family in ("llama3", "llama4", "nemotron"):  # No token marks their calls.
+        assert not speaker.call(tools=STRICT_TOOLS).requests[0].sampling.grammar
+        return
+    call = speaker.call(tools=STRICT_TOOLS, thinking_token_budget=budget)
+    text = "" if family == "gpt-oss" else "One moment."
+    written = speaker.write([("plan", TRIP)], content=text, reasoning="Hm.").replace("'", '"')
+    assert speaker.allows(call, written)
+    assert not speaker.allows(call, written.replace("sea", "air"))
+    assert speaker.allows(call, written.replace("Hm.", "Hmm.")) == (budget is None)
+    assert speaker.allows(call, speaker.write(content="No {need}.", reasoning="Hm."))
+    reply = speaker.say(written, tools=STRICT_TOOLS)
+    assert (reply.by_kind()[0], calls_of(reply)) == (text, [("plan", TRIP)])
+
+
+def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(speaker_of):
+    loose = tool("tag", tags={"type": "array", "uniqueItems": True})
+    assert speaker_of("qwen3").call(tools=[loose, *STRICT_TOOLS])
+    loose["function"]["strict"] = True
+    with pytest.raises(RequestError, match=r"'tag'.*uniqueItems"):
+        speaker_of("qwen3").call(tools=[loose])

@@ -1,6 +1,7 @@
 """Turns structured outputs, forced tool calls and a thought's budget into one checked grammar."""
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Callable, Collection
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, grammar_from
 
-from tailrace_gateway.frontend.formats.calls import PLAIN_ARGUMENTS, PLAIN_LIST, CallForm
+from tailrace_gateway.frontend.formats.calls import HARMONY, PLAIN_ARGUMENTS, PLAIN_LIST, CallForm
 from tailrace_gateway.frontend.grammars.arguments import InexpressibleError
 from tailrace_gateway.frontend.grammars.calls import calls_rule
 from tailrace_gateway.frontend.grammars.check import check_grammar, convert_grammar, threads_of
@@ -16,6 +17,7 @@ from tailrace_gateway.frontend.grammars.lark import COMPACT, SPACED, Rules, enco
 from tailrace_gateway.frontend.grammars.schemas import adapt_schema
 from tailrace_gateway.frontend.grammars.thoughts import (
     ThoughtPlan,
+    text_then_calls,
     unmarked_thought_error,
     with_thought,
 )
@@ -31,7 +33,7 @@ MAX_GRAMMAR_LENGTH = 1 << 20
 
 class Grammar(NamedTuple):
     text: str = ""  # empty if the output is free
-    binds_answer: bool = False  # It does more than limit the thought.
+    binds_answer: bool = False  # The whole answer is constrained, from its start.
     call_form: CallForm | None = None  # in which it makes the model write any calls
 
 
@@ -75,6 +77,11 @@ class GrammarBuilder:
         if chat and chat.tool_choice != "none" and (is_forced or answer):
             self._param = "tools"
             return await self._adapt_if_refused(partial(self._with_calls, chat, answer, thought))
+        if chat and chat.tool_choice == "auto" and any(each.function.strict for each in chat.tools):
+            self._param = "tools"
+            with contextlib.suppress(InexpressibleError):
+                return await self._adapt_if_refused(partial(self._with_strict_calls, chat, thought))
+            self._param = ""
         if not thought or (not answer and thought.budget is None):
             return Grammar(answer, binds_answer=bool(answer))
         self._param = self._param or "thinking_token_budget"
@@ -126,6 +133,21 @@ class GrammarBuilder:
             text = self._combine(rules, thought, answer, calls)
             return Grammar(text, binds_answer=True, call_form=form)
         raise AssertionError("JSON can enforce any schema")
+
+    def _with_strict_calls(
+        self, chat: Chat, thought: ThoughtPlan | None, *, adapts: bool = False
+    ) -> Grammar:
+        """The model is free until it begins a call, so a token of its own must mark that."""
+        form = self._tokenizer.reply_format.calls[0]
+        rules = Rules(self._tokenizer.added_token_ids)
+        marker_id = rules.token_of(form.opening or form.head)
+        # In a reply of messages, that token also begins those that are not calls.
+        if marker_id is None or (form == HARMONY and not thought):
+            raise InexpressibleError
+        calls = calls_rule(rules, chat, form, adapts=adapts)
+        return Grammar(
+            rules.grammar(text_then_calls(rules, thought, self._stop_ids, marker_id, calls))
+        )
 
     def _combine(
         self, rules: Rules, thought: ThoughtPlan | None, answer: str, calls: str = ""

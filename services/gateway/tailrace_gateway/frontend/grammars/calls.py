@@ -34,6 +34,8 @@ def calls_rule(rules: Rules, chat: Chat, form: CallForm, *, adapts: bool) -> str
     if chat.parallel_tool_calls and not (form.is_single or isinstance(chat.tool_choice, Tool)):
         separator = ", " if form.is_list else form.separator
         calls = f"{calls} ({rules.literal(separator)} {calls})*"
+    if form.separator == "\n" and not form.closing:
+        calls += ' "\\n"?'  # Some models end with one, which must not commit them to another call.
     if form.is_list:
         calls = f'"[" {calls} "]"'
     return f"{rules.literal(form.opening)} {calls} {rules.literal(form.closing)}"

@@ -42,7 +42,30 @@ def with_thought(
     opening_id = rules.token_of(form.opening)
     if opening_id is None:
         raise unmarked_thought_error(form.opening)
-    return f"({thought} {rest} | <[^{opening_id}]> {rest})?"
+    return f"({thought} {rest} | {any_token_but([opening_id])} {rest})?"
+
+
+def text_then_calls(
+    rules: Rules, plan: ThoughtPlan | None, stop_ids: Collection[int], marker_id: int, calls: str
+) -> str:
+    """Any text, up to the token that marks a call. From there on, only `calls`."""
+    if plan and plan.form.has_messages:
+        return with_thought(rules, plan, stop_ids, answer=ANYTHING, calls=calls)
+    opening_id = rules.token_of(plan.form.opening) if plan else None
+    text = rules.add(f"{any_token_but([marker_id, opening_id or marker_id])}*")
+    rest = f"{text} ({calls})?"
+    if not plan or (plan.state == "before" and opening_id is None and plan.budget is None):
+        return rest
+    thought = thought_text(rules, plan, stop_ids)
+    if plan.state == "inside":
+        return f"{thought} {rest}"
+    if opening_id is None:
+        raise unmarked_thought_error(plan.form.opening)
+    return f"({rules.literal(plan.form.opening)} {thought})? {rest}"
+
+
+def any_token_but(token_ids: Collection[int]) -> str:
+    return f"<[^{','.join(map(str, sorted(set(token_ids))))}]>"
 
 
 def thought_text(rules: Rules, plan: ThoughtPlan, stop_ids: Collection[int]) -> str:
@@ -55,9 +78,8 @@ def thought_text(rules: Rules, plan: ThoughtPlan, stop_ids: Collection[int]) -> 
         return rules.text_until(closing)
     if closing_id is None:
         raise unmarked_thought_error(closing)
-    excluded = ",".join(map(str, sorted({closing_id, *stop_ids})))
     repeat = "*" if plan.budget is None else f"{{0,{plan.budget}}}"
-    return f"<[^{excluded}]>{repeat} {rules.literal(closing)}"
+    return f"{any_token_but([closing_id, *stop_ids])}{repeat} {rules.literal(closing)}"
 
 
 def unmarked_thought_error(marker: str) -> RequestError:
