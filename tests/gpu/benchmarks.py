@@ -63,7 +63,8 @@ def product_benchmarks(target):
 
 def layer_benchmarks(target):
     shape = target.pick((128, 8, 2048, 768), (2, 2, 32, 16))  # Qwen3's experts
-    for tokens, size in {target.pick(16, 2): "few", target.pick(2048, 17): "many"}.items():
+    sizes = target.pick({16: "few", 512: "many", 2048: "many"}, {2: "few", 17: "many"})
+    for tokens, size in sizes.items():
         work = partial(ExpertWork, target, DTYPE, tokens, *shape)
         yield Benchmark(f"experts {tokens}", f"{size}_plain", work)
     for name, is_delta in {"delta rule": True, "mamba2": False}.items():
@@ -72,7 +73,8 @@ def layer_benchmarks(target):
         yield Benchmark(f"{name} decode", "stepwise_recurrence", partial(work, decodes))
         prompt = [(0, target.pick(4096, 18))]
         # A prompt's tiles run one after another, so latency bounds it, and not the card's limits.
-        yield Benchmark(f"{name} prefill", "tiled_recurrence", partial(work, prompt), goal=0.05)
+        tile = "tiled_delta_rule" if is_delta else "tiled_mamba2"
+        yield Benchmark(f"{name} prefill", tile, partial(work, prompt), goal=0.05)
 
 
 def all_benchmarks(target):

@@ -2,20 +2,25 @@
 
 import statistics
 import time
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
 from tailrace_kernels.gpu import graphs
+from tailrace_kernels.gpu.launch import cdiv
 
 REPEATS = 9
 TIMES_THE_CACHE = 3
 MAX_COPIES = 48
+MIN_RUNS_PER_GRAPH = 8  # as in a model, many runs share the cost of starting a graph
 
 
 def replay_seconds(target, runs):
     """Return the median time of one of `runs`. They are one graph, so Python's time is left out."""
+    if not target.is_rehearsal:
+        runs = runs * cdiv(MIN_RUNS_PER_GRAPH, len(runs))
 
     def run_all():
         for run in runs:
@@ -65,10 +70,15 @@ class Limits(NamedTuple):
 
 @cache
 def measure_limits(target):
-    """A copy's bytes are counted as read and as written. The product is cuBLAS's, in bfloat16."""
+    """Bandwidth is the best of three ways to stream memory. Arithmetic is cuBLAS's, in bfloat16."""
     side = target.pick(8192, 64)
     matrices = torch.randn(8, side, side, dtype=torch.bfloat16, device=target.device)
     sources, copies = matrices.chunk(2)
-    copy = replay_seconds(target, [lambda: copies.copy_(sources)])
+    streams = [
+        partial(torch.neg, sources, out=copies),  # half of the bytes are read, and half written
+        matrices.sum,
+        partial(functional.linear, sources[0, :1], matrices.flatten(0, 1)),
+    ]
+    stream = min(replay_seconds(target, [each]) for each in streams)
     product = replay_seconds(target, [lambda: sources[0] @ sources[1]])
-    return Limits(matrices.nbytes / copy, 2 * side**3 / product)
+    return Limits(matrices.nbytes / stream, 2 * side**3 / product)

@@ -86,7 +86,10 @@ class AttentionWork(Workload):
         lengths = [start + size for start, size in chunks]
         rope_dim = layer.head_dim - (layer.latent_dim or 0)
         angles = torch.rand(max(lengths), rope_dim // 2) * 6
-        self.layer = replace(layer, rope=Rope(torch.cat([angles.cos(), angles.sin()], 1), rope_dim))
+        # With so few bits RoPE's products are exact, so every back end rounds a key the same way.
+        # In an fp8 cache, one key that is rounded the other way would be a large error.
+        table = torch.cat([angles.cos(), angles.sin()], 1).bfloat16().float()
+        self.layer = replace(layer, rope=Rope(table, rope_dim))
 
         counts = [-(-length // BLOCK_SIZE) for length in lengths]
         own_blocks = torch.randperm(sum(counts), dtype=torch.int32).split(counts)

@@ -1,7 +1,7 @@
 """Launches the write to the KV cache, and attention."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,19 @@ from tailrace_kernels.params import Attention
 UNLIMITED = 2**30
 MAX_DECODE_TOKENS = 16  # a chunk this short, such as a token and its draft, gets the decode tile
 HEADS_PER_WRITE = 8
-MERGED_VALUES_PER_PROGRAM = 2048
+
+
+class MergeShape(NamedTuple):
+    """What a program of `merge_parts` loads at a time."""
+
+    parts: int
+    values: int  # of each part
+    stages: int
+
+
+# A decode has few rows and many parts, so waiting for each part in turn would take longest.
+DECODE_MERGE = MergeShape(parts=32, values=256, stages=1)
+MERGE = MergeShape(parts=1, values=2048, stages=6)
 
 
 def cache_arguments(layer: Attention, cache: PagedCache) -> dict[str, Any]:
@@ -144,13 +156,16 @@ class PagedAttention:
             **cache_arguments(layer, cache),
             **common,
         )
-        block_rows = min(tile.m, max(1, MERGED_VALUES_PER_PROGRAM // block_d))
+        merge = DECODE_MERGE if phase == "decode" else MERGE
+        block_rows = min(tile.m, max(1, merge.values // block_d))
         max_merges = min(planner.num_pieces, len(q))
         launch(
             kernels.merge_parts,
             (max_merges, head_tiles, tile.m // block_rows),
             items=work,
             BLOCK_ROWS=block_rows,
+            BLOCK_PARTS=merge.parts,
+            STAGES=merge.stages,
             **common,
         )
 

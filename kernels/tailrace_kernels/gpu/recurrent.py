@@ -67,7 +67,7 @@ class Recurrences:
         min_tiled = MIN_TILED_TOKENS if uses_tiles else NEVER
         min_step, max_step = layer.step_limits
         for is_tiled in [True, False] if len(q) >= min_tiled else [False]:
-            tile = self._table.tiles[self._tile_name(is_tiled=is_tiled)]
+            tile = self._table.tiles[self._tile_name(is_tiled=is_tiled, is_delta=beta is not None)]
             runs = lists.get(RecurrencePlanner(min_tiled, is_tiled), len(q))
             launch(
                 kernels.tiled_recurrence if is_tiled else kernels.stepwise_recurrence,
@@ -102,7 +102,9 @@ class Recurrences:
             )
         return out
 
-    def _tile_name(self, *, is_tiled: bool) -> str:
+    def _tile_name(self, *, is_tiled: bool, is_delta: bool) -> str:
         if self._deterministic:
             return "deterministic_recurrence"
-        return "tiled_recurrence" if is_tiled else "stepwise_recurrence"
+        if not is_tiled:
+            return "stepwise_recurrence"
+        return "tiled_delta_rule" if is_delta else "tiled_mamba2"

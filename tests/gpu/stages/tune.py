@@ -5,6 +5,7 @@ One run takes one step from each tile, so run it again until nothing changes. Th
 """
 
 import math
+import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
@@ -55,7 +56,7 @@ def is_valid(name, tile):
         return False
     if not (2 <= tile.warps <= 8 and tile.stages >= 2):
         return False
-    if name == "tiled_recurrence":
+    if name.startswith("tiled_"):
         return True
     if is_attention(name):
         return tile.k >= tile.n
@@ -111,6 +112,8 @@ def tune_tile(target, name, benchmarks):
                 error = relative_error(got, want)
                 assert error <= TOLERANCES[DTYPE], f"{tile} changes the result by {error:.3g}"
             times[tile] = mean_seconds(tile)
+    for tile, seconds in times.items():
+        print(f"{tile}: {seconds * 1e6:.1f} microseconds", file=sys.stderr)
     best = min(times, key=times.get)
     if times[current] / times[best] < MIN_SPEED_UP:
         best = current

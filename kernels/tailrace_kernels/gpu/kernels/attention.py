@@ -15,6 +15,7 @@ import triton.language as tl
 
 from tailrace_kernels.gpu import work_lists
 from tailrace_kernels.gpu.kernels.rows import tanh
+from tailrace_kernels.gpu.launch import wait_for_inputs
 
 NOTHING = tl.constexpr(-1e30)  # the maximum of no scores; -inf would make differences NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -138,15 +139,16 @@ def attend_keys(
             key_tails = tl.load(keys + tail, is_key & (tail < DIM), 0.0).to(queries.dtype)
             scores = tl.dot(query_tails, tl.trans(key_tails), scores, input_precision="ieee")
             v = k
-        scores *= scale
+        factor = scale  # it is applied last, where it costs no instruction of its own
         if soft_cap is not None:
-            scores = soft_cap * tanh(scores / soft_cap)
+            scores = tanh(scores * (scale / soft_cap))
+            factor = soft_cap
         if not MASKS_ONLY_EDGES or (base < seen_from) | (base + BLOCK_N - 1 > seen_to):
             age = position[:, None] - n[None, :]
             scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
+        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         rescale = tl.exp2(top - new_top)
-        p = tl.exp2(scores - new_top[:, None])
+        p = tl.exp2(tl.fma(scores, factor, -new_top[:, None]))
         top = new_top
         total = total * rescale + tl.sum(p, 1)
         sums = tl.dot(p.to(v.dtype), v, sums * rescale[:, None], input_precision="ieee")
@@ -191,6 +193,7 @@ def attend(
     `part_sums` is [parts, tiles of heads, BLOCK_M, BLOCK_D]. `part_totals` has the top and the
     total of each such row.
     """
+    wait_for_inputs()
     item = items + tl.program_id(0) // HEAD_TILES * ITEM_WIDTH
     head_tile = tl.program_id(0) % HEAD_TILES
     if tl.load(item + SIZE) == 0:
@@ -254,23 +257,32 @@ def merge_parts(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Merge each split tile's parts, in order. Grid: (tiles, tiles of heads, blocks of rows)."""
+    wait_for_inputs()
     item = items + tl.program_id(0) * ITEM_WIDTH
     head_tile = tl.program_id(1)
     if tl.load(item + SIZE) == 0:
         return
     m = tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    d = tl.arange(0, BLOCK_D)[None, :]
+    d = tl.arange(0, BLOCK_D)[None, None, :]
     _, head, query, is_query = find_queries(
         item, head_tile, m, HEADS, KV_HEADS, TILE_HEADS, TILE_TOKENS
     )
     first = tl.load(item + PART)
+    end = first + tl.load(item + NUM_PARTS)
     top, total, sums = empty_softmax(BLOCK_ROWS, BLOCK_D)
-    for part in tl.range(first, first + tl.load(item + NUM_PARTS), num_stages=6):
-        part_rows = (part * HEAD_TILES + head_tile) * BLOCK_M + m
-        next_sums = tl.load(part_sums + part_rows[:, None] * BLOCK_D + d, is_query[:, None], 0.0)
-        next_top = tl.load(part_totals + part_rows * 2, is_query, 0.0)
-        next_total = tl.load(part_totals + part_rows * 2 + 1, is_query, 0.0)
-        top, total, sums = merge(top, total, sums, next_top, next_total, next_sums)
+    for base in tl.range(first, end, BLOCK_PARTS, num_stages=STAGES):
+        part = base + tl.arange(0, BLOCK_PARTS)[:, None]
+        part_rows = (part * HEAD_TILES + head_tile) * BLOCK_M + m[None, :]
+        inside = (part < end) & is_query[None, :]
+        all_sums = tl.load(part_sums + part_rows[:, :, None] * BLOCK_D + d, inside[:, :, None], 0.0)
+        tops = tl.load(part_totals + part_rows * 2, inside, NOTHING)
+        totals = tl.load(part_totals + part_rows * 2 + 1, inside, 0.0)
+        next_top = tl.max(tops, 0)
+        weights = tl.exp2(tops - next_top[None, :])  # exactly 1 for a block of one part
+        next_sums = tl.sum(all_sums * weights[:, :, None], 0)
+        top, total, sums = merge(top, total, sums, next_top, tl.sum(totals * weights, 0), next_sums)
     store_output(out, sinks, top, total, sums, head, query, is_query, VALUE_DIM)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tailrace_kernels.gpu.launch import wait_for_inputs
+
 
 @triton.jit
 def load_heads(
@@ -76,6 +78,7 @@ def rope_and_cache(
 
     Grid: (tokens, blocks of query heads). The first blocks also take the KV heads.
     """
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     first_head = tl.program_id(1) * BLOCK_H
     head = (first_head + tl.arange(0, BLOCK_H))[:, None]

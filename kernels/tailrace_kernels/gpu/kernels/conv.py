@@ -7,6 +7,8 @@ token of padding is a request of its own, which starts at position 0 and stores 
 import triton
 import triton.language as tl
 
+from tailrace_kernels.gpu.launch import wait_for_inputs
+
 
 @triton.jit
 def continues(
@@ -59,6 +61,7 @@ def conv(
 
     Many programs read a state. So a second launch, with `out` as None, stores the new ones.
     """
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < channels

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tailrace_kernels.gpu.kernels.matmul import multiply_tile
+from tailrace_kernels.gpu.launch import wait_for_inputs
 
 
 @triton.jit
@@ -33,6 +34,7 @@ def route(
     BLOCK_E: tl.constexpr,
 ) -> None:
     """Give each slot its expert and its weight, as `Routing` says. Grid: (tokens)."""
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, BLOCK_E)
     allowed = expert < EXPERTS
@@ -97,6 +99,7 @@ def grouped_matmul(
     `slots` is sorted by expert, and an expert's slots begin at its entry of `starts`. They fill
     tiles of their own. The grid has the most tiles that there could be, and the spare ones return.
     """
+    wait_for_inputs()
     each = tl.arange(0, BLOCK_E)
     counts = tl.load(starts + each + 1, each < EXPERTS, 0) - tl.load(
         starts + each, each < EXPERTS, 0
@@ -127,6 +130,7 @@ def combine(
     BLOCK: tl.constexpr,
 ) -> None:
     """Add up each token's slots by their weights. Grid: (tokens, column blocks)."""
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)

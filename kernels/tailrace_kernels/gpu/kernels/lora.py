@@ -11,6 +11,8 @@ Every rank is a multiple of 16.
 import triton
 import triton.language as tl
 
+from tailrace_kernels.gpu.launch import wait_for_inputs
+
 
 @triton.jit
 def tokens_of_adapter(
@@ -45,6 +47,7 @@ def lora_shrink(
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, is_own, start, rank = tokens_of_adapter(rows, adapter_of_row, table, tokens, BLOCK_M)
     if (tl.max(is_own.to(tl.int32)) == 0) | (tl.program_id(1) * BLOCK_R >= rank):
         return
@@ -75,6 +78,7 @@ def lora_expand(
     BLOCK_R: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, is_own, start, rank = tokens_of_adapter(rows, adapter_of_row, table, tokens, BLOCK_M)
     if tl.max(is_own.to(tl.int32)) == 0:
         return

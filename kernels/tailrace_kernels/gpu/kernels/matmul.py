@@ -15,6 +15,8 @@ four bytes could not be asynchronous.
 import triton
 import triton.language as tl
 
+from tailrace_kernels.gpu.launch import wait_for_inputs
+
 PIECE = tl.constexpr(128)
 
 
@@ -133,6 +135,7 @@ def matmul(
     A token of `x` has a head for each matrix. `out` is [tokens, matrices, splits, outputs], and
     each split sums over its own run of the inputs.
     """
+    wait_for_inputs()
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     matrix = tl.program_id(2) // splits
     split = tl.program_id(2) % splits
@@ -155,6 +158,7 @@ def sum_splits(
     BLOCK: tl.constexpr,
 ) -> None:
     """Add up the splits that `matmul` wrote, in order. Grid: (tokens, column blocks)."""
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros([BLOCK], tl.float32)
@@ -177,6 +181,7 @@ def dequantize(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Write a quantized matrix as a plain one. Grid: (pieces, output blocks)."""
+    wait_for_inputs()
     piece = tl.program_id(0)
     n = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]).to(tl.int64)
     for group in tl.static_range(PIECE // GROUP):

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tailrace_kernels.gpu import work_lists
+from tailrace_kernels.gpu.launch import wait_for_inputs
 
 FIRST_TOKEN = tl.constexpr(work_lists.FIRST_TOKEN)
 ROW = tl.constexpr(work_lists.ROW)
@@ -96,6 +97,7 @@ def stepwise_recurrence(
     BLOCK_V: tl.constexpr,
 ) -> None:
     """Take one token at a time, so that chunking changes no bit."""
+    wait_for_inputs()
     tl.static_assert(BLOCK_T == 1)
     run = runs + tl.program_id(2) * RUN_WIDTH
     if tl.load(run + SIZE) == 0:
@@ -176,6 +178,7 @@ def tiled_recurrence(
     The state, the updates and the results have a row for each value dim. Products round them to
     bfloat16 in any model, because a state might overflow float16.
     """
+    wait_for_inputs()
     run = runs + tl.program_id(2) * RUN_WIDTH
     size = tl.load(run + SIZE)
     if size == 0:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tailrace_kernels.gpu.launch import wait_for_inputs
+
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
@@ -22,6 +24,7 @@ def add_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """Compute `Ops.norm`. Grid: (tokens, groups). `add` and `bias` may be None."""
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     inside = tl.arange(0, BLOCK) < group_size
     columns = tl.program_id(1) * group_size + tl.arange(0, BLOCK)
@@ -53,6 +56,7 @@ def activate(
     BLOCK: tl.constexpr,
 ) -> None:
     """Compute the `Activation` of that name. Grid: (tokens, column blocks)."""
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -92,6 +96,7 @@ def pointwise(
 
     `y` may be None. Y_STEP is 0 if its one column applies to all of those of `x`, and otherwise 1.
     """
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width

@@ -11,6 +11,8 @@ A token's noise is fixed, so this finds the very token that a race within the cu
 import triton
 import triton.language as tl
 
+from tailrace_kernels.gpu.launch import wait_for_inputs
+
 GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)  # SplitMix64's increment
 ONE_AS_BITS = tl.constexpr(0x3F800000)  # the largest weight
 LEAST_WEIGHT = tl.constexpr(2.0**-126)  # the smallest normal float; a banned token has less
@@ -26,6 +28,7 @@ def mask_logits(
     BLOCK: tl.constexpr,
 ) -> None:
     """Compute `Ops.mask`. Grid: (masks, blocks of the vocabulary)."""
+    wait_for_inputs()
     mask = tl.program_id(0).to(tl.int64)
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     byte = tl.load(allowed + mask * allowed_stride + ids // 8, ids < vocab_size, 255)
@@ -210,6 +213,7 @@ def sample(
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: (rows of logits). The two lists are scratch space with the shape of `logits`."""
+    wait_for_inputs()
     index = tl.program_id(0).to(tl.int64)
     logits += index * vocab_size
     listed_scores += index * vocab_size
