@@ -85,7 +85,7 @@ class Checkpoint:
         for path in [self.folder / "config.json", *tokenizer_paths]:
             if path.is_file():
                 digest.update(path.read_bytes())
-        if self.task == "embed" and not self.has_modules:
+        if self.must_pool and not self.has_modules and self.task == "embed":
             digest.update(b"pooling")  # Other engines may generate with the same files.
         return slug_with_digest(Path(self.names[0]).name, hex_digest=digest.hexdigest())
 

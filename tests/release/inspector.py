@@ -109,6 +109,9 @@ def describe_command(command):
         else:
             names = [*parameter.opts, *parameter.secondary_opts]
         facts = {"takes": spellings(parameter.type_descriptor.annotation)}
+        # On a command line, one value is also a list of one.
+        lists = [each for each in facts["takes"] if each.startswith("list[")]
+        facts["takes"] += [each.removeprefix("list[").removesuffix("]") for each in lists]
         if parameter.metavar == "SIZE":
             facts["takes"].append("SIZE")
         if variables := parameter.envvar:

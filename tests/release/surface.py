@@ -92,27 +92,30 @@ def describe_routes(spec):
     return routes
 
 
-def describe_schema(schema, spec):
+def describe_schema(schema, spec, inside=()):
     """A JSON Schema as the types that it allows, without the names of its classes."""
     described = {}
     if "default" in schema:
         default = schema["default"]
         # An object's default gains a key with each new field. A list's must not grow.
         described["default"] = default if isinstance(default, dict) else json.dumps(default)
-    if "$ref" in schema:
-        return described | describe_schema(follow(schema["$ref"], spec), spec)
+    if reference := schema.get("$ref"):
+        if reference in inside:  # It holds itself, as a block that holds blocks does.
+            return described
+        return described | describe_schema(follow(reference, spec), spec, (*inside, reference))
     for member in schema.get("anyOf", []) + schema.get("oneOf", []):
-        described = merge(described, describe_schema(member, spec))
+        described = merge(described, describe_schema(member, spec, inside))
     if "type" not in schema:
         return described
     facts = {}
     if "enum" in schema or "const" in schema:
         facts["values"] = schema.get("enum") or [schema["const"]]
     if "items" in schema:
-        facts["items"] = describe_schema(schema["items"], spec)
+        facts["items"] = describe_schema(schema["items"], spec, inside)
     if "properties" in schema:
         facts[REQUIRED] = schema.get("required", [])
-        facts |= {name: describe_schema(each, spec) for name, each in schema["properties"].items()}
+        for name, each in schema["properties"].items():
+            facts[name] = describe_schema(each, spec, inside)
     return described | {schema["type"]: facts}
 
 

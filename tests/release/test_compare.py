@@ -132,7 +132,7 @@ def test_proto_additions_enums_and_methods():
     file = inspector.proto_of("tailrace_shared.v1.inference_pb2")
     released = inspector.describe_proto(file)
     file.message_type[0].field.add(name="image", number=999, type="TYPE_BYTES")
-    file.service[0].method.add(name="Rerank")
+    file.service[0].method.add(name="Transcribe")
     check(released, inspector.describe_proto(file), None)
     named(file.service[0].method, "Generate").server_streaming = True
     check(released, inspector.describe_proto(file), "Generate > returns a stream was False")

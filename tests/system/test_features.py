@@ -288,7 +288,8 @@ async def test_grpc_and_pipelines_give_what_http_does(server, api):
     body = {"model": "tuned", "messages": HELLO, "seed": 2, "logprobs": True, "tools": TOOLS[:1]}
     body |= {"tool_choice": "required", "parallel_tool_calls": False}
     [want] = api.ask(**body)["choices"]
-    chat = {"messages": HELLO, "tools": [{"name": "order", "parameters": json.dumps(SIZE)}]}
+    parameters = json.dumps(TOOLS[0]["function"]["parameters"])
+    chat = {"messages": HELLO, "tools": [{"name": "order", "parameters": parameters}]}
     chat |= {"tool_choice": "required", "parallel_tool_calls": False}
     request = pb.GenerateRequest(model="tuned", chat=chat, options={"seed": 2, "logprobs": 0})
     with grpc.insecure_channel(server.says(r"gRPC +(\S+)")[1]) as channel:

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from tailrace_shared.errors import RequestError
-from tests.support.replies import calls_of, joined, tool
+from tests.support.replies import Speaker, calls_of, joined, tool
 from tests.support.templates import TEMPLATES
 
 
@@ -67,6 +67,15 @@ def test_the_grammar_allows_what_the_template_writes(family, speaker):
         for fields in {"tool_choice": TOOLS[1]}, {"parallel_tool_calls": False}:
             single = speaker.call(**{"tools": TOOLS, "tool_choice": "required"} | fields)
             assert not speaker.allows(single, two)
+
+
+def test_a_marker_that_is_not_a_token_is_forced_too(tmp_path):
+    speaker = Speaker(tmp_path, TEMPLATES["qwen3"].template)
+    call = speaker.call(tools=TOOLS, tool_choice=TOOLS[1])
+    rest = '{"name": "rest", "arguments": {}}\n</tool_call>'
+    assert speaker.allows(call, f"<tool_call>\n{rest}")
+    assert speaker.allows(call, f"<tool_call>{rest}")
+    assert not speaker.allows(call, rest)
 
 
 def test_whatever_the_grammar_allows_fits_the_schema(speaker):

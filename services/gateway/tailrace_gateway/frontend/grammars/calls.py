@@ -28,7 +28,8 @@ def calls_rule(rules: Rules, chat: Chat, form: CallForm, *, adapts: bool) -> str
             arguments = f'{" ".join(map(quote, pieces))} {arguments} "}}"'
         head = rules.literal(form.head.replace(NAME, function.name))
         if form.syntax == "envelope" and form.head.endswith("\n"):
-            head += "?"  # Models of one format differ in whether they write this line break.
+            # Models of one format differ in whether they write this line break.
+            head = rules.literal(form.head.removesuffix("\n")) + ' "\\n"?'
         choices.append(f"{head} {arguments} {rules.literal(form.tail)}")
     calls = rules.add(" | ".join(choices))
     if chat.parallel_tool_calls and not (form.is_single or isinstance(chat.tool_choice, Tool)):
