@@ -96,6 +96,8 @@ def describe(kernel):
         "spilled_bytes": resources["STACK"],
         "shared_bytes": kernel.metadata.shared,
         "fuses_floats": kernel.metadata.enable_fp_fusion,
+        "waits_for_inputs": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "starts_early": kernel.metadata.launch_pdl,
         "loop": Counter(opcode.split(".")[0] for opcode in opcodes),
         # How many groups of copies may still be on their way while the loop computes.
         "copies_in_flight": max(

@@ -62,6 +62,11 @@ def test_every_kernel_compiles_and_fits(arch, kernels):
         assert kernel["fuses_floats"], kernel
 
 
+def test_a_kernel_that_starts_early_waits_for_its_inputs(arch, kernels):
+    for kernel in kernels:
+        assert kernel["starts_early"] == kernel["waits_for_inputs"] == (arch >= 90), kernel
+
+
 def test_attention_and_products_use_tensor_cores_load_asynchronously_and_do_not_spill(kernels):
     for kernel in on_tensor_cores(kernels):
         assert {"HMMA", "HGMMA"} & kernel["loop"].keys(), kernel
