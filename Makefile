@@ -60,7 +60,7 @@ constraints: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \
 		pyproject.toml -o constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard kernels/csrc/*) | $(UV)
+.venv/installed: pyproject.toml constraints.txt $(wildcard kernels/csrc/*.* kernels/csrc/*/*.*) | $(UV)
 	test -x $(BIN)/python || $(UV) venv --python '>=3.11' .venv
 	$(UV) pip install --python $(BIN)/python --constraints constraints.txt \
 		--compile-bytecode --reinstall-package tailrace --editable '.[dev]'

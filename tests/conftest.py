@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
 
@@ -15,6 +16,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Packed weights go here, and not into the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["TAILRACE_CACHE_DIR"] = str(folder)
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

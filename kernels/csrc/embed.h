@@ -7,6 +7,7 @@ namespace tailrace::TAILRACE_ISA {
 
 // Reads the packed table, so that a model with a tied output head keeps only one copy of it.
 inline void embed(Pool& pool, const Embed& op, int tokens) {
+  if (op.table.quantization) return op.table.quantization->kernels->embed(pool, op, tokens);
   const long width = op.table.inputs;
   with_type(op.table.dtype, [&]<class T>(T) {
     pool.run(tokens, [&](int token) {

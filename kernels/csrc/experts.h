@@ -10,14 +10,18 @@
 namespace tailrace::TAILRACE_ISA {
 
 inline long panel_bytes(const Weight& w) {
-  if (!w.bits) return long(w.inputs) * kPanel * (w.dtype == Dtype::float32 ? 4 : 2);
-  const int group_size = w.bits == 8 ? kGroup<8> : kGroup<4>;
-  return long(ceil_div(w.inputs, group_size)) * kPanel * (2 + group_size * w.bits / 8);
+  if (w.quantization) return w.quantization->panel_bytes;
+  return long(w.inputs) * kPanel * (w.dtype == Dtype::float32 ? 4 : 2);
 }
 
 // On the calling thread, multiplies `rows` rows by one of `shares` equal shares of a matrix.
 inline void linear_share(const float* x, int rows, const Weight& whole, int share, int shares,
                          float* out, long out_stride) {
+  if (whole.parts) {  // it has no panels to share out
+    const Linear op = {.x = x, .weight = whole, .out = out, .out_stride = out_stride};
+    if (share == 0) linear(serial_pool(), op, rows);
+    return;
+  }
   const int per_panel = panel_outputs(whole);
   const int panels = ceil_div(whole.outputs, per_panel);
   const int begin = panels * share / shares;

@@ -10,14 +10,10 @@
 #include "recurrence.h"
 #include "sample.h"
 
-#define QUOTE(name) #name
-#define NAME_OF(name) QUOTE(name)
-
 namespace tailrace::TAILRACE_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {
-    .name = NAME_OF(TAILRACE_ISA),
     .lanes = kLanes,
     .embed = embed,
     .norm = norm,

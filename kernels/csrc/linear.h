@@ -2,7 +2,6 @@
 #pragma once
 
 #include "panel.h"
-#include "quantized.h"
 
 namespace tailrace::TAILRACE_ISA {
 
@@ -30,9 +29,32 @@ void linear_tile(const Linear& op, const Place& place) {
   finish_tile(op, place, stored);
 }
 
+inline void linear(Pool& pool, const Linear& op, int tokens);
+
+// Computes each part's sums beside those of the last, and then finishes them as one matrix's.
+inline void linear_in_parts(Pool& pool, const Linear& op, int tokens) {
+  const Weight& w = op.weight;
+  const long width = is_gated(w) ? 2 * w.outputs : w.outputs;
+  float* sums = scratch(tokens * width + kPanel, Use::parts);
+  Linear part = {.x = op.x, .out = sums, .wanted = op.wanted, .out_stride = width};
+  for (int index = 0; index < w.num_parts; ++index) {
+    part.weight = w.parts[index];
+    linear(pool, part, tokens);
+    part.out += part.weight.outputs;
+  }
+  for_each_token(pool, tokens, [&](long t) {
+    if (!any_wanted(op.wanted, t, 1)) return;
+    for (int panel = 0; panel < ceil_div(w.outputs, panel_outputs(w)); ++panel) {
+      const float* first = sums + t * width + panel * panel_outputs(w);
+      const Vec pair[] = {load(first), load(first + (is_gated(w) ? w.outputs : kLanes))};
+      finish_panel(op, t, 1, panel, pair, 2);
+    }
+  });
+}
+
 inline void linear(Pool& pool, const Linear& op, int tokens) {
-  if (op.weight.bits == 8) return quantized_linear<8>(pool, op, tokens);
-  if (op.weight.bits == 4) return quantized_linear<4>(pool, op, tokens);
+  if (op.weight.parts) return linear_in_parts(pool, op, tokens);
+  if (op.weight.quantization) return op.weight.quantization->kernels->linear(pool, op, tokens);
   with_type(op.weight.dtype, [&]<class T>(T) {
     for_each_tile(pool, op, tokens, [&]<int Rows, int Panels>(const Place& place) {
       linear_tile<T, Rows, Panels>(op, place);

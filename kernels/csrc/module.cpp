@@ -7,56 +7,25 @@
 
 #include <algorithm>
 #include <functional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "instruction_sets.h"
 #include "ops.h"
 
 namespace nb = nanobind;
 
 namespace tailrace {
 
-#define DECLARE_ISA(name)       \
-  namespace name {              \
-  extern const Kernels kernels; \
-  }
-DECLARE_ISA(portable)
-DECLARE_ISA(neon)
-DECLARE_ISA(avx2)
-DECLARE_ISA(avx512)
-
 namespace {
-
-// The instruction sets that this CPU can run, best first.
-std::vector<const Kernels*> runnable() {
-#if defined(__x86_64__)
-  std::vector<const Kernels*> found;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-      found.push_back(&avx512::kernels);
-    found.push_back(&avx2::kernels);
-  }
-  found.push_back(&portable::kernels);
-  return found;
-#elif defined(__aarch64__)
-  return {&neon::kernels};
-#else
-  return {&portable::kernels};
-#endif
-}
-
-const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : runnable())
-    if (name == kernels->name) return *kernels;
-  throw std::invalid_argument("this CPU cannot run the " + name + " kernels");
-}
 
 // One instruction set's kernels, and the threads that run them.
 struct Device {
-  Device(const std::string& isa, int threads) : kernels(kernels_named(isa)), pool(threads) {}
+  Device(const std::string& isa, int threads) : Device(instruction_set_named(isa), threads) {}
+  Device(const InstructionSet& isa, int threads)
+      : kernels(isa.kernels), quantized_kernels(isa.quantized_kernels), pool(threads) {}
   const Kernels& kernels;
+  const QuantizedKernels& quantized_kernels;
   Pool pool;
 };
 
@@ -88,15 +57,27 @@ using View = std::pair<Address, long>;  // an address, and the stride of its row
 
 Strided strided(const View& view) { return {At{view.first}, view.second}; }
 
-void new_weight(Weight* self, Address panels, Address bias, Dtype dtype, Activation activation,
-                int bits, int inputs, int outputs, float alpha, float limit) {
-  new (self) Weight{At{panels}, At{bias}, dtype, activation, bits, inputs, outputs, alpha, limit};
-}
-
-// Matrices of one shape: one for each expert or for each head.
+// Matrices of one shape, one for each expert or for each head. Or the parts of one matrix.
 struct Stack {
   std::vector<Weight> weights;
 };
+
+void new_quantization(Quantization* self, const Device& device, Kind kind, Multipliers multipliers,
+                      Offsets offsets, int group_size, int block_size, int depth, long panel_bytes,
+                      float zero, Address input_order, Address input_scales) {
+  new (self) Quantization{&device.quantized_kernels, kind, multipliers, offsets, group_size,
+                          block_size, depth, panel_bytes, zero, At{input_order}, At{input_scales}};
+}
+
+void new_weight(Weight* self, Address panels, Address bias, Dtype dtype, Activation activation,
+                int inputs, int outputs, float alpha, float limit,
+                const Quantization* quantization, const Stack* parts) {
+  new (self) Weight{At{panels}, At{bias}, dtype, activation,  inputs,
+                    outputs,    alpha,    limit, quantization};
+  if (!parts) return;
+  self->parts = parts->weights.data();
+  self->num_parts = int(parts->weights.size());
+}
 
 // Owns the array that an AdapterTable points to. It must not grow once a program uses it.
 struct Adapters {
@@ -210,7 +191,7 @@ NB_MODULE(_tailrace_cpu, m) {
   nb::set_leak_warnings(false);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (const Kernels* kernels : runnable()) names.push_back(kernels->name);
+    for (const InstructionSet& isa : runnable_instruction_sets()) names.push_back(isa.name);
     return names;
   });
   nb::enum_<Dtype>(m, "Dtype")
@@ -230,9 +211,29 @@ NB_MODULE(_tailrace_cpu, m) {
       .value("silu_gate", Formula::silu_gate)
       .value("scaled_sum", Formula::scaled_sum)
       .value("soft_cap", Formula::soft_cap);
+  nb::enum_<Kind>(m, "Kind")
+      .value("int4", Kind::int4)
+      .value("int5", Kind::int5)
+      .value("int6", Kind::int6)
+      .value("int8", Kind::int8)
+      .value("fp4", Kind::fp4)
+      .value("iq4", Kind::iq4)
+      .value("fp8", Kind::fp8);
+  nb::enum_<Multipliers>(m, "Multipliers")
+      .value("none", Multipliers::none)
+      .value("int8", Multipliers::int8)
+      .value("fp8", Multipliers::fp8);
+  nb::enum_<Offsets>(m, "Offsets")
+      .value("none", Offsets::none)
+      .value("zeros", Offsets::zeros)
+      .value("mins", Offsets::mins);
+  nb::class_<Quantization>(m, "Quantization")
+      .def("__init__", new_quantization, "device"_a, "kind"_a, "multipliers"_a, "offsets"_a,
+           "group_size"_a, "block_size"_a, "depth"_a, "panel_bytes"_a, "zero"_a, "input_order"_a,
+           "input_scales"_a);
   nb::class_<Weight>(m, "Weight")
-      .def("__init__", new_weight, "panels"_a, "bias"_a, "dtype"_a, "activation"_a, "bits"_a,
-           "inputs"_a, "outputs"_a, "alpha"_a, "limit"_a);
+      .def("__init__", new_weight, "panels"_a, "bias"_a, "dtype"_a, "activation"_a, "inputs"_a,
+           "outputs"_a, "alpha"_a, "limit"_a, "quantization"_a.none(), "parts"_a.none());
   nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<Weight>>());
   nb::class_<Adapters>(m, "Adapters")
       .def(nb::init<>())

@@ -17,19 +17,25 @@ struct Strided {
   long stride;
 };
 
+struct Quantization;
+
 // A matrix, stored as [panel][input][channel]. A panel is as many output channels as fill two SIMD
 // vectors. With a gated activation, the first vector holds gate channels and the second the
 // matching up channels. In bfloat16 the two vectors are interleaved, so that a shift and a mask
-// widen them to float32. quantized.h gives the layout of a quantized panel.
+// widen them to float32. quantized/codes.h gives the layout of a quantized panel.
 struct Weight {
   const void* panels;
   const float* bias;  // in panel order; may be null
   Dtype dtype;
   Activation activation;
-  int bits;  // 8 or 4 if the matrix is quantized, else 0
   int inputs;
   int outputs;         // after the activation, so with a gated one half of the matrix's rows
   float alpha, limit;  // of clamped_swiglu
+  const Quantization* quantization;  // null for a plain matrix
+  // A matrix whose rows have several formats has no panels, but a part for each run of rows. A part
+  // has no bias or activation.
+  const Weight* parts;
+  int num_parts;
 };
 
 struct Embed {
@@ -67,6 +73,30 @@ struct Linear {
   const int32_t* wanted;  // may be null
   const float* add;       // [token][matrix row], added before the activation; may be null
   long out_stride;        // 0 if the rows of `out` are adjacent
+};
+
+// These are compiled apart from the other kernels, since more instruction sets have their own.
+struct QuantizedKernels {
+  void (*embed)(Pool&, const Embed&, int tokens);
+  void (*linear)(Pool&, const Linear&, int tokens);
+};
+
+enum class Kind { int4, int5, int6, int8, fp4, iq4, fp8 };
+enum class Multipliers { none, int8, fp8 };
+enum class Offsets { none, zeros, mins };
+
+// The fields are those of QuantizedWeight in tailrace_kernels/quantized_weight.py. The type of a
+// block's scale and offset is the Weight's `dtype`.
+struct Quantization {
+  const QuantizedKernels* kernels;
+  Kind kind;
+  Multipliers multipliers;
+  Offsets offsets;
+  int group_size, block_size, depth;
+  long panel_bytes;
+  float zero;
+  const int32_t* input_order;  // may be null
+  const float* input_scales;   // may be null
 };
 
 // Head h of `x` is multiplied by weights[h].
@@ -169,7 +199,6 @@ struct Sample {
 };
 
 struct Kernels {
-  const char* name;
   int lanes;  // the floats in one SIMD vector
   void (*embed)(Pool&, const Embed&, int tokens);
   void (*norm)(Pool&, const Norm&, int tokens);

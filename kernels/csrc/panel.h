@@ -130,14 +130,15 @@ struct WeightPrefetcher {
 // Covers the output with tiles, and calls tile.operator()<Rows, Panels>(place) for each.
 //
 // A tile's panels lie far apart, and each is followed in memory by a panel of the next tile. So a
-// thread reads memory as a few long sequential streams.
+// thread reads memory as a few long sequential streams. The tiles that share their panels also
+// share one copy of `tile`, which may keep state. `row_bytes` is the size of a token's inputs.
 template <int MaxRows, int MaxPanels, class Tile>
-void cover(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
+void cover(Pool& pool, const Linear& op, int tokens, long row_bytes, const Tile& tile) {
   const Weight& w = op.weight;
   const int panels = ceil_div(w.outputs, panel_outputs(w));
   const int panel_groups = max(ceil_div(panels, MaxPanels), min(panels, pool.threads()));
   const int row_tiles = ceil_div(tokens, MaxRows);
-  const int row_blocks = ceil_div(row_tiles, max(8, kRowBlockBytes / (w.inputs * 4 * MaxRows)));
+  const int row_blocks = ceil_div(row_tiles, max<int>(8, kRowBlockBytes / row_bytes / MaxRows));
   // Rows are spread evenly, because a last tile of one row would stall on its own additions.
   const int height = tokens / row_tiles;
   const int num_taller = tokens % row_tiles;
@@ -146,13 +147,14 @@ void cover(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
     const int panel = piece % panel_groups;
     const int first = row_tiles * block / row_blocks;
     const int num_tiles = row_tiles * (block + 1) / row_blocks - first;
+    Tile own = tile;
     with_size<MaxPanels>(ceil_div(panels - panel, panel_groups), [&]<int Panels>() {
       for (int index = 0, t = first; index < num_tiles; ++index, ++t) {
         const int row = t * height + min(t, num_taller);
         const int rows = height + (t < num_taller);
         if (!any_wanted(op.wanted, row, rows)) continue;
         with_size<MaxRows>(rows, [&]<int Rows>() {
-          tile.template operator()<Rows, Panels>(Place{row, panel, panel_groups, index, num_tiles});
+          own.template operator()<Rows, Panels>(Place{row, panel, panel_groups, index, num_tiles});
         });
       }
     });
@@ -163,9 +165,10 @@ void cover(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
 // several streams are read at once, so its tiles take more panels.
 template <class Tile>
 void for_each_tile(Pool& pool, const Linear& op, int tokens, const Tile& tile) {
-  if (tokens == 1) return cover<1, 4>(pool, op, tokens, tile);
-  if (tokens <= 3) return cover<3, 2>(pool, op, tokens, tile);
-  cover<kTileRows, kTilePanels>(pool, op, tokens, tile);
+  const long row_bytes = op.weight.inputs * sizeof(float);
+  if (tokens == 1) return cover<1, 4>(pool, op, tokens, row_bytes, tile);
+  if (tokens <= 3) return cover<3, 2>(pool, op, tokens, row_bytes, tile);
+  cover<kTileRows, kTilePanels>(pool, op, tokens, row_bytes, tile);
 }
 
 }  // namespace tailrace::TAILRACE_ISA

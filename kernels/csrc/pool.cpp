@@ -129,7 +129,7 @@ float* scratch(size_t floats, Use use) {
   struct alignas(64) Line {
     float values[16];
   };
-  thread_local std::vector<Line> buffers[3];
+  thread_local std::vector<Line> buffers[int(Use::count)];
   std::vector<Line>& lines = buffers[int(use)];
   if (lines.size() * 16 < floats) lines.resize(floats / 8 + 1);
   return reinterpret_cast<float*>(lines.data());

@@ -37,7 +37,7 @@ class Pool {
 Pool& serial_pool();
 
 // A thread has one scratch buffer for each of these uses, which may be nested.
-enum class Use { piece, outer_piece, whole_op };
+enum class Use { unpacked_panel, piece, outer_piece, parts, whole_op, count };
 
 // Returns the calling thread's own buffer, aligned to a cache line. It is valid until that thread
 // calls this function again for the same use.

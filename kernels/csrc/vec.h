@@ -1,4 +1,4 @@
-// SIMD vectors. Everything that differs between instruction sets is in this file.
+// SIMD vectors. What differs between instruction sets is here, or in quantized/integers.h.
 #pragma once
 
 #include <cstdint>
@@ -31,11 +31,10 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
-// Each has kLanes elements, except Words, which has twice as many.
+// Each has kLanes elements.
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
-using Words = int16_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 struct Half {
@@ -83,30 +82,13 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 }
 
 // Returns sums + a * b. A full tile needs all 16 of AVX2's registers, and the compiler's own code
-// moves sums between registers and then spills them. So both overloads use inline assembly there.
+// moves sums between registers and then spills them. So this uses inline assembly there.
 ALWAYS_INLINE Vec add_product(Vec sums, Vec a, Vec b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
   return sums;
 #else
   return fma(a, b, sums);
-#endif
-}
-
-// Lane i of the result is sums[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1].
-ALWAYS_INLINE Ints add_product(Ints sums, Words a, Words b) {
-#if defined(__AVX2__)
-  Ints pairs;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-               : "+v"(sums), "=&v"(pairs)
-               : "v"(a), "v"(b));
-  return sums;
-#elif defined(__aarch64__)
-  return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
-#else
-  const Ints x = Ints(a);
-  const Ints y = Ints(b);
-  return sums + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
 #endif
 }
 

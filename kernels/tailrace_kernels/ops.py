@@ -30,9 +30,11 @@ from tailrace_kernels.params import (
     Recurrence,
     Routing,
 )
+from tailrace_kernels.quantized_weight import Weight
 
 Packed = TypeVar("Packed")  # a back end's own form of a matrix
 Stack = Any  # a back end's own form of several matrices of one shape
+Layout = dict[str, Any]  # a packed matrix as tensors, within what JSON can hold
 
 
 class BackendError(Exception):
@@ -98,22 +100,25 @@ class Ops(ABC, Generic[Packed]):
     kv_dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
     vocab_multiple = 1  # the output head is padded to a multiple of so many rows
     can_capture = True
+    prefers_flat_scales = False  # whether a quantized matrix is faster with no multipliers
+    layout_name: str | None = None  # if it can use stored layouts: those with the same name
 
     def activation_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
     @abstractmethod
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation = "none",
-        bits: int | None = None,
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Packed:
-        """Prepare an [outputs, inputs] matrix for `linear` and `embed`.
+        """Prepare an [outputs, inputs] matrix for `linear`, or unless it is mixed, for `embed`."""
 
-        With `bits` (8 or 4) it is quantized, and then `embed` cannot use it.
-        """
+    def to_layout(self, packed: Packed) -> Layout:
+        """Return the matrix of `pack`'s result as plain data. It needs a `layout_name`."""
+        raise NotImplementedError
+
+    def from_layout(self, layout: Layout, bias: Tensor | None, activation: Activation) -> Packed:
+        """Do what `pack` did, using the layout's own memory, which may be read-only."""
+        raise NotImplementedError
 
     @abstractmethod
     def pack_lora(self, weight: Packed, updates: Sequence[LoraUpdate]) -> Packed:

@@ -11,7 +11,15 @@ from typing import Any, Literal, NamedTuple
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tailrace_shared.errors import StartupError, first_line
-from tailrace_shared.hub import NotCachedError, download, download_small_files, not_cached
+from tailrace_shared.gguf.files import advice, find_gguf_files, models_in
+from tailrace_shared.gguf.folder import describe_in_folder
+from tailrace_shared.hub import (
+    NotCachedError,
+    download,
+    download_small_files,
+    list_files,
+    not_cached,
+)
 from tailrace_shared.settings import ModelSettings
 from tailrace_shared.slugs import slug_with_digest
 
@@ -56,15 +64,20 @@ class Checkpoint:
     tokenizer_folder: Path
     trust_remote_code: bool = False
     must_pool: bool = False  # --runner pooling
+    gguf_files: tuple[Path, ...] = ()  # with these, `folder` holds what was made of their metadata
 
     @classmethod
     def find(cls, model: str, settings: ModelSettings) -> "Checkpoint":
-        folder = fetch(model, settings.revision)
-        download_quietly(model, folder, ["config.json", "modules.json"])
-        if not (folder / "config.json").is_file():
-            raise StartupError(f"{model} has no config.json: give a model in Hugging Face format")
+        gguf_files = find_gguf_files(model, settings.revision)
+        if not gguf_files:
+            folder = fetch_config(model, settings.revision)
+        elif settings.runner == "pooling":
+            raise StartupError("--runner pooling is not supported with a GGUF file")
+        else:
+            folder = describe_in_folder(gguf_files, with_tokenizer=not settings.tokenizer)
         tokenizer = fetch(settings.tokenizer, None) if settings.tokenizer else folder
-        download_tokenizer(settings.tokenizer or model, tokenizer)
+        if settings.tokenizer or not gguf_files:
+            download_tokenizer(settings.tokenizer or model, tokenizer)
         names = settings.served_model_name or (model,)
         return cls(
             source=model,
@@ -73,6 +86,7 @@ class Checkpoint:
             tokenizer_folder=tokenizer,
             trust_remote_code=settings.trust_remote_code,
             must_pool=settings.runner == "pooling",
+            gguf_files=gguf_files,
         )
 
     def key(self) -> str:
@@ -143,16 +157,20 @@ class Checkpoint:
 
     def optional_config(self, name: str) -> dict[str, Any] | None:
         """Read a JSON file of the checkpoint, or return None if it has no such file."""
-        download_quietly(self.source, self.folder, [name])
+        with disable_progress_bars():
+            self.fetch_more([name])
         path = self.folder / name
         return read_json(path) if path.is_file() else None
 
     def fetch_more(self, names: list[str]) -> None:
         """Download these files, skipping any that the repository does not have."""
-        download_missing(self.source, self.folder, names)
+        if not self.gguf_files:
+            download_missing(self.source, self.folder, names)
 
     def weight_files(self) -> list[Path]:
         """Download the weights, and list their files: the model's, then any Dense modules'."""
+        if self.gguf_files:
+            return list(self.gguf_files)
         names = self._model_weights()
         if self.has_modules:
             later = self.modules()[1:]
@@ -187,6 +205,19 @@ class Checkpoint:
         if not shards or not isinstance(shards, dict):
             raise StartupError(f"{self.source} has no weight_map in {name}: download it again")
         return sorted(set(map(str, shards.values())))
+
+
+def fetch_config(model: str, revision: str | None) -> Path:
+    folder = fetch(model, revision)
+    download_quietly(model, folder, ["config.json", "modules.json"])
+    if (folder / "config.json").is_file():
+        return folder
+    gguf_models = (
+        [] if Path(model).expanduser().is_dir() else models_in(list_files(model, revision))
+    )
+    if gguf_models:
+        raise StartupError(f"{model} has GGUF files: {advice(model, gguf_models)}")
+    raise StartupError(f"{model} has no config.json: give a model in Hugging Face format or GGUF")
 
 
 def fetch(model: str, revision: str | None) -> Path:

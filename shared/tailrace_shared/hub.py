@@ -1,9 +1,10 @@
 """Downloads from the Hugging Face hub, or finds what its cache holds when it cannot be reached."""
 
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub import HfApi, get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -61,6 +62,14 @@ def download(
             f"check the name, the network and, for a private model, HF_TOKEN ({first_line(error)})"
         ) from error
     return Path(folder)
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    """List a repository's files, or when the hub is out of reach, those that are cached."""
+    with suppress(Exception):  # the hub's client raises its HTTP library's errors too
+        return HfApi().list_repo_files(repository, revision=revision)
+    folder = download_small_files(repository, revision)  # which explains any failure
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 def not_cached(repository: str, revision: str | None, patterns: list[str]) -> list[str]:

@@ -1,7 +1,9 @@
 """Settings are frozen dataclasses whose fields are also the command line's flags."""
 
+import os
 import re
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tailrace_shared.errors import StartupError
@@ -30,6 +32,13 @@ def parse_size(text: str) -> int:
     is_binary = (unit == "iB") if unit else prefix.isupper()
     base = 1024 if is_binary else 1000
     return int(float(number) * base ** SIZE_POWERS[prefix.lower()])
+
+
+def cache_folder(name: str) -> Path:
+    """Return a folder for files that can be made again. It may not exist, or not be writable."""
+    common = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.environ.get("TAILRACE_CACHE_DIR") or f"{common}/tailrace"
+    return Path(os.path.expanduser(root), name)  # noqa: PTH111 (Path's raises with no home)
 
 
 def flag(name: str) -> str:

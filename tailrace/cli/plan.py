@@ -8,9 +8,9 @@ from tailrace.cli.settings import PlanSettings
 from tailrace_engine.core.build import torch_dtype
 from tailrace_engine.kv_cache.layout import KVCacheLayout
 from tailrace_engine.kv_cache.sizing import GPU_STEP_TOKENS
-from tailrace_engine.models.config import load_config
+from tailrace_engine.loading.quantized.scheme import Scheme, find_scheme, rounding_method
+from tailrace_engine.models.config import load_config, raw_config
 from tailrace_engine.models.footprint import measure_footprint
-from tailrace_engine.settings import BITS
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.settings import ModelSettings
 
@@ -26,11 +26,12 @@ class Sizes(NamedTuple):
     per_request: int  # its state and its KV at the peak, which a sliding window lowers
 
 
-def sizes(config: Any, settings: PlanSettings) -> Sizes:
+def sizes(config: Any, settings: PlanSettings, scheme: Scheme | None = None) -> Sizes:
     dtype = torch_dtype(settings.dtype) or config.dtype or torch.float32
     itemsize = (torch_dtype(settings.kv_cache_dtype) or torch.float16).itemsize
     block_size = settings.block_size
-    footprint = measure_footprint(config, BITS.get(settings.quantization or ""))
+    method = rounding_method(settings.quantization, scheme)
+    footprint = measure_footprint(config, method, scheme=scheme)
     layout = KVCacheLayout.of(
         footprint.cache_specs, settings.length, lambda spec: spec.values_per_token * block_size
     )
@@ -49,8 +50,10 @@ def sizes(config: Any, settings: PlanSettings) -> Sizes:
 
 
 def report(model: str, memory: int, source: ModelSettings, settings: PlanSettings) -> None:
-    config = load_config(Checkpoint.find(model, source))
-    weights, kv_per_token, state_per_request, per_request = sizes(config, settings)
+    checkpoint = Checkpoint.find(model, source)
+    config = load_config(checkpoint)
+    scheme = find_scheme(checkpoint, raw_config(checkpoint))
+    weights, kv_per_token, state_per_request, per_request = sizes(config, settings, scheme)
     pool_bytes = max(0, memory - weights)
     block_size = settings.block_size
     num_blocks = pool_bytes // (kv_per_token * block_size)

@@ -14,7 +14,7 @@ class PlanSettings(Settings):
     )
     dtype: Dtype = setting("auto", "Data type of the weights. auto uses the checkpoint's.")
     kv_cache_dtype: KvDtype = setting("auto", "Data type of the KV cache. auto uses 16 bits.")
-    quantization: Literal["int8", "int4"] | None = setting(
+    quantization: Literal["int8", "int4", "fp8"] | None = setting(
         None, "Size the weights as if `serve` quantized them this way."
     )
     block_size: int = setting(16, "Tokens in each block of the KV cache.", least=1)

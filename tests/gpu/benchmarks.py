@@ -10,6 +10,7 @@ from tests.gpu.target import FP8
 from tests.gpu.workloads import (
     AttentionWork,
     ExpertWork,
+    FormatWork,
     ProductWork,
     RecurrenceWork,
     attention_layer,
@@ -22,7 +23,7 @@ GOAL = 0.5  # of the card's nearer limit, for every other kernel
 
 class Benchmark(NamedTuple):
     name: str
-    tile: str | None  # None if cuBLAS does the work
+    tile: str | None  # None if cuBLAS does the work, or if no tile is tuned for it
     make_work: Callable
     goal: float = GOAL
 
@@ -61,6 +62,15 @@ def product_benchmarks(target):
                 yield Benchmark(f"product {matrix} {tokens} {kind}", tile, work)
 
 
+def format_benchmarks(target):
+    """These share the tiles of int8, and are not tuned for."""
+    shape = target.pick((28672, 4096), (32, 256))
+    for name in "AWQ", "FP8", "NVFP4", "MXFP4", "Q4_K", "Q6_K":
+        for tokens in 1, 64:
+            work = partial(FormatWork, target, DTYPE, tokens, *shape, name)
+            yield Benchmark(f"format {name} {tokens}", None, work, goal=0)
+
+
 def layer_benchmarks(target):
     shape = target.pick((128, 8, 2048, 768), (2, 2, 32, 16))  # Qwen3's experts
     sizes = target.pick({16: "few", 512: "many", 2048: "many"}, {2: "few", 17: "many"})
@@ -78,4 +88,9 @@ def layer_benchmarks(target):
 
 
 def all_benchmarks(target):
-    return [*attention_benchmarks(target), *product_benchmarks(target), *layer_benchmarks(target)]
+    return [
+        *attention_benchmarks(target),
+        *product_benchmarks(target),
+        *format_benchmarks(target),
+        *layer_benchmarks(target),
+    ]

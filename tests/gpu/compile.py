@@ -16,11 +16,13 @@ from tailrace_engine.runner.warm_up import worst_step
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.gpu.card import MIN_ARCH_FOR_FP8
+from tailrace_kernels.gpu.kernels.quantized import Tables
 from tailrace_kernels.gpu.tiles import TileTable
 from tailrace_kernels.ops import Batch
 from tailrace_kernels.params import LoraUpdate, Norm
 from tests.gpu import offline
 from tests.gpu.shapes import config, random_model
+from tests.kernels.cases import rounded
 from tests.support.engines import for_model
 
 MAX_MODEL_LEN = 8192
@@ -40,9 +42,9 @@ GRANITE4 = {"kind": "granitemoehybrid", "num_local_experts": 0, "mamba_d_state":
 META = torch.device("meta")
 
 
-def run_model(ops, dtype=torch.bfloat16, *, kv_dtype=None, bits=None, sizes=(2, 100), **shape):
+def run_model(ops, dtype=torch.bfloat16, *, kv_dtype=None, method=None, sizes=(2, 100), **shape):
     """A small step and a larger one pick different tiles."""
-    model = random_model(ops, dtype, config(**SMALL_MATRICES | shape), bits)
+    model = random_model(ops, dtype, config(**SMALL_MATRICES | shape), method)
     for tokens in sizes:
         limits = SchedulerConfig(64, block_size=16, max_num_seqs=2, max_num_batched_tokens=tokens)
         limits = for_model(limits, model, kv_dtype or dtype)
@@ -57,7 +59,7 @@ def run_other_ops(ops):
     x = torch.empty(200, 768, dtype=torch.bfloat16, device=META)
     vector = torch.empty(768, device=META)
     ops.norm(x, Norm(vector, 1e-5, bias=vector), add=x)
-    weight = ops.pack(x.new_empty(768, 768), bias=vector, activation="gelu", bits=8)
+    weight = ops.pack(rounded(x.new_empty(768, 768), 8, ops), bias=vector, activation="gelu")
     update = LoraUpdate(adapter=1, a=torch.zeros(8, 768), b=torch.zeros(768, 8))
     rows = torch.empty(200, dtype=torch.int32, device=META)
     ops.linear(x, ops.pack_lora(weight, [update]), Batch(rows, rows, rows, adapters=rows))
@@ -66,26 +68,27 @@ def run_other_ops(ops):
 def launch_everything(arch):
     tiles = TileTable.load(arch, multiprocessors=132)
     ops = TritonOps(META, tiles=tiles)
-    run_model(ops, bits=8)
-    run_model(ops, torch.float16, bits=4)
+    run_model(ops, method="int8")
+    run_model(ops, torch.float16, method="int4", num_hidden_layers=2)  # the last has 5 bits
     for shape in GEMMA2, GEMMA4, DEEPSEEK, QWEN3_5, GRANITE4:
         run_model(ops, **shape)
-    run_model(ops, bits=4, **GPT_OSS)
+    run_model(ops, method="int4", **GPT_OSS)
     if arch >= MIN_ARCH_FOR_FP8:
         run_model(ops, kv_dtype=torch.float8_e4m3fn)
     run_other_ops(ops)
 
     deterministic = TritonOps(META, tiles=tiles, deterministic=True)
-    run_model(deterministic, sizes=[2], bits=4)
+    run_model(deterministic, sizes=[2], method="int4")
     for shape in GEMMA2, GEMMA4, DEEPSEEK:
         run_model(deterministic, sizes=[2], **shape)
 
 
 def describe(kernel):
     resources = offline.resources(kernel)
-    constants = {
-        kernel.src.fn.arg_names[at]: value for (at,), value in kernel.src.constants.items()
-    }
+    constants = {}
+    for (index, *fields), value in kernel.src.constants.items():
+        name = Tables._fields[fields[0]] if fields else kernel.src.fn.arg_names[index]
+        constants[name] = getattr(value, "value", value)
     opcodes = offline.tensor_core_loop(kernel) if "mma" in kernel.asm["ptx"] else []
     return {
         "name": kernel.name,

@@ -9,9 +9,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tailrace_kernels.quantize import quantize
 from tests.support.checkpoints import EAGER, EOS, perturb, save_tokenizer
 from tests.support.families import FULL, RECURRENT, SLIDING, layers
+from tests.support.rounded import save_rounded
 
 FAMILIES = "dense", "windowed", "experts", "recurrent", "latent"
 MAX_POSITIONS = 8192
@@ -64,7 +64,6 @@ def checkpoint(target, family):
 
 
 def save_random(model_type, values):
-    """Its matrices have been rounded to 4 bits, so quantizing them changes next to nothing."""
     folder = Path(tempfile.mkdtemp(prefix=model_type))
     config = transformers.AutoConfig.for_model(
         model_type, **values, bos_token_id=1, eos_token_id=EOS, tie_word_embeddings=False
@@ -76,7 +75,6 @@ def save_random(model_type, values):
             # Each layer then changes the residual by about its size, so no layer's fault can hide.
             inputs = tensor.shape[-1]
             tensor.normal_(std=0.2 if "embed_tokens" in name else inputs**-0.5)
-            tensor.copy_(quantize(tensor.view(-1, inputs), 4).restore(inputs).view(tensor.shape))
     perturb(model)
     model.to(torch.bfloat16).save_pretrained(folder)
     save_tokenizer(folder)
@@ -86,6 +84,12 @@ def save_random(model_type, values):
 def load_oracle(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER)
     return model.requires_grad_(False)
+
+
+@cache
+def rounded(folder, method):
+    """Return the folder of a plain checkpoint with the weights that `--quantization` gives."""
+    return save_rounded(folder, Path(tempfile.mkdtemp(prefix=method)), method) if method else folder
 
 
 @cache

@@ -8,7 +8,7 @@ import torch
 from tailrace_kernels.params import Norm
 from tailrace_kernels.reference import ReferenceOps
 from tests.gpu.target import TOLERANCES, assert_close
-from tests.kernels.cases import LoraCase, ints, random_sampling_inputs
+from tests.kernels.cases import LoraCase, ints, random_sampling_inputs, rounded
 from tests.kernels.layer_cases import (
     ACTIVATIONS,
     AttentionCase,
@@ -46,9 +46,11 @@ def check_linear(target, dtype, seed):
         weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
         bias = torch.randn(outputs).to(dtype).float() if pick.random() < 0.5 else None
         x = torch.randn(rows, inputs).to(target.device, dtype)
-        packed = ops.pack(weight, bias, activation, bits)
+        packed = ops.pack(rounded(weight, bits, ops), bias, activation)
         got = ops.linear(x, packed)
-        want = reference.linear(x.float().cpu(), reference.pack(weight, bias, activation, bits))
+        want = reference.linear(
+            x.float().cpu(), reference.pack(rounded(weight, bits, ops), bias, activation)
+        )
         assert_close(got, want, TOLERANCES[dtype])
         if deterministic:
             assert torch.equal(ops.linear(x[-1:].clone(), packed)[0], got[-1])

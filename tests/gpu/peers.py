@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from tailrace_kernels.gpu.libraries import LIBRARIES
 from tailrace_kernels.ops import BackendError
-from tailrace_kernels.quantize import GROUP
+from tailrace_kernels.quantize import GROUP_SIZES
 from tests.gpu.target import FP8, SkippedError
 
 INNER_K_TILES = 8
@@ -44,16 +44,16 @@ def scaled_mm(target, work):
 
 def int4pack_mm(target, work):
     outputs, inputs = work.weight.shape
-    scales_and_zeros = work.randn(inputs // GROUP[4], outputs, 2)
+    scales_and_zeros = work.randn(inputs // GROUP_SIZES["int4"], outputs, 2)
     if target.is_rehearsal:
         values = torch.randint(16, (outputs, inputs), dtype=torch.int32)
         packed = torch._convert_weight_to_int4pack_for_cpu(values, INNER_K_TILES)
         return partial(
-            torch._weight_int4pack_mm_for_cpu, work.x, packed, GROUP[4], scales_and_zeros
+            torch._weight_int4pack_mm_for_cpu, work.x, packed, GROUP_SIZES["int4"], scales_and_zeros
         )
     pairs = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=target.device)
     packed = torch._convert_weight_to_int4pack(pairs, INNER_K_TILES)
-    return partial(torch._weight_int4pack_mm, work.x, packed, GROUP[4], scales_and_zeros)
+    return partial(torch._weight_int4pack_mm, work.x, packed, GROUP_SIZES["int4"], scales_and_zeros)
 
 
 # By name: a pattern for the benchmarks that the peer can run, and the peer. The libraries come

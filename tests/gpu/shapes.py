@@ -3,6 +3,7 @@
 import transformers
 
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.rounding import Rounding
 from tailrace_engine.loading.weights import EmptyWeights
 from tailrace_engine.models.registry import family_of
 
@@ -27,6 +28,6 @@ def config(kind="llama", **changes):
     return transformers.AutoConfig.for_model(kind, **LLAMA_3_8B | changes)
 
 
-def random_model(ops, dtype, config, bits=None):
-    loader = LayerLoader(ops, RandomWeights(dtype, ops.device), bits=bits)
+def random_model(ops, dtype, config, method=None):
+    loader = LayerLoader(ops, RandomWeights(dtype, ops.device), rounding=Rounding(method))
     return family_of(config.model_type)(config, loader, config.max_position_embeddings)

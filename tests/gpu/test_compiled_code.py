@@ -14,6 +14,7 @@ TENSOR_CORE_KERNELS = {*STREAMING_KERNELS, "lora_expand", "tiled_recurrence"}
 OTHER_KERNELS = {
     "activate",
     "add_norm",
+    "arrange_inputs",
     "combine",
     "conv",
     "dequantize",
@@ -83,7 +84,7 @@ def test_a_quantized_weight_takes_few_instructions(kernels):
     checked = set()
     for kernel in on_tensor_cores(kernels):
         constants = kernel["constants"]
-        if constants.get("BITS") and constants["BLOCK_M"] == 16:
+        if constants.get("BITS") in budgets and constants["BLOCK_M"] == 16:
             weights = constants["BLOCK_N"] * constants["BLOCK_K"]
             instructions = sum(kernel["loop"].values()) * kernel["warps"] * THREADS_PER_WARP
             assert instructions / weights < budgets[constants["BITS"]], kernel

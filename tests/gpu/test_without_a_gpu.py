@@ -15,9 +15,10 @@ from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.gpu.tiles import TABLES, TileTable
 from tailrace_kernels.ops import SamplingTable
 from tailrace_kernels.reference import ReferenceOps
-from tests.gpu import engine, interpreter, odd_shapes
+from tests.gpu import engine, formats, interpreter, odd_shapes
 from tests.gpu.target import Target
 from tests.kernels.cases import ints
+from tests.kernels.formats import FORMATS
 from tests.support.checkpoints import find, save
 from tests.support.engines import all_logits
 
@@ -45,6 +46,17 @@ def checks_and_seeds():
 def test_kernels_match_the_reference(check, seed):
     torch.manual_seed(seed)
     check(TARGET, DTYPES[seed % 3], seed)
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(FORMATS)))
+def test_every_quantized_format_matches_the_reference(seed, name):
+    torch.manual_seed(seed)
+    formats.check_format(TARGET, DTYPES[seed % 3], name)
+
+
+def test_experts_may_mix_formats_and_reorder_their_inputs():
+    torch.manual_seed(0)
+    formats.check_mixed_experts(TARGET, torch.bfloat16)
 
 
 def test_the_engine_gives_the_references_tokens(tmp_path):

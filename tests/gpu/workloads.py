@@ -9,11 +9,14 @@ from functools import cached_property, partial
 import torch
 
 from tailrace_kernels.chunks import find_work_lists
+from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.ops import Batch, PagedCache
 from tailrace_kernels.params import Attention, LoraUpdate, Norm, Recurrence, Rope, Routing
-from tailrace_kernels.quantize import GROUP
+from tailrace_kernels.quantize import GROUP_SIZES
+from tailrace_kernels.quantized_weight import join_rows
 from tailrace_kernels.reference import ReferenceOps
-from tests.kernels.cases import ints, split_qkv
+from tests.kernels.cases import ints, rounded, split_qkv
+from tests.kernels.formats import random_quantized
 from tests.kernels.layer_cases import moved
 
 BLOCK_SIZE = 16
@@ -55,7 +58,7 @@ def ready_for(ops, batch):
 
 
 def weight_bytes(count, dtype, bits):
-    return count * (bits / 8 + 2 / GROUP[bits] if bits else dtype.itemsize)
+    return count * (bits / 8 + 2 / GROUP_SIZES[f"int{bits}"] if bits else dtype.itemsize)
 
 
 class Workload:
@@ -120,9 +123,9 @@ class ProductWork(Workload):
 
     def __init__(self, target, dtype, tokens, outputs, inputs, bits=None, ranks=()):
         super().__init__(target, dtype)
-        self.bits = bits
         self.x = self.randn(tokens, inputs)
         self.weight = self.randn(outputs, inputs) / inputs**0.5
+        self.rounded = rounded(self.weight, bits, TritonOps)
         self.updates = [
             LoraUpdate(
                 adapter,
@@ -137,27 +140,42 @@ class ProductWork(Workload):
         self.num_operations = 2 * tokens * outputs * inputs
 
     def bind(self, ops):
-        matrix = ops.pack_lora(ops.pack(self.weight.to(ops.device), bits=self.bits), self.updates)
+        matrix = ops.pack_lora(ops.pack(self.rounded.to(ops.device)), self.updates)
         return partial(ops.linear, self.place(self.x, ops), matrix, moved(self.batch, ops.device))
+
+
+class FormatWork(Workload):
+    """A product with a matrix in one of the formats that checkpoints have."""
+
+    def __init__(self, target, dtype, tokens, outputs, inputs, name):
+        super().__init__(target, dtype)
+        self.x = self.randn(tokens, inputs)
+        distinct = random_quantized(name, min(outputs, 256), inputs, dtype).to(target.device)
+        self.weight = join_rows([distinct] * (outputs // len(distinct)))
+        self.num_bytes = self.weight.packed_bytes
+        self.num_operations = 2 * tokens * outputs * inputs
+
+    def bind(self, ops):
+        return partial(ops.linear, self.place(self.x, ops), ops.pack(self.weight.to(ops.device)))
 
 
 class ExpertWork(Workload):
     def __init__(self, target, dtype, tokens, experts, top_k, width, inner, bits=None):
         super().__init__(target, dtype)
-        self.bits = bits
         self.routing = Routing(top_k)
         self.x = self.randn(tokens, width)
         self.logits = torch.randn(tokens, experts)
-        self.up = self.randn(experts, 2 * inner, width) / width**0.5
-        self.down = self.randn(experts, width, inner) / inner**0.5
+        up = self.randn(experts, 2 * inner, width) / width**0.5
+        down = self.randn(experts, width, inner) / inner**0.5
+        self.up = [rounded(each, bits, TritonOps) for each in up]
+        self.down = [rounded(each, bits, TritonOps) for each in down]
         num_used = len(self.logits.topk(top_k).indices.unique())
         self.num_bytes = weight_bytes(num_used * 3 * inner * width, dtype, bits)
         self.num_operations = 2 * tokens * top_k * 3 * inner * width
 
     def bind(self, ops):
         def stack(matrices, activation):
-            matrices = matrices.to(ops.device)
-            return ops.stack([ops.pack(each, None, activation, self.bits) for each in matrices])
+            return ops.stack([ops.pack(each.to(ops.device), None, activation) for each in matrices])
 
         x = self.place(self.x, ops)
         stacks = stack(self.up, "swiglu"), stack(self.down, "none")

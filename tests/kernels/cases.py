@@ -4,11 +4,20 @@ import torch
 
 from tailrace_kernels.ops import Batch, PagedCache, SamplingTable
 from tailrace_kernels.params import LoraUpdate
+from tailrace_kernels.quantize import quantize, with_flat_scales
 from tailrace_kernels.reference import ReferenceOps
 
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def rounded(weight, bits, ops=None):
+    """Quantize a matrix as the engine would for `ops`, if `bits` is set."""
+    if not bits:
+        return weight
+    quantized = quantize(weight, f"int{bits}")
+    return with_flat_scales(quantized) if ops and ops.prefers_flat_scales else quantized
 
 
 class LoraCase:
@@ -38,14 +47,16 @@ class LoraCase:
         rows = ints([0] * 3 + [1] * 14 + [2, 3, 4, 5, 2, 1] + [4] * 13 + [2] * 5)
         self.batch = Batch(rows, rows, rows, adapters=ints([0, 1, 2, 3, 4, 5]))
         self.unadapted = torch.isin(rows, ints([0, 3, 5]))
-        self.x = torch.randn(len(rows), inputs).to(dtype).float()
+        # Rounding these to 8 bits, as the native kernels may, changes none of them.
+        self.x = torch.randint(-127, 128, (len(rows), inputs)) / 64
+        self.x[:, ::16] = 127 / 64
 
     def batch_of(self, tokens):
         rows = self.batch.rows[tokens]
         return Batch(rows, rows, rows, self.batch.adapters)
 
     def pack_base(self, ops):
-        return ops.pack(self.weight, self.bias, self.activation, self.bits)
+        return ops.pack(rounded(self.weight, self.bits, ops), self.bias, self.activation)
 
     def expected(self):
         reference = ReferenceOps()

@@ -34,20 +34,15 @@ void print(const std::vector<float>& values) {
 
 // A pseudo-random matrix whose values do not depend on the vector width, in packed form.
 struct Matrix {
-  Matrix(Dtype dtype, int bits, Activation activation, int inputs = kInputs, int outputs = kOutputs)
+  Matrix(Dtype dtype, Activation activation, int inputs = kInputs, int outputs = kOutputs)
       : weight{.panels = bytes,
                .dtype = dtype,
                .activation = activation,
-               .bits = bits,
                .inputs = inputs,
                .outputs = outputs,
                .alpha = 1.7f,
                .limit = 0.8f} {
-    if (bits) {
-      fill_quantized();
-    } else {
-      with_type(dtype, [&]<class T>(T) { fill_plain<T>(); });
-    }
+    with_type(dtype, [&]<class T>(T) { fill<T>(); });
   }
 
   // The row of the matrix that a panel's channel holds.
@@ -57,7 +52,7 @@ struct Matrix {
   }
 
   template <class T>
-  void fill_plain() {
+  void fill() {
     const bool is_interleaved = weight.dtype == Dtype::bfloat16;
     for (int panel = 0; panel < kPanels; ++panel)
       for (int k = 0; k < weight.inputs; ++k)
@@ -69,36 +64,13 @@ struct Matrix {
         }
   }
 
-  void fill_quantized() {
-    const int bits = weight.bits;
-    const int group_size = bits == 8 ? kGroup<8> : kGroup<4>;
-    const int pairs = 8 / bits;
-    uint16_t* words = reinterpret_cast<uint16_t*>(bytes);
-    for (int panel = 0; panel < kPanels; ++panel)
-      for (int group = 0; group < weight.inputs / group_size; ++group) {
-        for (int c = 0; c < kPanel; ++c) {
-          const int row = row_of(panel, c);
-          const int lane = c % kLanes;
-          const int vector = c / kLanes;
-          words[lane * 2 + vector] = narrow<Bfloat>(number(row, group) / (4 << bits)).bits;
-          for (int k = 0; k < group_size; ++k) {
-            const int value = mix(row * 1000 + group * group_size + k) % (1 << bits);
-            const int pair = k / 2;
-            const int shift = (pair % pairs * 2 + vector) * bits;
-            words[(1 + pair / pairs) * kPanel + lane * 2 + k % 2] |= value << shift;
-          }
-        }
-        words += kPanel * (1 + group_size / 2 / pairs);
-      }
-  }
-
   alignas(kCacheLine) unsigned char bytes[kPanels * kInputs * kPanel * sizeof(float)] = {};
   Weight weight;
 };
 
-void run_linear(Pool& pool, Dtype dtype, int bits) {
+void run_linear(Pool& pool, Dtype dtype) {
   for (Activation activation : {Activation::swiglu, Activation::gelu, Activation::clamped_swiglu}) {
-    const Matrix matrix(dtype, bits, activation);
+    const Matrix matrix(dtype, activation);
     for (int tokens : {1, 2, 3, 6, 9, 17}) {
       const std::vector<float> x = numbers(tokens * kInputs, tokens);
       std::vector<float> out(tokens * kOutputs);
@@ -109,7 +81,7 @@ void run_linear(Pool& pool, Dtype dtype, int bits) {
 }
 
 void run_embed(Pool& pool, Dtype dtype) {
-  const Matrix table(dtype, 0, Activation::none);
+  const Matrix table(dtype, Activation::none);
   const int32_t ids[] = {0, 37, 74};
   std::vector<float> out(3 * kInputs);
   kernels.embed(pool, {.ids = ids, .table = table.weight, .out = out.data()}, 3);
@@ -121,9 +93,9 @@ void run_lora(Pool& pool, Dtype dtype, Activation activation) {
   constexpr int kTokens = 17;
   constexpr int kRank = 37;
   const int width = activation == Activation::swiglu ? 2 * kOutputs : kOutputs;
-  const Matrix base(dtype, 0, activation);
-  const Matrix a(dtype, 0, Activation::none, kInputs, kRank);
-  const Matrix b(dtype, 0, Activation::none, kRank, width);
+  const Matrix base(dtype, activation);
+  const Matrix a(dtype, Activation::none, kInputs, kRank);
+  const Matrix b(dtype, Activation::none, kRank, width);
   const Adapter adapters[] = {{}, {}, {a.weight, b.weight}};
   const int32_t adapter_of_row[] = {2, 0, 1, 3};
   const int32_t rows[kTokens] = {0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 2, 3, 0, 0, 0, 1, 1};
@@ -197,10 +169,10 @@ void run_attention(Pool& pool, Dtype dtype, int sliding_window, int latent_dim) 
 // The three experts differ only in their activations.
 void run_experts(Pool& pool) {
   constexpr int kTokens = 9;
-  const Matrix up[] = {{Dtype::bfloat16, 0, Activation::swiglu},
-                       {Dtype::bfloat16, 0, Activation::geglu},
-                       {Dtype::bfloat16, 0, Activation::relu2}};
-  const Matrix down(Dtype::bfloat16, 0, Activation::none, kOutputs, kOutputs);
+  const Matrix up[] = {{Dtype::bfloat16, Activation::swiglu},
+                       {Dtype::bfloat16, Activation::geglu},
+                       {Dtype::bfloat16, Activation::relu2}};
+  const Matrix down(Dtype::bfloat16, Activation::none, kOutputs, kOutputs);
   const Weight ups[] = {up[0].weight, up[1].weight, up[2].weight};
   const Weight downs[] = {down.weight, down.weight, down.weight};
   const std::vector<float> x = numbers(kTokens * kInputs, 7);
@@ -325,14 +297,13 @@ void run_norm_and_sample(Pool& pool) {
 int main() {
   Pool pool(2);
   for (Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16}) {
-    run_linear(pool, dtype, 0);
+    run_linear(pool, dtype);
     run_embed(pool, dtype);
     for (Activation activation : {Activation::swiglu, Activation::gelu})
       run_lora(pool, dtype, activation);
     for (int sliding_window : {0, 37}) run_attention(pool, dtype, sliding_window, 0);
     run_attention(pool, dtype, 0, 50);
   }
-  for (int bits : {8, 4}) run_linear(pool, Dtype::float32, bits);
   run_experts(pool);
   for (bool is_delta : {false, true}) run_recurrent(pool, is_delta);
   run_pointwise(pool);

@@ -16,7 +16,7 @@ from tailrace_kernels.params import (
     Routing,
     is_gated,
 )
-from tests.kernels.cases import ints, split_qkv, two_steps, unwritten_cache
+from tests.kernels.cases import ints, rounded, split_qkv, two_steps, unwritten_cache
 
 ACTIVATIONS = ["swiglu", "gelu", "none", "relu2", "geglu", ClampedSwiglu(alpha=1.7, limit=0.8)]
 
@@ -201,8 +201,10 @@ class ExpertCase:
 
     def run(self, ops, tokens=slice(None)):
         pairs = zip(self.up, self.biases, strict=True)
-        up = ops.stack([ops.pack(each, bias, self.activation, self.bits) for each, bias in pairs])
-        down = ops.stack([ops.pack(each, bits=self.bits) for each in self.down])
+        up = ops.stack(
+            [ops.pack(rounded(each, self.bits, ops), bias, self.activation) for each, bias in pairs]
+        )
+        down = ops.stack([ops.pack(rounded(each, self.bits, ops)) for each in self.down])
         x = as_input(self.x[tokens], ops, self.dtype)
         logits = self.logits[tokens].to(ops.device, copy=True)
         return ops.experts(x, logits, moved(self.routing, ops.device), up, down).clone()

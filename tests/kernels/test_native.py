@@ -10,9 +10,15 @@ from tailrace_kernels.backends import load_ops
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.ops import Batch, SamplingTable
 from tailrace_kernels.params import Attention, Norm, is_gated
-from tailrace_kernels.quantize import quantize
 from tailrace_kernels.reference import ReferenceOps
-from tests.kernels.cases import ints, random_sampling_inputs, split_qkv, two_steps, unwritten_cache
+from tests.kernels.cases import (
+    ints,
+    random_sampling_inputs,
+    rounded,
+    split_qkv,
+    two_steps,
+    unwritten_cache,
+)
 from tests.kernels.layer_cases import ACTIVATIONS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -26,8 +32,7 @@ def ops(instruction_set):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-@pytest.mark.parametrize("bits", [None, 8, 4])
-def test_linear(ops, dtype, activation, bits):
+def test_linear(ops, dtype, activation):
     pick = random.Random(0)
     for rows in [*range(1, 15), 301]:
         inputs = pick.choice([1, 33, 700])
@@ -36,11 +41,10 @@ def test_linear(ops, dtype, activation, bits):
         weight = (torch.randn(weight_rows, inputs) / inputs**0.5).to(dtype)
         bias = torch.randn(weight_rows) if rows % 2 else None
         x = torch.randn(rows, inputs)
-        packed = ops.pack(weight, bias, activation, bits)
+        packed = ops.pack(weight, bias, activation)
         got = ops.linear(x, packed)
-        want = reference.linear(x, reference.pack(weight, bias, activation, bits))
-        tolerance = 1e-3 if bits else 3e-5  # activations are rounded to 16 bits
-        torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+        want = reference.linear(x, reference.pack(weight, bias, activation))
+        torch.testing.assert_close(got, want, atol=3e-5, rtol=3e-5)
         alone = ops.linear(x[-1:], packed)
         assert torch.equal(alone, got[-1:])
 
@@ -61,13 +65,6 @@ def test_norm(ops, width, biased):
         got = ops.norm(native_x, norm, add)
         want = reference.norm(x, norm, add)
         torch.testing.assert_close((got, native_x), (want, x), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("bits", "max_error"), [(8, 0.007), (4, 0.09)])
-def test_rounding_error_of_normal_weights(bits, max_error):
-    weight = torch.randn(1100, 100, generator=torch.Generator().manual_seed(0))
-    weight[0] = 0
-    assert (quantize(weight, bits).restore(100) - weight).norm() / weight.norm() < max_error
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -125,7 +122,7 @@ def test_attention_has_the_same_bits_in_any_batch(ops, group, window):
 
 @pytest.mark.parametrize("bits", [None, 8])
 def test_only_wanted_rows_are_computed(ops, bits):
-    packed = ops.pack(torch.randn(50, 30), bits=bits)
+    packed = ops.pack(rounded(torch.randn(50, 30), bits))
     x = torch.randn(60, 30)
     wanted = ints([index in (0, 29, 59) for index in range(60)])
     want = ops.linear(x, packed).clone()

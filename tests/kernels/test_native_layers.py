@@ -50,7 +50,7 @@ def test_a_recurrent_state_goes_on_across_chunks_and_ignores_drafts(ops, seed):
 def test_experts(ops, instruction_set, seed):
     case = ExpertCase(DTYPES[seed % 3], seed)
     got = case.run(ops)
-    tolerance = 2e-3 if case.bits else 5e-5
+    tolerance = {None: 5e-5, 8: 2e-3, 4: 5e-2}[case.bits]  # activations have 32, 16 and 8 bits
     torch.testing.assert_close(got, case.run(reference), atol=tolerance, rtol=tolerance)
     assert torch.equal(case.run(CpuOps(1, instruction_set), slice(17, 18)), got[17:18])
     assert torch.equal(case.run(ops, slice(30, 33)), got[30:33])

@@ -14,6 +14,7 @@ from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.cpu.replay import CaptureError
 from tailrace_kernels.ops import Batch
 from tailrace_kernels.params import Attention, Norm, Rope
+from tailrace_kernels.quantized_weight import MixedWeight
 from tests.kernels.cases import ints, unwritten_cache
 
 WIDTH = 48
@@ -146,7 +147,7 @@ def test_the_kernels_refuse_a_tensor_of_the_wrong_form(ops, table, batch):
         "x to be contiguous": lambda: ops.linear(torch.ones(WIDTH, TOKENS).T, table),
         "wanted as int32": skip_with_a_short_mask,
         "ids as int32": lambda: ops.embed(torch.tensor([1]), table),
-        "quantized matrix": lambda: ops.embed(ints([1]), ops.pack(x, bits=8)),
+        "several formats": lambda: ops.embed(ints([1]), ops.pack(MixedWeight([x, x]))),
         "a bias of shape": lambda: ops.pack(x, bias=torch.ones(3)),
         "an even number of rows": lambda: ops.pack(x[:3], activation="swiglu"),
         "add as": lambda: ops.norm(x, NORM, add=x[:1]),

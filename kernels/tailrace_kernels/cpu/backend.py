@@ -13,7 +13,7 @@ from tailrace_kernels.cpu.launcher import Launcher
 from tailrace_kernels.cpu.packing import Packer, Panels, PanelStack
 from tailrace_kernels.cpu.replay import Recording, TorchOpGuard
 from tailrace_kernels.lora import rows_and_adapters
-from tailrace_kernels.ops import Batch, Ops, PagedCache, SamplingTable, dtype_name
+from tailrace_kernels.ops import Batch, Layout, Ops, PagedCache, SamplingTable, dtype_name
 from tailrace_kernels.params import (
     GATE_FORMULAS,
     Activation,
@@ -25,6 +25,7 @@ from tailrace_kernels.params import (
     Recurrence,
     Routing,
 )
+from tailrace_kernels.quantized_weight import Weight
 
 
 class CpuOps(Ops[Panels]):
@@ -38,17 +39,20 @@ class CpuOps(Ops[Panels]):
         instruction_set = instruction_set or native.instruction_sets()[0]
         self.description = f"native CPU kernels ({instruction_set}, {threads} threads)"
         self._launch = Launcher(native.Device(instruction_set, threads))
-        self._packer = Packer(self._launch.device.lanes)
+        self._packer = Packer(self._launch.device)
+        self.layout_name = f"cpu, {self._launch.device.lanes} lanes"
         self._wanted: Tensor | None = None
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation = "none",
-        bits: int | None = None,
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Panels:
-        return self._packer.pack(weight, bias, activation, bits)
+        return self._packer.pack(weight, bias, activation)
+
+    def to_layout(self, packed: Panels) -> Layout:
+        return packed.layout
+
+    def from_layout(self, layout: Layout, bias: Tensor | None, activation: Activation) -> Panels:
+        return self._packer.from_layout(layout, bias, activation)
 
     def pack_lora(self, weight: Panels, updates: Sequence[LoraUpdate]) -> Panels:
         return self._packer.pack_lora(weight, updates)
@@ -62,8 +66,8 @@ class CpuOps(Ops[Panels]):
         return mixers.kv_block_shape(num_kv_heads, head_dim, block_size, is_latent=is_latent)
 
     def embed(self, ids: Tensor, table: Panels) -> Tensor:
-        if table.is_quantized:
-            raise ValueError("a quantized matrix cannot be an embedding table")
+        if "parts" in table.layout:
+            raise ValueError("a matrix of several formats cannot be an embedding table")
         launch = self._launch
         tokens = ids.shape[0]
         return launch(

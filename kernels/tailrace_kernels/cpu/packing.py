@@ -1,4 +1,4 @@
-"""Rearranges matrices into the panels that the CPU kernels read. csrc/ops.h gives the layout."""
+"""Packs matrices, and makes the handles by which the CPU kernels know them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,13 @@ from typing import Any
 import _tailrace_cpu as native
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from tailrace_kernels.cpu.layout import PanelLayout
 from tailrace_kernels.lora import merge_updates
 from tailrace_kernels.memory import Arena
-from tailrace_kernels.ops import dtype_name
+from tailrace_kernels.ops import Layout, dtype_name
 from tailrace_kernels.params import Activation, LoraUpdate, is_gated, unpack_activation
-from tailrace_kernels.quantize import quantize
+from tailrace_kernels.quantized_weight import COLUMN_FIELDS, MixedWeight, Weight
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Panels:
     outputs: int  # after the activation
     unpacked_rows: int  # twice `outputs` with a gated activation
     dtype: torch.dtype  # before any quantization
-    is_quantized: bool
-    storage: object  # keeps alive the memory that `handle` and `adapters` point to
+    layout: Layout
+    storage: object  # keeps alive the rest of what `handle` and `adapters` point to
     adapters: Any = None  # a native.Adapters
 
 
@@ -45,53 +45,51 @@ class PanelStack:
 
 
 class Packer:
-    """Packs for SIMD vectors of `lanes` floats. See `Ops.pack` and `Ops.pack_lora`."""
+    """Packs for the SIMD vectors of a native.Device. See `Ops.pack` and `Ops.pack_lora`."""
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, device: Any) -> None:
+        self._device = device
         self._arena = Arena()
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation = "none",
-        bits: int | None = None,
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Panels:
-        rows, inputs = weight.shape
+        rows = weight.shape[0]
         if is_gated(activation) and rows % 2:
             raise ValueError(f"a gated matrix needs an even number of rows, not {rows}")
-        if bias is not None and bias.shape != (rows,):
-            raise ValueError(f"a bias of shape {list(bias.shape)} for a matrix of {rows} rows")
-        if bits:
-            panels = self._quantized_panels(weight, activation, bits)
-        else:
-            panels = self._plain_panels(weight, activation)
-        memory = torch.from_numpy(self._arena.take(panels.nbytes))
-        packed = memory.view(panels.dtype).view(panels.shape).copy_(panels)
+        return self.from_layout(self._lay_out(weight, activation), bias, activation)
+
+    def from_layout(self, layout: Layout, bias: Tensor | None, activation: Activation) -> Panels:
+        rows, inputs = layout["shape"]
         if bias is not None:
-            bias = self._split(bias.float()[:, None], activation).contiguous()
+            if bias.shape != (rows,):
+                raise ValueError(f"a bias of shape {list(bias.shape)} for a matrix of {rows} rows")
+            bias = self._panel_layout(activation).split(bias.float()[:, None]).contiguous()
+        parts = [self.from_layout(part, None, "none") for part in layout.get("parts", [])]
+        stack = native.Stack([part.handle for part in parts]) if parts else None
+        quantization = self._quantization(layout) if "quantization" in layout else None
         outputs = rows // 2 if is_gated(activation) else rows
         name, alpha, limit = unpack_activation(activation)
         handle = native.Weight(
-            panels=packed.data_ptr(),
-            bias=0 if bias is None else bias.data_ptr(),
-            dtype=native.Dtype[dtype_name(weight.dtype)],
+            panels=address(layout.get("panels")),
+            bias=address(bias),
+            dtype=native.Dtype[layout.get("scale_dtype", layout["dtype"])],
             activation=native.Activation[name],
-            bits=bits or 0,
             inputs=inputs,
             outputs=outputs,
             alpha=alpha,
             limit=limit,
+            quantization=quantization,
+            parts=stack,
         )
         return Panels(
             handle=handle,
             inputs=inputs,
             outputs=outputs,
             unpacked_rows=rows,
-            dtype=weight.dtype,
-            is_quantized=bool(bits),
-            storage=(packed, bias),
+            dtype=getattr(torch, layout["dtype"]),
+            layout=layout,
+            storage=(bias, parts, stack, quantization),
         )
 
     def pack_lora(self, weight: Panels, updates: Sequence[LoraUpdate]) -> Panels:
@@ -106,34 +104,52 @@ class Packer:
             storage += [a, b]
         return replace(weight, adapters=adapters, storage=storage)
 
-    def _plain_panels(self, weight: Tensor, activation: Activation) -> Tensor:
-        panels = self._split(weight, activation)
-        if weight.dtype == torch.bfloat16:
-            return panels.permute(0, 3, 2, 1)  # [panel, input, lane, vector]
-        return panels.permute(0, 3, 1, 2)  # [panel, input, vector, lane]
+    def _lay_out(self, weight: Weight, activation: Activation) -> Layout:
+        layout: Layout = {"shape": list(weight.shape), "dtype": dtype_name(weight.dtype)}
+        if isinstance(weight, MixedWeight):
+            return layout | {"parts": [self._lay_out(part, "none") for part in weight.parts]}
+        if isinstance(weight, Tensor):
+            return layout | {"panels": self._keep(self._panel_layout(activation).plain(weight))}
+        multipliers = "none"
+        if weight.multipliers is not None:
+            multipliers = "int8" if weight.multipliers.dtype == torch.int8 else "fp8"
+        layout["panels"] = self._keep(self._panel_layout(activation).quantized(weight))
+        layout["scale_dtype"] = dtype_name(weight.scales.dtype)
+        layout["quantization"] = {
+            "kind": weight.kind,
+            "multipliers": multipliers,
+            "offsets": next(iter(weight.tensors(["mins", "zeros"])), "none"),
+            "group_size": weight.group_size,
+            "block_size": weight.block_size,
+            "depth": weight.codes.shape[1],
+            "zero": weight.zero,
+        }
+        columns = weight.tensors(COLUMN_FIELDS)
+        return layout | {name: self._keep(tensor) for name, tensor in columns.items()}
 
-    def _quantized_panels(self, weight: Tensor, activation: Activation, bits: int) -> Tensor:
-        """Return bytes as [panel, group, byte], in the layout that csrc/quantized.h gives."""
-        values, scales = quantize(weight, bits)
-        scales = self._split(scales, activation).permute(0, 3, 2, 1).flatten(2)
-        fields = self._split(values.flatten(1), activation).view(torch.uint8)
-        # [panel, vector, lane, group, word, pair of inputs, input of the pair]
-        fields = fields.unflatten(3, (values.shape[1], -1, 8 // bits, 2))
-        # [panel, group, word, lane, input of the pair, pair of inputs, vector]
-        fields = fields.permute(0, 3, 4, 2, 6, 5, 1)
-        if bits == 4:
-            fields = (fields[..., 0] & 15) | (fields[..., 1] << 4)
-        return torch.cat([scales.contiguous().view(torch.uint8), fields.flatten(2)], dim=2)
+    def _quantization(self, layout: Layout) -> Any:
+        fields = layout["quantization"]
+        return native.Quantization(
+            device=self._device,
+            kind=native.Kind[fields["kind"]],
+            multipliers=native.Multipliers[fields["multipliers"]],
+            offsets=native.Offsets[fields["offsets"]],
+            group_size=fields["group_size"],
+            block_size=fields["block_size"],
+            depth=fields["depth"],
+            panel_bytes=layout["panels"].shape[1],
+            zero=fields["zero"],
+            input_order=address(layout.get("input_order")),
+            input_scales=address(layout.get("input_scales")),
+        )
 
-    def _split(self, matrix: Tensor, activation: Activation) -> Tensor:
-        """Split a matrix's rows into panels, as [panel, vector, lane, column]."""
-        columns = matrix.shape[1]
-        if is_gated(activation):
-            gate_and_up = pad_rows(matrix.reshape(2, -1, columns), self._lanes)
-            return gate_and_up.reshape(2, -1, self._lanes, columns).transpose(0, 1)
-        return pad_rows(matrix, 2 * self._lanes).reshape(-1, 2, self._lanes, columns)
+    def _panel_layout(self, activation: Activation) -> PanelLayout:
+        return PanelLayout(self._device.lanes, is_gated=is_gated(activation))
+
+    def _keep(self, panels: Tensor) -> Tensor:
+        memory = torch.from_numpy(self._arena.take(panels.nbytes))
+        return memory.view(panels.dtype).view(panels.shape).copy_(panels)
 
 
-def pad_rows(matrix: Tensor, multiple: int) -> Tensor:
-    missing = -matrix.shape[-2] % multiple
-    return functional.pad(matrix, (0, 0, 0, missing)) if missing else matrix
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

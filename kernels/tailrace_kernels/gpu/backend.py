@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace_kernels.copies import staged, upload
-from tailrace_kernels.gpu import graphs, packing, recurrent
+from tailrace_kernels.gpu import graphs, recurrent
 from tailrace_kernels.gpu.attention import PagedAttention, write_cache
 from tailrace_kernels.gpu.card import Card
 from tailrace_kernels.gpu.kernels import rows, sample
@@ -20,8 +20,9 @@ from tailrace_kernels.gpu.launch import (
     row_stride,
 )
 from tailrace_kernels.gpu.libraries import LIBRARIES
-from tailrace_kernels.gpu.packing import Matrix
-from tailrace_kernels.gpu.products import Products
+from tailrace_kernels.gpu.matrices import packing, quantized
+from tailrace_kernels.gpu.matrices.packing import Matrix
+from tailrace_kernels.gpu.matrices.products import Products
 from tailrace_kernels.gpu.tiles import TileTable
 from tailrace_kernels.ops import Batch, Ops, PagedCache, SamplingTable
 from tailrace_kernels.params import (
@@ -35,6 +36,7 @@ from tailrace_kernels.params import (
     Recurrence,
     Routing,
 )
+from tailrace_kernels.quantized_weight import Weight
 
 LOGITS_AT_ONCE = 4096
 
@@ -47,6 +49,7 @@ class TritonOps(Ops[Matrix]):
     """
 
     kv_dtypes = (*Ops.kv_dtypes, torch.float8_e4m3fn)
+    prefers_flat_scales = True
     vocab_multiple = 128  # cuBLAS has no fast kernel for rows of logits that are not aligned
 
     def __init__(
@@ -79,13 +82,9 @@ class TritonOps(Ops[Matrix]):
         return weight_dtype
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation = "none",
-        bits: int | None = None,
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Matrix:
-        return packing.pack(weight.to(self.device), bias, activation, bits)
+        return packing.pack(weight, bias, activation, self.device)
 
     def pack_lora(self, weight: Matrix, updates: Sequence[LoraUpdate]) -> Matrix:
         return packing.pack_lora(weight, updates) if updates else weight
@@ -99,9 +98,10 @@ class TritonOps(Ops[Matrix]):
         return 1 if is_latent else 2, num_kv_heads, block_size, head_dim
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        if table.bits:
-            raise ValueError("a quantized matrix cannot be an embedding table")
-        return table.weight.index_select(0, ids)
+        [part] = table.parts
+        if part.bits:
+            return quantized.embed(ids, part, table.inputs, table.dtype)
+        return part.weight.index_select(0, ids)
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape)
@@ -136,7 +136,8 @@ class TritonOps(Ops[Matrix]):
         return self._products.linear(x, weight, batch)
 
     def linear_per_head(self, x: Tensor, weights: Matrix) -> Tensor:
-        return self._products.matmul(x, weights)
+        [part] = weights.parts
+        return self._products.matmul(x, part)
 
     def experts(
         self, x: Tensor, router_logits: Tensor, routing: Routing, up: Matrix, down: Matrix

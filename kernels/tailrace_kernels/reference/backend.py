@@ -19,7 +19,7 @@ from tailrace_kernels.params import (
     Recurrence,
     Routing,
 )
-from tailrace_kernels.quantize import quantize
+from tailrace_kernels.quantized_weight import Weight, restore
 from tailrace_kernels.reference import attention, recurrent
 from tailrace_kernels.reference.routing import route
 from tailrace_kernels.reference.sample import draw
@@ -38,15 +38,9 @@ class ReferenceOps(Ops[Matrix]):
     kv_dtypes = (*Ops.kv_dtypes, torch.float8_e4m3fn)
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation = "none",
-        bits: int | None = None,
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Matrix:
-        if bits:
-            weight = quantize(weight, bits).restore(weight.shape[1])
-        return Matrix(weight.float(), None if bias is None else bias.float(), activation)
+        return Matrix(restore(weight), None if bias is None else bias.float(), activation)
 
     def pack_lora(self, weight: Matrix, updates: Sequence[LoraUpdate]) -> Matrix:
         for update in updates:

@@ -10,7 +10,30 @@ from tailrace_shared.settings import Settings, setting
 
 Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3"]
-BITS = {"int8": 8, "int4": 4}
+# The values of --quantization that round a plain checkpoint as it loads.
+ROUNDING_METHODS: dict[str, Literal["int8", "int4", "fp8"]] = {
+    "int8": "int8",
+    "int4": "int4",
+    "fp8": "fp8",
+}
+# vLLM's names for kinds of quantized checkpoints, with the `quant_method`s that each fits.
+CHECKPOINT_METHODS = {
+    "auto-round": ("auto-round",),
+    "awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "compressed-tensors": ("compressed-tensors",),
+    "fbgemm_fp8": ("fbgemm_fp8",),
+    "fp8": ("fp8",),
+    "gguf": ("gguf",),
+    "gptq": ("gptq",),
+    "gptq_bitblas": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "modelopt": ("modelopt",),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
+    "moe_wna16": ("awq", "gptq"),
+    "mxfp4": ("mxfp4",),
+}
 
 
 class MemoryShare(NamedTuple):
@@ -64,7 +87,17 @@ class EngineSettings(Settings):
     dtype: Dtype = setting(
         "auto", "Data type of the weights. auto is the checkpoint's on a CPU, and 16-bit on a GPU."
     )
-    quantization: str | None = setting(None, "Quantize the weights to int8 or int4 as they load.")
+    quantization: str | None = setting(
+        None,
+        "Quantize the weights to int8, int4 or fp8 as they load. A checkpoint that is already "
+        "quantized needs no flag, but vLLM's name for its kind is accepted.",
+    )
+    weight_cache_bytes: int = setting(
+        32 << 30,
+        "Disk space for packed weights, which make later starts on a CPU quick. 0 turns it off.",
+        least=0,
+        size=True,
+    )
     model_impl: Literal["auto", "tailrace", "vllm", "transformers"] = setting(
         "auto",
         "Whose code runs the model: Tailrace's own (vllm means the same), or Transformers', which "
@@ -109,9 +142,10 @@ class EngineSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.quantization is not None and self.quantization not in BITS:
+        if self.quantization not in (None, *ROUNDING_METHODS, *CHECKPOINT_METHODS):
             raise StartupError(
-                f"--quantization {self.quantization} is not supported: use int8 or int4"
+                f"--quantization {self.quantization} is not supported: use int8, int4 or fp8, or "
+                "leave it out for a checkpoint that is already quantized"
             )
         if self.speculative_config:
             SpeculativeConfig.parse(self.speculative_config)
@@ -122,10 +156,6 @@ class EngineSettings(Settings):
             )
         if len(self.adapters) < len(self.lora_modules):
             raise StartupError("--lora-modules: each adapter needs a name of its own")
-
-    @property
-    def bits(self) -> int | None:
-        return BITS.get(self.quantization or "")
 
     @property
     def attention_library(self) -> str | None:

@@ -58,22 +58,28 @@ def test_speculation_changes_no_token_and_no_score(tiny):
         assert any(len(o.tokens) > 1 for o in guessed if o.id == add.id)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(8, 0.06), (4, 0.7)])
-def test_quantized_logits_are_near_transformers_and_free_of_the_batch(tiny, bits, most):
+@pytest.mark.parametrize(
+    ("method", "most", "from_activations"),
+    [("int8", 0.06, 0.001), ("fp8", 0.3, 0.001), ("int4", 0.7, 0.05)],
+)
+def test_quantized_logits_are_near_transformers_and_free_of_the_batch(
+    tiny, method, most, from_activations
+):
     tokens = random_tokens(60, VOCAB)
     native, reference = (
-        load_model(find(tiny), load_ops(b, 2), bits=bits) for b in ("cpu", "reference")
+        load_model(find(tiny), load_ops(b, 2), quantization=method) for b in ("cpu", "reference")
     )
     got, want = all_logits(native, tokens), oracle_logits(tiny, tokens)
     assert 1e-3 < (got - want).norm() / want.norm() < most
-    torch.testing.assert_close(got, all_logits(reference, tokens), atol=0.01, rtol=0)
+    assert (got - all_logits(reference, tokens)).norm() / want.norm() < from_activations
     assert torch.equal(got, all_logits(native, tokens, chunk=1))
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quantization": "awq"}, "awq is not supported"),
+        ({"quantization": "bitsandbytes"}, "bitsandbytes is not supported"),
+        ({"quantization": "awq"}, "this one is not quantized"),
         ({"speculative_config": '{"method": "eagle"}'}, "eagle"),
         ({"speculative_config": "ngram"}, "takes JSON"),
         ({"kv_cache_dtype": "fp8"}, "fp8 needs a GPU"),

@@ -68,4 +68,4 @@ def test_a_size_that_does_not_divide_the_heads_is_refused():
 )
 def test_a_layer_that_cannot_be_split_is_named(tmp_path, family, size, message):
     with pytest.raises(StartupError, match=message):
-        checked_config(find(save(tmp_path, family)), None, Shard(0, size), bits=None)
+        checked_config(find(save(tmp_path, family)), None, Shard(0, size), quantization=None)

@@ -12,12 +12,12 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from tailrace_engine.loading.adapter_config import LoraConfig
 from tailrace_engine.models.loader import load_model
 from tailrace_kernels.backends import load_ops
-from tailrace_kernels.quantize import quantize
 from tailrace_shared.errors import StartupError
 from tests.support.adapters import adapted_logits, save_adapter, save_dense_adapter
 from tests.support.checkpoints import edit_json, edit_tensors, find, save
 from tests.support.engines import all_logits, random_tokens
 from tests.support.families import VOCAB
+from tests.support.rounded import save_rounded
 
 TOKENS = random_tokens(40, VOCAB)
 WEIGHTS = "adapter_model.safetensors"
@@ -100,27 +100,23 @@ def assert_matches_peft(model, adapter):
     torch.testing.assert_close(got, adapted_logits(model, adapter, TOKENS), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("method", "tolerance"), [("int8", 5e-3), ("int4", 0.5)])
 def test_an_adapter_on_a_quantized_base_matches_peft_on_the_rounded_weights(
-    tiny, saved, tmp_path, bits
+    tiny, saved, tmp_path, method, tolerance
 ):
-    def round_matrices(tensors):
-        for name, tensor in tensors.items():
-            if name.endswith("_proj.weight") or name == "lm_head.weight":
-                rounded = quantize(tensor, 8 if name == "lm_head.weight" else bits)
-                tensors[name] = rounded.restore(tensor.shape[1]).contiguous()
-
-    rounded_base = shutil.copytree(tiny, tmp_path / "rounded")
-    edit_tensors(rounded_base, round_matrices)
-    want = adapted_logits(rounded_base, saved, TOKENS)
+    want = adapted_logits(save_rounded(tiny, tmp_path / "rounded", method), saved, TOKENS)
+    reference = load_model(
+        find(tiny), load_ops("reference", 1), adapters=[str(saved)], quantization=method
+    )
+    torch.testing.assert_close(all_logits(reference, TOKENS, adapter=1), want, atol=1e-3, rtol=0)
 
     ops = load_ops("cpu", 1)
-    model = load_model(find(tiny), ops, adapters=[str(saved)], bits=bits)
-    plain = all_logits(load_model(find(tiny), ops, bits=bits), TOKENS)
+    model = load_model(find(tiny), ops, adapters=[str(saved)], quantization=method)
+    plain = all_logits(load_model(find(tiny), ops, quantization=method), TOKENS)
     assert torch.equal(all_logits(model, TOKENS), plain)
-    assert (want - plain).abs().max() > 0.1
-    # The native kernels also round activations, to 16 bits.
-    torch.testing.assert_close(all_logits(model, TOKENS, adapter=1), want, atol=5e-3, rtol=0)
+    assert (want - plain).abs().max() > 4 * tolerance
+    # The native kernels also round activations, to 16 bits for int8 and to 8 for int4.
+    torch.testing.assert_close(all_logits(model, TOKENS, adapter=1), want, atol=tolerance, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:The following alpha_pattern")

@@ -154,7 +154,7 @@ def test_an_adapter_beside_the_weights_must_be_served_by_name(tmp_path):
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
         ({"attention_chunk_size": 8}, "attention_chunk_size"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ({"quantization_config": "fp8"}, "quantized .fp8."),
+        ({"quantization_config": "fp8"}, "quantization_config must be an object"),
         ({"transformers_weights": "weights.bin"}, "transformers_weights"),
         ({"model_type": ["llama"]}, "not supported"),
     ],

@@ -82,15 +82,17 @@ def test_drawn_shapes(tmp_path, family):
     assert error(load(tmp_path), want) < TOLERANCE
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("method", ["int8", "int4"])
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4-shared-kv", "gpt-oss", "deepseek-v3"])
-def test_quantized_families_agree_across_back_ends(tmp_path, family, bits):
+def test_quantized_families_agree_across_back_ends(tmp_path, family, method):
     save(tmp_path, family)
-    want = all_logits(load(tmp_path, "reference", bits=bits), TOKENS)
+    want = all_logits(load(tmp_path, "reference", quantization=method), TOKENS)
     plain = all_logits(load(tmp_path), TOKENS)
-    got = all_logits(load(tmp_path, bits=bits), TOKENS)
-    # The median, because rounded activations can tip a close choice of experts.
-    assert (got - want).abs().median() < (plain - want).abs().median() / 10
+    got = all_logits(load(tmp_path, quantization=method), TOKENS)
+    # The median, because rounded activations can tip a close choice of experts. With int4 they have
+    # 8 bits, whose error is about a fourteenth of the weights'.
+    share = {"int8": 1 / 10, "int4": 1 / 5}[method]
+    assert (got - want).abs().median() < share * (plain - want).abs().median()
 
 
 def test_every_registered_class_has_a_tiny_checkpoint():
@@ -108,7 +110,7 @@ def test_the_footprint_needs_no_weights_and_matches_the_loaded_model(tmp_path, f
         if tensor.ndim > 1 and not re.search(r"_bias$|conv(1d)?\.weight", name)
     )
     weights.unlink()
-    footprint = measure_footprint(load_config(find(tmp_path)), bits=None)
+    footprint = measure_footprint(load_config(find(tmp_path)))
     if "kv_lora_rank" in FAMILIES[family][1]:  # the absorbed form has matrices of its own
         assert matrix_bytes < footprint.weight_bytes(torch.float32) < 1.1 * matrix_bytes
     else:
@@ -118,7 +120,7 @@ def test_the_footprint_needs_no_weights_and_matches_the_loaded_model(tmp_path, f
 
 def test_the_footprint_does_not_depend_on_rope(tmp_path):
     def footprint():
-        return measure_footprint(load_config(find(tmp_path)), bits=8)
+        return measure_footprint(load_config(find(tmp_path)), "int8")
 
     save(tmp_path, "qwen3")
     want = footprint()
@@ -261,7 +263,7 @@ def test_a_config_in_the_older_rope_scaling_form(tmp_path):
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*impl"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized .awq."),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "scaling 'spiral'"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types has 'linear_attention'"),

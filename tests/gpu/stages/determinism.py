@@ -47,12 +47,12 @@ def generate_with_preemption(core, requests):
     return tokens
 
 
-def check_same_bits(target, family, bits=None, *, has_lora=False):
+def check_same_bits(target, family, method=None, *, has_lora=False):
     folder = families.checkpoint(target, family)
     adapters = [str(families.adapter(folder)[0])] if has_lora else []
     ops = target.ops(deterministic=True, tiles=target.short_spans() if target.is_tiny else None)
     max_len = target.pick(2048, 48)
-    model = load_model(find(folder), ops, DTYPE, max_len, adapters=adapters, bits=bits)
+    model = load_model(find(folder), ops, DTYPE, max_len, adapters=adapters, quantization=method)
     requests = requests_for(target, len(adapters))
     new_core = partial(make_core, model, kv_dtype=DTYPE, max_len=max_len)
 
@@ -86,5 +86,5 @@ def check_same_bits(target, family, bits=None, *, has_lora=False):
 def cases(target):
     for family in families.FAMILIES:
         yield family, partial(check_same_bits, target, family)
-    yield "dense int4+lora", partial(check_same_bits, target, "dense", 4, has_lora=True)
-    yield "experts int8", partial(check_same_bits, target, "experts", 8)
+    yield "dense int4+lora", partial(check_same_bits, target, "dense", "int4", has_lora=True)
+    yield "experts int8", partial(check_same_bits, target, "experts", "int8")

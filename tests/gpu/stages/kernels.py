@@ -11,7 +11,7 @@ import torch
 from tailrace_kernels.gpu.libraries import LIBRARIES
 from tailrace_kernels.ops import BackendError, dtype_name
 from tailrace_kernels.reference import ReferenceOps
-from tests.gpu import odd_shapes
+from tests.gpu import formats, odd_shapes
 from tests.gpu.target import FP8, TOLERANCES, SkippedError, assert_close
 from tests.gpu.workloads import (
     ATTENTION_LAYERS,
@@ -22,6 +22,7 @@ from tests.gpu.workloads import (
     attention_layer,
 )
 from tests.kernels.cases import random_sampling_inputs
+from tests.kernels.formats import FORMATS
 from tests.kernels.layer_cases import moved
 
 DTYPES = torch.bfloat16, torch.float16
@@ -87,7 +88,7 @@ def check_product(target, dtype, bits):
     work = ProductWork(target, dtype, 300, *shape, bits)
     errors = []
     for ops in both_modes(target):
-        matrix = ops.pack(work.weight, bits=bits)
+        matrix = ops.pack(work.rounded)
         for tokens in target.pick([1, 16, 17, 128, 300], [3, 20, 129]):
             with poisoned_outputs():
                 got = ops.linear(work.x[:tokens], matrix)
@@ -143,6 +144,9 @@ def cases(target):
         for kind, bits in QUANTIZATIONS.items():
             yield f"product {kind} {name}", partial(check_product, target, dtype, bits)
             yield f"experts {kind} {name}", partial(check_experts, target, dtype, bits)
+        for kind in FORMATS:
+            yield f"format {kind} {name}", partial(formats.check_format, target, dtype, kind)
+        yield f"mixed experts {name}", partial(formats.check_mixed_experts, target, dtype)
         yield f"lora {name}", partial(check_lora, target, dtype)
         yield f"delta rule {name}", partial(check_recurrence, target, dtype, is_delta=True)
         yield f"mamba2 {name}", partial(check_recurrence, target, dtype, is_delta=False)

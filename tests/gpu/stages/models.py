@@ -18,7 +18,7 @@ from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler
-from tailrace_engine.settings import BITS, EngineSettings
+from tailrace_engine.settings import EngineSettings
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
@@ -28,7 +28,8 @@ from tests.gpu import families
 from tests.support.checkpoints import find
 from tests.support.engines import random_tokens
 
-FEATURES = "graphs", "overlap", "lora", "grammar", "speculation", "int8", "int4"
+METHODS = "int8", "int4"
+FEATURES = "graphs", "overlap", "lora", "grammar", "speculation", *METHODS
 # Speculation rules out overlap, so it takes two sets to have everything on with everything else.
 TOGETHER = [
     ("graphs", "overlap", "lora", "grammar", "int4"),
@@ -37,7 +38,7 @@ TOGETHER = [
 NUM_LOGPROBS = 20
 # Of a position's log-probabilities, as a share of the spread of its logits. Unrelated logits give
 # about 1.4. With the reference's ops rounded to bfloat16, the worst position of these models has
-# 0.02, or 0.05 with int8 and 0.08 with an fp8 cache.
+# 0.02, or 0.08 with an fp8 cache.
 TOLERANCE = 0.1
 OTHER_TOLERANCES = {"float16": 0.02, "fp8": 0.2}
 # Rounding changes the last expert of about one token in 30. This share of them may be further out.
@@ -63,7 +64,7 @@ def settings_for(target, folder, features):
         max_num_batched_tokens=target.pick(1100, 20),
         kv_cache_memory_bytes=target.pick(1 << 28, 1 << 20),
         enforce_eager="graphs" not in features,
-        quantization=first_of(features, BITS),
+        quantization=first_of(features, METHODS),
         lora_modules=(f"tuned={families.adapter(folder)[0]}",) if "lora" in features else (),
         speculative_config=SPECULATION if "speculation" in features else None,
         attention_backend=first_of(features, LIBRARIES) or "TRITON_ATTN",
@@ -167,11 +168,12 @@ def check_model(target, family, features):
     outputs, num_drafts = serve(build_core(target, folder, features), requests)
     assert bool(num_drafts) == ("speculation" in features), f"{num_drafts} drafts were run"
 
-    base = families.load_oracle(folder)
+    oracle_folder = families.rounded(folder, first_of(features, METHODS))
+    base = families.load_oracle(oracle_folder)
     tolerance = OTHER_TOLERANCES.get(first_of(features, OTHER_TOLERANCES), TOLERANCE)
     worst = 0.0
     for request in requests:
-        oracle = families.adapter(folder)[1] if request.sampling.adapter else base
+        oracle = families.adapter(oracle_folder)[1] if request.sampling.adapter else base
         for errors in position_errors(oracle, request, outputs[request.id]):
             excused = math.ceil(SHARE_OF_ROUTING_TIES * len(errors)) if family == "experts" else 0
             error = errors.nan_to_num(math.inf).topk(excused + 1).values[-1].item()

@@ -1,5 +1,6 @@
 """Stage 5: speed, as a share of the card's measured limits, and beside each peer."""
 
+import copy
 import re
 import time
 from functools import partial
@@ -74,13 +75,13 @@ def prompts_for(target, count):
     return [random_tokens(target.pick(128, 2), 256, seed) for seed in range(count)]
 
 
-def time_llama(target, bits, batch_sizes):
+def time_llama(target, method, batch_sizes):
     """Time decode steps of the whole core, with graphs and overlap."""
     config = llama_config(target)
     num_steps = target.pick(64, 2)
     max_len = target.pick(256, 16)
     count = max(batch_sizes)
-    model = shapes.random_model(target.ops(), DTYPE, config, bits)
+    model = shapes.random_model(target.ops(), DTYPE, config, method)
     limits = SchedulerConfig(
         num_blocks=count * max_len // BLOCK_SIZE,
         block_size=BLOCK_SIZE,
@@ -94,11 +95,12 @@ def time_llama(target, bits, batch_sizes):
     figures = {"layers": config.num_hidden_layers}
     for size in batch_sizes:
         figures[f"tokens a second at {size}"] = decode_rate(target, core, size, num_steps)
-    table_bytes = config.vocab_size * config.hidden_size * DTYPE.itemsize  # one row is read
-    weight_bytes = measure_footprint(config, bits).weight_bytes(DTYPE) - table_bytes
+    tied = copy.copy(config)
+    tied.tie_word_embeddings = True  # which leaves out the embedding table, of which a row is read
+    weight_bytes = measure_footprint(tied, method).weight_bytes(DTYPE)
     share = figures["tokens a second at 1"] * weight_bytes / measure_limits(target).bytes_per_second
     figures |= {"share of bandwidth at 1": share, "limit": "bandwidth", "share": share}
-    return figures if bits else figures | {"goal": ONE_STREAM_GOAL, "tile": "decode_128"}
+    return figures if method else figures | {"goal": ONE_STREAM_GOAL, "tile": "decode_128"}
 
 
 def decode_rate(target, core, size, num_steps):
@@ -146,7 +148,7 @@ def cases(target):
     yield "sampler greedy", partial(time_sampler, target, 0.0)
     yield "sampler top-p", partial(time_sampler, target, 1.0, top_p=0.9)
     yield "sampler top-p and top-k", partial(time_sampler, target, 1.0, top_p=0.9, top_k=40)
-    yield "llama int4", partial(time_llama, target, 4, [1])
+    yield "llama int4", partial(time_llama, target, "int4", [1])
     yield "llama bfloat16 by Transformers", partial(time_transformers, target, batch_sizes)
     for name, (pattern, peer) in PEERS.items():
         for benchmark in benchmarks:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tailrace_kernels.gpu.kernels.matmul import multiply_tile
+from tailrace_kernels.gpu.kernels.quantized import Tables
 from tailrace_kernels.gpu.launch import wait_for_inputs
 
 
@@ -78,7 +79,7 @@ def route(
 def grouped_matmul(
     x: tl.tensor,
     weight: tl.tensor,
-    scales: tl.tensor,
+    tables: Tables,
     bias: tl.tensor,
     out: tl.tensor,
     slots: tl.tensor,
@@ -88,7 +89,6 @@ def grouped_matmul(
     EXPERTS: tl.constexpr,
     SLOTS_PER_ROW: tl.constexpr,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -115,8 +115,8 @@ def grouped_matmul(
     slot = tl.load(slots + place, in_m, 0)
     multiply_tile(
         x + slot // SLOTS_PER_ROW * inputs, out + slot * outputs, in_m,
-        weight, scales, bias, expert, 0, tl.cdiv(inputs, BLOCK_K),
-        outputs, inputs, BITS, GROUP, BLOCK_M, BLOCK_N, BLOCK_K,
+        weight, tables, bias, expert, 0, tl.cdiv(inputs, BLOCK_K),
+        outputs, inputs, BITS, BLOCK_M, BLOCK_N, BLOCK_K,
     )  # fmt: skip
 
 

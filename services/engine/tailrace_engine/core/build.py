@@ -78,7 +78,7 @@ def start_ranks(
     shard = Shard(0, size)
     if uses_transformers(checkpoint, settings):
         shard.refuse("a model that runs on Transformers' code")
-    _, footprint = checked_config(checkpoint, settings.max_model_len, shard, settings.bits)
+    _, footprint = checked_config(checkpoint, settings.max_model_len, shard, settings.quantization)
     if on_gpu:
         gpu_memory.check_count(size)
     else:  # the ranks share one memory
@@ -153,7 +153,8 @@ def build_model(
         settings.max_model_len,
         shard=shard,
         adapters=list(settings.adapters.values()),
-        bits=settings.bits,
+        quantization=settings.quantization,
+        cache_bytes=settings.weight_cache_bytes,
     )
 
 

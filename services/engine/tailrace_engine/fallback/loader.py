@@ -21,13 +21,16 @@ from tailrace_engine.loading.context_length import (
     longrope_switch,
     warn_of_stray_window,
 )
-from tailrace_engine.loading.layer_loader import LM_HEAD_BITS
+from tailrace_engine.loading.files.find import find_tensors
+from tailrace_engine.loading.quantized.scheme import find_scheme, rounding_method
+from tailrace_engine.loading.rounding import Role, Rounding
 from tailrace_engine.loading.weights import Weights, list_tensors, unexpected_tensors
 from tailrace_engine.models import config as model_config
 from tailrace_engine.models.family import CausalLM, check_layer_types
 from tailrace_engine.models.loader import check_fits
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.ops import Ops
+from tailrace_kernels.quantize import BITS_PER_WEIGHT
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError, first_line
 
@@ -44,8 +47,9 @@ def load_transformers_model(
     config = checked_config(checkpoint)
     max_positions = served_context(config.get_text_config(), settings.max_model_len)
     name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
+    rounding = Rounding(rounding_method(settings.quantization, None))
     try:
-        model = load_checked(checkpoint, config, ops, dtype, settings.bits, max_positions)
+        model = load_checked(checkpoint, config, ops, dtype, rounding, max_positions)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a model that we have never seen may fail in any way
@@ -70,6 +74,12 @@ def checked_config(checkpoint: Checkpoint) -> Any:
     if not causal_class or (names and not is_causal_lm and not is_multimodal):
         raise model_config.not_a_language_model(raw)
     config = model_config.parse_config(checkpoint, raw)
+    scheme = find_scheme(checkpoint, raw)
+    if scheme:
+        raise StartupError(
+            f"a checkpoint that is quantized with {scheme.method} cannot run on Transformers' "
+            "code: use the model's 16-bit release"
+        )
     text_config = config.get_text_config()
     check_plain_decoder(raw.get("text_config") or raw, family_keys=["per_layer_config"])
     check_layer_types(text_config, CausalLM.layer_types)
@@ -113,18 +123,17 @@ def load_checked(
     config: Any,
     ops: Ops[Any],
     dtype: torch.dtype | None,
-    bits: int | None,
+    rounding: Rounding,
     max_positions: int,
 ) -> TransformersModel:
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
-    check_fits(weight_bytes(skeleton, ops, dtype or torch.bfloat16, bits), ops.device)
-    stored_dtype = Weights(checkpoint.weight_files(), dtype).commonest_dtype
-    dtype = dtype or stored_dtype
-    check_fits(weight_bytes(skeleton, ops, dtype, bits), ops.device)
+    check_fits(weight_bytes(skeleton, ops, dtype or torch.bfloat16, rounding), ops.device)
+    dtype = Weights(find_tensors(checkpoint), dtype).dtype
+    check_fits(weight_bytes(skeleton, ops, dtype, rounding), ops.device)
 
     model = read_model(checkpoint, dtype)
-    move_to_back_end(model, ops, dtype, bits)
+    move_to_back_end(model, ops, dtype, rounding)
     prompts = check.make_prompts(config.get_text_config().vocab_size, max_positions, ops.device)
     expected = check.plain_logits(model, prompts)
     paged = TransformersModel(model, ops, max_positions)
@@ -132,17 +141,18 @@ def load_checked(
     return paged
 
 
-def weight_bytes(model: nn.Module, ops: Ops[Any], dtype: torch.dtype, bits: int | None) -> int:
+def weight_bytes(model: nn.Module, ops: Ops[Any], dtype: torch.dtype, rounding: Rounding) -> int:
     linear = sum(each.weight.numel() for each in model.modules() if type(each) is nn.Linear)
     other = 0
     for module_name, module in model.named_modules():
         own = [] if type(module) is nn.Linear else list(module.parameters(recurse=False))
-        if bits and any(parameter.ndim > 2 for parameter in own):
+        if rounding.method and any(parameter.ndim > 2 for parameter in own):
             raise StartupError(
                 f"--quantization is not supported with {module_name} on Transformers' code"
             )
         other += sum(parameter.numel() for parameter in own)
-    linear_bytes = linear * bits // 8 if bits else linear * dtype.itemsize
+    bits = BITS_PER_WEIGHT[rounding.method] if rounding.method else 8 * dtype.itemsize
+    linear_bytes = round(linear * bits / 8)
     return linear_bytes + other * ops.activation_dtype(dtype).itemsize
 
 
@@ -169,15 +179,17 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     return model.requires_grad_(False)
 
 
-def move_to_back_end(model: Any, ops: Ops[Any], dtype: torch.dtype, bits: int | None) -> None:
+def move_to_back_end(model: Any, ops: Ops[Any], dtype: torch.dtype, rounding: Rounding) -> None:
     """Pack each plain linear layer, and give the other parameters the type of the activations."""
     head = model.get_output_embeddings()
     names = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     for name in names:
         linear = model.get_submodule(name)
-        own_bits = LM_HEAD_BITS if bits and linear is head else bits
         if name.rpartition(".")[2] not in ROUTER_NAMES:
-            model.set_submodule(name, PackedLinear(linear.to(dtype), ops, own_bits))
+            role = Role.VOCABULARY if linear is head else Role.OTHER
+            linear.to(dtype)
+            packed = ops.pack(rounding.apply([linear.weight], role, ops), linear.bias)
+            model.set_submodule(name, PackedLinear(ops, packed))
     activation_dtype = ops.activation_dtype(dtype)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, activation_dtype))

@@ -15,10 +15,10 @@ from tailrace_kernels.ops import Batch, Ops, PagedCache
 class PackedLinear(nn.Module):
     """Takes the place of an `nn.Linear`, so that our kernels do most of the model's work."""
 
-    def __init__(self, linear: nn.Linear, ops: Ops[Any], bits: int | None) -> None:
+    def __init__(self, ops: Ops[Any], packed: Any) -> None:
         super().__init__()
         self._ops = ops
-        self._packed = ops.pack(linear.weight, linear.bias, bits=bits)
+        self._packed = packed
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()

@@ -17,6 +17,7 @@ from tailrace_shared.errors import StartupError
 COMMON_KEYS = {
     "architectures",
     "auto_map",
+    "compression_config",
     "configuration_files",
     "dtype",
     "head_dim",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from tailrace_engine.layers.experts import Experts, SparseMoE
 from tailrace_engine.loading.layer_loader import LayerLoader
-from tailrace_engine.loading.parts import Part, fused_part, stack_rows, whole_part
+from tailrace_engine.loading.parts import Part, fused_part, whole_part
+from tailrace_engine.loading.rounding import Role
 from tailrace_engine.loading.weights import Slot
 from tailrace_kernels.params import Activation, Routing, is_gated
+from tailrace_kernels.quantized_weight import UniformWeight
 from tailrace_shared.errors import StartupError
 
 SIGMOID_ROUTING_KEYS = (
@@ -89,17 +92,17 @@ class ExpertReader:
     def pack_up(self, expert: int) -> Any:
         shape = self._shape
         parts = self._up_parts()
-        matrix = self._matrix(expert, parts, shape.width, range(shape.width))
+        read = partial(self._read, expert, parts, shape.width, range(shape.width))
         bias = self._bias(expert, parts[0])
-        return self._loader.ops.pack(matrix, bias, shape.activation, self._loader.bits)
+        return self._loader.pack(f"{expert}.up", read, Role.QKV_OR_UP, bias, shape.activation)
 
     def pack_down(self, expert: int) -> Any:
         part = whole_part("down_proj", self._shape.width)
-        matrix = self._matrix(expert, [part], self._shape.inner, self._units)
+        read = partial(self._read, expert, [part], self._shape.inner, self._units)
         bias = self._bias(expert, part)
         if self._loader.shard.rank > 0:
             bias = None  # the ranks' results are summed, so only one of them adds it
-        return self._loader.ops.pack(matrix, bias, bits=self._loader.bits)
+        return self._loader.pack(f"{expert}.down", read, Role.DOWN, bias)
 
     def _up_parts(self) -> list[Part]:
         inner = self._shape.inner
@@ -114,7 +117,9 @@ class ExpertReader:
             return [Part("gate_up_proj", 2 * inner, [gate_rows, up_rows])]
         return [fused_part("gate_up_proj", [inner, inner], [units, units])]
 
-    def _matrix(self, expert: int, parts: Sequence[Part], inputs: int, columns: range) -> Tensor:
+    def _read(
+        self, expert: int, parts: Sequence[Part], inputs: int, columns: range
+    ) -> list[UniformWeight]:
         prefix = self._loader.prefix
         pieces = []
         for part in parts:
@@ -125,7 +130,7 @@ class ExpertReader:
                 name = f"{prefix}{expert}.{part.module}.weight"
                 slot = None
             pieces += self._loader.read_part(name, part, inputs, columns, slot)
-        return stack_rows(pieces)
+        return pieces
 
     def _bias(self, expert: int, part: Part) -> Tensor | None:
         if not self._shape.has_bias:

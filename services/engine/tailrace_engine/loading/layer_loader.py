@@ -16,14 +16,15 @@ from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.layers.rope import layer_ropes
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading.adapters import Adapters
-from tailrace_engine.loading.parts import Part, stack_rows, stacked_parts, whole_part
+from tailrace_engine.loading.files.weight_cache import WeightCache
+from tailrace_engine.loading.parts import Part, stacked_parts, whole_part
+from tailrace_engine.loading.rounding import Role, Rounding
 from tailrace_engine.loading.weights import Slot, WeightSource
 from tailrace_kernels.ops import Ops, Stack
 from tailrace_kernels.params import Activation, Attention, Conv, LoraUpdate, Norm, Rope
+from tailrace_kernels.quantized_weight import UniformWeight, with_zero_rows
 
 LM_HEAD = "lm_head"
-# The output head is the matrix most sensitive to rounding, so it keeps 8 bits under int4 too.
-LM_HEAD_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class LayerLoader:
     weights: WeightSource
     shard: Shard = field(default_factory=Shard)
     adapters: Adapters = field(default_factory=Adapters)
-    bits: int | None = None  # what matrices are quantized to
+    rounding: Rounding = field(default_factory=Rounding)
+    cache: WeightCache = field(default_factory=WeightCache)
     show_progress: bool = False
     prefix: str = ""
     transposed: bool = False  # whether matrices are stored as [inputs, outputs]
@@ -58,7 +60,8 @@ class LayerLoader:
             disable=not self.show_progress,
         )
         for index in indexes:
-            yield index, self.within(f"{module}.{index}")
+            rounding = replace(self.rounding, is_last_layer=index == count - 1)
+            yield index, replace(self.within(f"{module}.{index}"), rounding=rounding)
 
     def leave_out(self, *modules: str) -> None:
         """Allow a checkpoint to hold these modules, which the model does not need."""
@@ -83,10 +86,15 @@ class LayerLoader:
         return NormLayer(self.ops, Norm(weight, eps, bias))
 
     def fused(
-        self, *parts: Part, inputs: int, activation: Activation = "none", bias: bool = False
+        self,
+        *parts: Part,
+        inputs: int,
+        activation: Activation = "none",
+        bias: bool = False,
+        role: Role = Role.OTHER,
     ) -> Linear:
         """Stack the parts into one matrix, so that one product computes them all."""
-        return self._linear(parts, inputs, range(inputs), self._bias(parts, bias), activation)
+        return self._linear(parts, inputs, range(inputs), self._bias(parts, bias), role, activation)
 
     def replicated(
         self,
@@ -117,10 +125,19 @@ class LayerLoader:
         """
         rows = self.shard.part(outputs)
         parts = [Part(module, outputs, [rows]) for module in modules]
-        return self.fused(*parts, inputs=inputs, activation=activation, bias=bias)
+        return self.fused(
+            *parts, inputs=inputs, activation=activation, bias=bias, role=Role.QKV_OR_UP
+        )
 
     def row_parallel(
-        self, module: str, *, inputs: int, outputs: int, bias: bool, columns: range | None = None
+        self,
+        module: str,
+        *,
+        inputs: int,
+        outputs: int,
+        bias: bool,
+        columns: range | None = None,
+        role: Role = Role.OTHER,
     ) -> RowParallelLinear:
         """Split a module's inputs across ranks: by default, as `column_parallel` splits outputs."""
         parts = [whole_part(module, outputs)]
@@ -129,7 +146,9 @@ class LayerLoader:
             bias_vector = None  # the ranks' results are summed, so only one of them adds it
         if columns is None:
             columns = self.shard.part(inputs)
-        return RowParallelLinear(self._linear(parts, inputs, columns, bias_vector), self.shard)
+        return RowParallelLinear(
+            self._linear(parts, inputs, columns, bias_vector, role), self.shard
+        )
 
     def gated_mlp(
         self,
@@ -145,8 +164,8 @@ class LayerLoader:
         rows = self.shard.part(inner)
         parts = stacked_parts(up_names, [inner, inner], [rows, rows])
         return MLP(
-            self.fused(*parts, inputs=width, activation=activation, bias=bias),
-            self.row_parallel(down_name, inputs=inner, outputs=width, bias=bias),
+            self.fused(*parts, inputs=width, activation=activation, bias=bias, role=Role.QKV_OR_UP),
+            self.row_parallel(down_name, inputs=inner, outputs=width, bias=bias, role=Role.DOWN),
         )
 
     def head_part(self, module: str, num_heads: int, head_dim: int) -> Part:
@@ -159,7 +178,7 @@ class LayerLoader:
         sizes = [num_heads * shape.head_dim for num_heads in head_counts]
         spans = [self.shard.channels(num_heads, shape.head_dim) for num_heads in head_counts]
         parts = stacked_parts(modules, sizes, spans)
-        return self.fused(*parts, inputs=shape.hidden_size, bias=bias)
+        return self.fused(*parts, inputs=shape.hidden_size, bias=bias, role=Role.QKV_OR_UP)
 
     def attention_output(
         self, module: str, *, shape: AttentionShape, bias: bool
@@ -219,9 +238,30 @@ class LayerLoader:
         """Pack a matrix for each expert or head, one at a time so that little memory is needed."""
         return self.ops.stack([pack_one(index) for index in indexes])
 
-    def embedding(self, module: str, *, count: int, width: int) -> Embedding:
-        table = self.weights.matrix(f"{self.prefix}{module}.weight", count, width)
-        return Embedding(self.ops, self.ops.pack(table))
+    def pack(
+        self,
+        name: str,
+        read: Callable[[], Sequence[UniformWeight]],
+        role: Role,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+    ) -> Any:
+        """Stack and pack the rows that `read` returns, unless the cache has the matrix `name`."""
+        key = self.prefix + name
+        layout = self.cache.find(key)
+        if layout is not None:
+            return self.ops.from_layout(layout, bias, activation)
+        packed = self.ops.pack(self.rounding.apply(read(), role, self.ops), bias, activation)
+        if self.cache.is_writing:
+            self.cache.add(key, self.ops.to_layout(packed))
+        return packed
+
+    def embedding(
+        self, module: str, *, count: int, width: int, role: Role = Role.EXACT
+    ) -> Embedding:
+        name = f"{self.prefix}{module}.weight"
+        table = self.pack(module, lambda: [self.weights.matrix(name, count, width)], role)
+        return Embedding(self.ops, table)
 
     def vocabulary(
         self, module: str, *, vocab_size: int, width: int, tied: bool
@@ -231,12 +271,10 @@ class LayerLoader:
         head_name = f"{LM_HEAD}.weight"
         if tied:
             table_name, head_name = self._resolve_tie(table_name, head_name)
-        table = self.ops.pack(self._vocabulary_rows(table_name, vocab_size, width))
-        if head_name == table_name and not self.bits:
-            head = table
-        else:
-            rows = self._vocabulary_rows(head_name, vocab_size, width)
-            head = self.ops.pack(rows, bits=LM_HEAD_BITS if self.bits else None)
+        table = self._vocabulary_matrix(table_name, vocab_size, width)
+        head = table
+        if head_name != table_name:
+            head = self._vocabulary_matrix(head_name, vocab_size, width)
         return (
             VocabParallelEmbedding(self.ops, table, self.shard, vocab_size),
             LMHead(self.ops, head, self.shard, vocab_size),
@@ -244,13 +282,12 @@ class LayerLoader:
 
     def read_part(
         self, name: str, part: Part, inputs: int, columns: range, slot: Slot | None = None
-    ) -> list[Tensor]:
+    ) -> list[UniformWeight]:
         """Return the part's spans of a tensor, unpacked. `name` includes the prefix."""
         rows = part.bounds
-        if self.transposed:
-            matrix = self.weights.matrix(name, inputs, part.outputs, columns, rows, slot=slot).T
-        else:
-            matrix = self.weights.matrix(name, part.outputs, inputs, rows, columns, slot=slot)
+        matrix = self.weights.matrix(
+            name, part.outputs, inputs, rows, columns, slot=slot, transposed=self.transposed
+        )
         return part.pieces(matrix, rows.start)
 
     def _resolve_tie(self, table_name: str, head_name: str) -> tuple[str, str]:
@@ -263,17 +300,19 @@ class LayerLoader:
             return table_name, table_name
         return table_name, head_name
 
-    def _vocabulary_rows(self, name: str, vocab_size: int, width: int) -> Tensor:
+    def _vocabulary_matrix(self, name: str, vocab_size: int, width: int) -> Any:
         rows = self.shard.part(vocab_size)
-        matrix = self.weights.matrix(name, vocab_size, width, rows)
         height = vocab_size
         if self.shard.size > 1:
             # Every rank needs the same height, and one row of zeros: see VocabParallelEmbedding.
             height = self.shard.longest_part(vocab_size) + 1
         height += -height % self.ops.vocab_multiple
-        if height == len(rows):
-            return matrix
-        return stack_rows([matrix, matrix.new_zeros(height - len(rows), width)])
+
+        def read() -> list[UniformWeight]:
+            matrix = self.weights.matrix(name, vocab_size, width, rows)
+            return [with_zero_rows(matrix, height - len(rows))]
+
+        return self.pack(name, read, Role.VOCABULARY)
 
     def _bias(self, parts: Sequence[Part], has_bias: bool) -> Tensor | None:
         if not has_bias:
@@ -290,13 +329,17 @@ class LayerLoader:
         inputs: int,
         columns: range,
         bias: Tensor | None,
+        role: Role,
         activation: Activation = "none",
     ) -> Linear:
-        pieces = []
-        for part in parts:
-            name = f"{self.prefix}{part.module}.weight"
-            pieces += self.read_part(name, part, inputs, columns)
-        weight = self.ops.pack(stack_rows(pieces), bias, activation, self.bits)
+        def read() -> list[UniformWeight]:
+            pieces = []
+            for part in parts:
+                name = f"{self.prefix}{part.module}.weight"
+                pieces += self.read_part(name, part, inputs, columns)
+            return pieces
+
+        weight = self.pack(repr((parts, columns)), read, role, bias, activation)
         return self._with_adapters(weight, parts, inputs, columns)
 
     def _with_adapters(

@@ -1,10 +1,14 @@
 """Says which rows of a checkpoint's matrices go into a fused matrix on this rank."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from tailrace_kernels.quantized_weight import UniformWeight
+
+Rows = TypeVar("Rows", Tensor, UniformWeight)
 
 
 class Part(NamedTuple):
@@ -23,7 +27,7 @@ class Part(NamedTuple):
         """The shortest run of rows that holds every span."""
         return range(min(span.start for span in self.spans), max(span.stop for span in self.spans))
 
-    def pieces(self, rows: Tensor, first_row: int = 0) -> list[Tensor]:
+    def pieces(self, rows: Rows, first_row: int = 0) -> list[Rows]:
         """Return a view of each span. `rows` holds the module's rows from `first_row` on."""
         return [
             rows[span.start - first_row : span.stop - first_row : span.step] for span in self.spans
@@ -71,12 +75,3 @@ def per_head_part(module: str, sizes: Sequence[int], num_heads: int, heads: rang
         spans += [range(start, start + size) for start in starts]
         offset += size
     return Part(module, num_heads * head_size, spans)
-
-
-def stack_rows(matrices: Sequence[Tensor]) -> Tensor:
-    """Do what `torch.cat` does. On tensors that have no values, that would import Dynamo."""
-    heights = [len(matrix) for matrix in matrices]
-    stacked = matrices[0].new_empty(sum(heights), matrices[0].shape[1])
-    for target, matrix in zip(stacked.split(heights), matrices, strict=True):
-        target.copy_(matrix)
-    return stacked

@@ -1,22 +1,26 @@
 """Reads a checkpoint's tensors one at a time, checking each against the config."""
 
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tailrace_engine.loading.files.stored import StoredTensor
+from tailrace_engine.loading.quantized.decoders import DECODERS, MARKERS
+from tailrace_engine.loading.quantized.scheme import Scheme
+from tailrace_engine.loading.quantized.tensors import FLOATS, StoredMatrix, full_name
 from tailrace_kernels.ops import dtype_name
-from tailrace_shared.errors import StartupError, first_line
+from tailrace_kernels.quantized_weight import QuantizedWeight, UniformWeight, restore
+from tailrace_shared.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # These are dropped from tensor names, since a checkpoint saved without its output head lacks them.
 BASE_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?|(model|transformer|backbone)\.|")
 # Older releases of Transformers saved these buffers, whose values follow from the config.
@@ -24,6 +28,10 @@ BUFFERS = re.compile(r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn
 # Modules for training, drafting or other tasks. They do not change the next token's logits.
 UNUSED_MODULES = re.compile(
     r"(v_head|multiple_choice_head|medusa_head|mtp|h\.\d+\.(crossattention|ln_cross_attn))\..*"
+)
+# A quantized checkpoint has these in order to round activations or the KV cache, and we do not.
+ACTIVATION_SCALES = re.compile(
+    r".*[._]((input|output|activation|q|k|v|kv|prob)_(global_scale|scale|scale_ub|zero_point)|[kv]_bias)"
 )
 
 
@@ -48,8 +56,12 @@ class WeightSource(Protocol):
         columns: range | None = None,
         *,
         slot: Slot | None = None,
-    ) -> Tensor:
-        """Return the given rows and columns of a [height, width] matrix, or all of them."""
+        transposed: bool = False,
+    ) -> UniformWeight:
+        """Return the given rows and columns of a [height, width] matrix, or all of them.
+
+        It stays quantized if it is stored so. If not, `transposed` says that it is [width, height].
+        """
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """Return a small tensor whole, in float32."""
@@ -64,58 +76,34 @@ class WeightSource(Protocol):
         """Allow a module's tensors to stay unread. Start-up says so if the checkpoint has any."""
 
 
-class StoredTensor(NamedTuple):
-    path: Path
-    name: str  # with its base prefix
-
-    def load(self) -> Tensor:
-        with safe_open(self.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
-
-    def equals(self, other: "StoredTensor") -> bool:
-        tensor = self.load()
-        return torch.equal(tensor, other.load().to(tensor.dtype))
-
-
 class Weights(WeightSource):
-    """The tensors of safetensors files.
+    """The tensors of a checkpoint's files.
 
-    Every matrix is converted to `dtype`. If that is None, it is the type of the first one read.
-    `renames` maps parts of the stored names to those that the model asks for.
+    Every plain matrix is converted to `dtype`. If that is None, it is the type that most of them
+    have. `renames` maps parts of the stored names to those that the model asks for. `scheme` says
+    how the checkpoint is quantized.
     """
 
     def __init__(
-        self, paths: list[Path], dtype: torch.dtype | None, renames: Mapping[str, str] | None = None
+        self,
+        tensors: Sequence[StoredTensor],
+        dtype: torch.dtype | None,
+        renames: Mapping[str, str] | None = None,
+        scheme: Scheme | None = None,
     ) -> None:
-        self.dtype = dtype
         self._renames = renames or {}
-        self._matrix_dtypes: Counter[str] = Counter()
+        self._scheme = scheme
+        self._decode = DECODERS.get(scheme.layout) if scheme else None
         self._left_out: tuple[str, ...] = ()
         self._stored: dict[str, StoredTensor] = {}
         self._read_names: set[str] = set()
         self._absent_biases: set[str] = set()
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    names = file.keys()
-                    for view in map(file.get_slice, names):
-                        if len(view.get_shape()) > 1:
-                            self._matrix_dtypes[view.get_dtype()] += 1
-            except (OSError, SafetensorError) as error:
-                raise StartupError(
-                    f"cannot read {path} ({first_line(error)}): download it again"
-                ) from error
-            for name in names:
-                self._add(StoredTensor(path, name))
-
-    @property
-    def commonest_dtype(self) -> torch.dtype:
-        """The float type that most of the matrices are stored in."""
-        return FLOAT_DTYPES[max(FLOAT_DTYPES, key=self._matrix_dtypes.__getitem__)]
+        for stored in tensors:
+            self._add(stored)
+        self.dtype = dtype or self._commonest_dtype()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._stored or self._is_encoded(name)
 
     def matrix(
         self,
@@ -126,17 +114,24 @@ class Weights(WeightSource):
         columns: range | None = None,
         *,
         slot: Slot | None = None,
-    ) -> Tensor:
-        slices = as_slice(rows), as_slice(columns)
-        if slot is None:
-            tensor = self._read(name, (height, width), slices)
+        transposed: bool = False,
+    ) -> UniformWeight:
+        if self._is_encoded(name):
+            whole: UniformWeight = self._decoded(name, height, width, slot, transposed=transposed)
         else:
-            tensor = self._read(name, (slot.num_matrices, height, width), (slot.position, *slices))
-        self.dtype = self.dtype or tensor.dtype
-        return tensor.to(self.dtype)
+            whole = self._read(name, (width, height) if transposed else (height, width), slot)
+        if isinstance(whole, Tensor):
+            matrix = whole.T if transposed else whole
+            return matrix[as_slice(rows), as_slice(columns)].to(self.dtype)
+        quantized = replace(whole[as_slice(rows)], dtype=self.dtype)
+        if columns is None or len(columns) == width:
+            return quantized
+        return quantized.select_inputs(torch.arange(columns.start, columns.stop))
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        return self._read(name, shape, (slice(None),)).to(torch.float32, copy=True)
+        if self._is_encoded(name) and len(shape) == 2:  # a router may be quantized
+            return restore(self.matrix(name, shape[0], shape[1]))
+        return restore(self._read(name, shape)).clone()
 
     def bias(self, name: str, size: int) -> Tensor:
         if name in self._stored:
@@ -146,8 +141,10 @@ class Weights(WeightSource):
         return torch.zeros(size)
 
     def is_copy(self, name: str, original: str) -> bool:
+        if self._is_encoded(name) or self._is_encoded(original):
+            return False
         self._read_names.add(name)
-        return self._stored[name].equals(self._stored[original])
+        return are_equal(self._stored[name], self._stored[original])
 
     def leave_out(self, module: str) -> None:
         self._left_out += (f"{module}.",)
@@ -160,7 +157,7 @@ class Weights(WeightSource):
             if self._is_unused(name):
                 continue
             # Some converters write a bias of zeros for every matrix.
-            if name.endswith(".bias") and not stored.load().any():
+            if name.endswith(".bias") and not restore(stored.load()).any():
                 continue
             unexpected.append(stored.name)
         if unexpected:
@@ -186,37 +183,70 @@ class Weights(WeightSource):
         for old, new in self._renames.items():
             name = name.replace(old, new)
         first = self._stored.setdefault(name, stored)
-        if first != stored and not first.equals(stored):
+        if first != stored and not are_equal(first, stored):
             raise StartupError(
                 f"{first.name} in {first.path.name} and {stored.name} in {stored.path.name} are "
                 "two values for one tensor: save the checkpoint again"
             )
+
+    def _commonest_dtype(self) -> torch.dtype:
+        """Count by size, so that neither routers nor the scales of quantized matrices decide it."""
+        sizes: Counter[torch.dtype | None] = Counter()
+        for name, stored in self._stored.items():
+            if len(stored.shape) > 1 and "scale" not in name.rpartition(".")[2]:
+                sizes[stored.dtype] += math.prod(stored.shape)
+        return max(FLOATS, key=sizes.__getitem__)
 
     def _is_unused(self, name: str) -> bool:
         return name.startswith(self._left_out) or bool(UNUSED_MODULES.fullmatch(name))
 
     def _unread_names(self) -> list[str]:
         names = self._stored.keys() - self._read_names
+        if self._decode:
+            names = {name for name in names if not ACTIVATION_SCALES.fullmatch(name)}
         return sorted(name for name in names if not BUFFERS.fullmatch(name))
 
-    def _read(self, name: str, shape: tuple[int, ...], slices: tuple[int | slice, ...]) -> Tensor:
+    def _is_encoded(self, name: str) -> bool:
+        """Whether it is a matrix that is stored as several tensors."""
+        return bool(self._decode) and any(full_name(name, key) in self._stored for key in MARKERS)
+
+    def _decoded(
+        self, name: str, height: int, width: int, slot: Slot | None, *, transposed: bool
+    ) -> QuantizedWeight:
+        assert self._scheme is not None
+        assert self._decode is not None
+        if transposed and name in self._stored:
+            raise StartupError(f"{name} is both quantized and transposed, which is not supported")
+
+        def load(part: str) -> Tensor:
+            stored = self._find(part)
+            is_stacked = slot is not None and math.prod(stored.shape) > 1
+            if slot and is_stacked and stored.shape[0] != slot.num_matrices:
+                raise wrong_shape(part, stored.shape, f"{slot.num_matrices} experts")
+            tensor = stored.load(slot.position if slot and is_stacked else None)
+            assert isinstance(tensor, Tensor)
+            return tensor
+
+        sizes = self._scheme.group_sizes
+        return self._decode(StoredMatrix(name, height, width, sizes, self._stored, load))
+
+    def _find(self, name: str) -> StoredTensor:
         if name not in self._stored:
             raise StartupError(f"the checkpoint has no tensor {name}: check that it is complete")
         self._read_names.add(name)
-        stored = self._stored[name]
-        # The file is opened for each tensor, so that its pages are unmapped with the tensor.
-        with safe_open(stored.path, "pt") as file:
-            view = file.get_slice(stored.name)
-            stored_shape = tuple(view.get_shape())
-            if stored_shape != shape:
-                raise StartupError(
-                    f"{name} has the shape {stored_shape}, but config.json implies {shape}: "
-                    "check that the two belong together"
-                )
-            tensor: Tensor = view[slices]
-        if tensor.dtype not in FLOAT_DTYPES.values():
+        return self._stored[name]
+
+    def _read(self, name: str, shape: tuple[int, ...], slot: Slot | None = None) -> UniformWeight:
+        stored = self._find(name)
+        if slot:
+            shape = (slot.num_matrices, *shape)
+        if stored.shape != shape:
+            raise wrong_shape(name, stored.shape, shape)
+        tensor = stored.load(slot.position if slot else None)
+        if isinstance(tensor, Tensor) and tensor.dtype not in FLOATS:
             raise StartupError(
-                f"{name} is {dtype_name(tensor.dtype)}: use float32, float16 or bfloat16 weights"
+                f"{name} is {dtype_name(tensor.dtype)}: use float32, float16 or bfloat16 weights, "
+                "or a quantized checkpoint with its scales and its quantization_config"
             )
         return tensor
 
@@ -240,6 +270,7 @@ class EmptyWeights(WeightSource):
         columns: range | None = None,
         *,
         slot: Slot | None = None,
+        transposed: bool = False,
     ) -> Tensor:
         whole = torch.empty(height, width, dtype=self._dtype, device=self._device)
         return whole[as_slice(rows), as_slice(columns)]
@@ -255,6 +286,21 @@ class EmptyWeights(WeightSource):
 
     def leave_out(self, module: str) -> None:
         """There are no stored tensors to account for."""
+
+
+def are_equal(a: StoredTensor, b: StoredTensor) -> bool:
+    first = a.load()
+    second = b.load()
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.equal(first, second.to(first.dtype))
+    return torch.equal(restore(first), restore(second))
+
+
+def wrong_shape(name: str, shape: tuple[int, ...], implied: object) -> StartupError:
+    return StartupError(
+        f"{name} has the shape {shape}, but config.json implies {implied}: "
+        "check that the two belong together"
+    )
 
 
 def as_slice(indexes: range | None) -> slice:

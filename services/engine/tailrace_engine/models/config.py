@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from tailrace_engine.loading import custom_code
 from tailrace_engine.loading.config_keys import check_keys, ignored_keys
 from tailrace_engine.loading.context_length import longrope_switch, warn_of_stray_window
+from tailrace_engine.loading.quantized.scheme import find_scheme
 from tailrace_engine.models.registry import family_of, is_known_architecture, is_served, is_wrapper
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line
@@ -34,7 +35,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 def parse_config(checkpoint: Checkpoint, raw: dict[str, Any]) -> Any:
     check_no_custom_code(raw, trust_remote_code=checkpoint.trust_remote_code)
-    check_not_quantized(raw)
+    find_scheme(checkpoint, raw)  # refuses one that is not supported
     try:
         return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:  # config validators raise classes of their own
@@ -95,17 +96,6 @@ def check_no_custom_code(raw: dict[str, Any], *, trust_remote_code: bool) -> Non
                 f"auto_map in config.json names custom code ({reference}), which Tailrace cannot "
                 f"run: remove auto_map only if the model is a plain {model_type}"
             )
-
-
-def check_not_quantized(raw: dict[str, Any]) -> None:
-    quantization = raw.get("quantization_config")
-    if not quantization:
-        return
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    raise StartupError(
-        f"the checkpoint is quantized ({method}): "
-        "use the model's float32, float16 or bfloat16 release"
-    )
 
 
 def warn_of_config(checkpoint: Checkpoint, config: Any, max_positions: int) -> None:

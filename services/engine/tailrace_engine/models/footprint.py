@@ -11,15 +11,17 @@ from tailrace_engine.kv_cache.spec import CacheSpec
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading.context_length import trained_context
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.quantized.scheme import Scheme
+from tailrace_engine.loading.rounding import Role, Rounding
 from tailrace_engine.loading.weights import EmptyWeights
 from tailrace_engine.models.registry import family_of
 from tailrace_kernels.ops import Stack
 from tailrace_kernels.params import Activation, Rope
-from tailrace_kernels.quantize import GROUP
+from tailrace_kernels.quantize import BITS_PER_WEIGHT, TargetKind
+from tailrace_kernels.quantized_weight import UniformWeight, Weight, stack_rows
 from tailrace_kernels.reference import Matrix, ReferenceOps
 
 META = torch.device("meta")
-SCALE_BYTES = 2  # for each group of quantized weights
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,19 @@ class Footprint:
         return self.num_plain_weights * dtype.itemsize + self.other_bytes
 
 
-def measure_footprint(config: Any, bits: int | None, shard: Shard | None = None) -> Footprint:
-    """It raises a StartupError if the model cannot be split across the shard's ranks."""
+def measure_footprint(
+    config: Any,
+    method: TargetKind | None = None,
+    shard: Shard | None = None,
+    scheme: Scheme | None = None,
+) -> Footprint:
+    """It raises a StartupError if the model cannot be split across the shard's ranks.
+
+    For a checkpoint that is quantized by a `scheme`, it is an estimate that errs on the low side.
+    """
     ops = CountingOps()
-    loader = ShapeLoader(ops, EmptyWeights(torch.float16, META), shard or Shard(), bits=bits)
+    weights = EmptyWeights(torch.float16, META)
+    loader = ShapeLoader(ops, weights, shard or Shard(), rounding=Rounding(method), scheme=scheme)
     model = family_of(config.model_type)(config, loader, trained_context(config))
     return Footprint(ops.num_plain_weights, round(ops.other_bytes), model.cache_specs)
 
@@ -50,24 +61,44 @@ class CountingOps(ReferenceOps):
     copies = 1  # the matrices that each packed one stands for
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation = "none",
-        bits: int | None = None,
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Matrix:
+        assert isinstance(weight, Tensor)
         count = self.copies * weight.numel()
-        if bits:
-            self.other_bytes += count * (bits / 8 + SCALE_BYTES / GROUP[bits])
-        elif weight.is_meta:
+        if weight.is_meta:
             self.num_plain_weights += count
         else:
             self.other_bytes += count * weight.itemsize
         return Matrix(weight.to(META), bias, activation)
 
 
+@dataclass(frozen=True)
 class ShapeLoader(LayerLoader):
     ops: CountingOps
+    scheme: Scheme | None = None
+
+    def pack(
+        self,
+        name: str,
+        read: Callable[[], Sequence[UniformWeight]],
+        role: Role,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+    ) -> Matrix:
+        weight = stack_rows(read())
+        assert isinstance(weight, Tensor)
+        bits = self._bits(role)
+        if bits is None:
+            return self.ops.pack(weight, bias, activation)
+        self.ops.other_bytes += self.ops.copies * weight.numel() * bits / 8
+        return Matrix(weight, bias, activation)
+
+    def _bits(self, role: Role) -> float | None:
+        if self.scheme is None:
+            kind = self.rounding.kind(role)
+            return BITS_PER_WEIGHT[kind] if kind else None
+        is_plain = role in (Role.EXACT, Role.VOCABULARY) and self.scheme.layout != "gguf"
+        return None if is_plain else self.scheme.bits
 
     def ropes(self, config: Any, max_positions: int) -> Sequence[Rope | None]:
         """RoPE changes no size, so a kind that cannot be served can still be measured."""

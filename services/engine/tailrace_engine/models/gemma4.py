@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tailrace_engine.loading.config_keys import ROPE_KEYS, declared_value
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.rounding import Role
 from tailrace_engine.models import family
 from tailrace_engine.models.gemma4_layer import Gemma4DecoderLayer
 from tailrace_kernels.ops import Batch, PagedCache
@@ -26,7 +27,9 @@ class PerLayerEmbeddings:
         num_layers = config.num_hidden_layers
         total = num_layers * self.size
         count = config.vocab_size_per_layer_input
-        self.table = loader.embedding("embed_tokens_per_layer", count=count, width=total)
+        self.table = loader.embedding(
+            "embed_tokens_per_layer", count=count, width=total, role=Role.VOCABULARY
+        )
         self.projection = loader.replicated(
             "per_layer_model_projection", inputs=self.width, outputs=total
         )

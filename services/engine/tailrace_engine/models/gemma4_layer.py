@@ -9,6 +9,7 @@ from tailrace_engine.layers.attention import AttentionShape
 from tailrace_engine.loading.config_keys import declared_value
 from tailrace_engine.loading.expert_loader import ExpertShape, load_experts
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.rounding import Role
 from tailrace_engine.models import family
 from tailrace_kernels.ops import Batch, PagedCache
 from tailrace_kernels.params import Rope, Routing
@@ -43,7 +44,9 @@ class Gemma4Attention:
 
         self.ops = loader.ops
         self.widths = [part.height for part in parts]
-        self.qkv_proj = loader.fused(*parts, inputs=shape.hidden_size, bias=config.attention_bias)
+        self.qkv_proj = loader.fused(
+            *parts, inputs=shape.hidden_size, bias=config.attention_bias, role=Role.QKV_OR_UP
+        )
         window = family.sliding_window(config, index)
         self.attention = loader.paged_attention(
             shape, scale=1.0, rope=rope, sliding_window=window, **norms

@@ -9,6 +9,7 @@ from torch import Tensor
 from tailrace_engine.layers.attention import AttentionShape, SelfAttention
 from tailrace_engine.layers.mlp import MLP
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.rounding import Role
 from tailrace_engine.models import family
 from tailrace_kernels.ops import Batch, PagedCache
 
@@ -40,7 +41,9 @@ class GPT2Block:
             loader.column_parallel(
                 "mlp.c_fc", inputs=width, outputs=inner, activation="gelu", bias=True
             ),
-            loader.row_parallel("mlp.c_proj", inputs=inner, outputs=width, bias=True),
+            loader.row_parallel(
+                "mlp.c_proj", inputs=inner, outputs=width, bias=True, role=Role.DOWN
+            ),
         )
 
     def __call__(self, residual: Tensor, update: Tensor, cache: PagedCache, batch: Batch) -> Tensor:

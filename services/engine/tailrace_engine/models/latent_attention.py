@@ -43,16 +43,19 @@ class LatentAttention:
         kv_part = Part("kv_a_proj_with_mqa", head_dim, kv_spans)
         self.kv_a_proj = loader.fused(kv_part, inputs=shape.hidden_size, bias=config.attention_bias)
 
-        # These two are small beside the other matrices, so they are never quantized.
+        # These two are small beside the others, and one is transposed, so they are kept plain.
         key_rows = config.qk_nope_head_dim
         head_rows = key_rows + config.v_head_dim
         name = f"{loader.prefix}kv_b_proj.weight"
-        kv_b = loader.weights.matrix(name, num_heads * head_rows, latent_dim).split(head_rows)
+        kv_b = loader.weights.matrix(name, num_heads * head_rows, latent_dim)
+        if not isinstance(kv_b, Tensor):
+            kv_b = kv_b.restore().to(kv_b.dtype)
+        by_head = kv_b.split(head_rows)
         heads = loader.shard.heads(num_heads)
         self.absorb = loader.stack(
-            heads, lambda head: self.ops.pack(absorb_matrix(config, kv_b[head][:key_rows]))
+            heads, lambda head: self.ops.pack(absorb_matrix(config, by_head[head][:key_rows]))
         )
-        self.expand = loader.stack(heads, lambda head: self.ops.pack(kv_b[head][key_rows:]))
+        self.expand = loader.stack(heads, lambda head: self.ops.pack(by_head[head][key_rows:]))
         self.o_proj = loader.row_parallel(
             "o_proj",
             inputs=num_heads * config.v_head_dim,

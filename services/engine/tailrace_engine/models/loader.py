@@ -9,10 +9,14 @@ from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading.adapters import Adapters, check_no_bundled_adapter
 from tailrace_engine.loading.context_length import context_length
+from tailrace_engine.loading.files.find import find_tensors
+from tailrace_engine.loading.files.weight_cache import open_cache
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.quantized.scheme import find_scheme, rounding_method
+from tailrace_engine.loading.rounding import Rounding
 from tailrace_engine.loading.weights import Weights
 from tailrace_engine.models.base import Model
-from tailrace_engine.models.config import load_config, warn_of_config
+from tailrace_engine.models.config import load_config, raw_config, warn_of_config
 from tailrace_engine.models.footprint import Footprint, measure_footprint
 from tailrace_engine.models.registry import family_of
 from tailrace_kernels.ops import Ops
@@ -30,42 +34,55 @@ def load_model(
     *,
     shard: Shard | None = None,
     adapters: Sequence[str] = (),
-    bits: int | None = None,
+    quantization: str | None = None,
+    cache_bytes: int = 0,
 ) -> Model:
     """Load one rank's share of a model, or raise a StartupError that names what is at fault.
 
     `adapters` are folders or hub names, which requests then choose by number, from 1.
-    `bits` quantizes the model's matrices, but not the adapters'.
+    `quantization` rounds the model's matrices, but not the adapters'. `cache_bytes` is the limit of
+    the cache of packed weights.
     """
     shard = shard or Shard()
-    config, footprint = checked_config(checkpoint, max_model_len, shard, bits)
+    config, footprint = checked_config(checkpoint, max_model_len, shard, quantization)
+    scheme = find_scheme(checkpoint, raw_config(checkpoint))
+    method = rounding_method(quantization, scheme)
     # Only the files tell the weights' type, so this assumes the smallest until they are here.
     check_fits(footprint.weight_bytes(dtype or torch.bfloat16), ops.device)
     check_no_bundled_adapter(checkpoint, served=adapters)
     lora_adapters = Adapters(adapters)
     family = family_of(config.model_type)
-    weights = Weights(checkpoint.weight_files(), dtype, family.tensor_renames)
-    check_fits(footprint.weight_bytes(dtype or weights.commonest_dtype), ops.device)
+    weights = Weights(find_tensors(checkpoint), dtype, family.tensor_renames, scheme)
+    weight_bytes = footprint.weight_bytes(weights.dtype)
+    check_fits(weight_bytes, ops.device)
 
-    loader = LayerLoader(ops, weights, shard, lora_adapters, bits, show_progress=True)
-    model = family(config, loader, context_length(config, max_model_len))
-    weights.check_all_read()
+    recipe = [raw_config(checkpoint), str(weights.dtype), method, shard.rank, shard.size]
+    with open_cache(checkpoint, ops, recipe, weight_bytes, cache_bytes) as cache:
+        loader = LayerLoader(
+            ops, weights, shard, lora_adapters, Rounding(method), cache, show_progress=True
+        )
+        model = family(config, loader, context_length(config, max_model_len))
+        if not cache.is_hit:  # which skips most tensors, but was stored only after this check
+            weights.check_all_read()
     lora_adapters.check_all_taken()
     if shard.rank == 0:
         warn_of_config(checkpoint, config, model.max_positions)
         weights.warn()
         lora_adapters.warn()
+        if scheme:
+            scheme.warn()
     return model
 
 
 def checked_config(
-    checkpoint: Checkpoint, max_model_len: int | None, shard: Shard, bits: int | None
+    checkpoint: Checkpoint, max_model_len: int | None, shard: Shard, quantization: str | None
 ) -> tuple[Any, Footprint]:
     """Return `load_config`'s result, if its family can run it at this length and on these ranks."""
     config = load_config(checkpoint)
     family_of(config.model_type).check_config(config)
     context_length(config, max_model_len)  # refuses one that is too long
-    return config, measure_footprint(config, bits, shard)
+    scheme = find_scheme(checkpoint, raw_config(checkpoint))
+    return config, measure_footprint(config, rounding_method(quantization, scheme), shard, scheme)
 
 
 def check_fits(weight_bytes: int, device: torch.device) -> None:

@@ -15,6 +15,7 @@ from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.loading import expert_loader
 from tailrace_engine.loading.expert_loader import ExpertShape
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.loading.rounding import Role
 from tailrace_engine.models import family
 from tailrace_engine.models.mamba2 import Mamba2Config, load_mamba2
 from tailrace_kernels.ops import Batch
@@ -136,7 +137,9 @@ class NemotronHForCausalLM(family.CausalLM):
             loader.column_parallel(
                 "up_proj", inputs=self.width, outputs=inner, activation="relu2", bias=bias
             ),
-            loader.row_parallel("down_proj", inputs=inner, outputs=self.width, bias=bias),
+            loader.row_parallel(
+                "down_proj", inputs=inner, outputs=self.width, bias=bias, role=Role.DOWN
+            ),
         )
 
     def load_moe(self, loader: LayerLoader) -> FeedForward:

@@ -10,6 +10,7 @@ from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.layers.recurrent import GatedDeltaNet
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.parts import Part, fused_part, per_head_part
+from tailrace_engine.loading.rounding import Role
 from tailrace_engine.models.qwen3 import Qwen3ForCausalLM
 from tailrace_kernels.ops import Batch, PagedCache
 from tailrace_kernels.params import Recurrence
@@ -62,7 +63,7 @@ class Qwen3_5ForCausalLM(Qwen3ForCausalLM):
         k = loader.head_part("k_proj", shape.num_kv_heads, shape.head_dim)
         v = loader.head_part("v_proj", shape.num_kv_heads, shape.head_dim)
         return GatedAttention(
-            loader.fused(q_and_gate, k, v, inputs=self.width, bias=bias),
+            loader.fused(q_and_gate, k, v, inputs=self.width, bias=bias, role=Role.QKV_OR_UP),
             loader.paged_attention(shape, **self.attention_options(loader, index)),
             loader.attention_output("o_proj", shape=shape, bias=bias),
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tailrace_engine.loading.files.stored import read_safetensors
 from tailrace_engine.loading.weights import Weights
 from tailrace_shared.checkpoint import WEIGHTS, Checkpoint, Module
 from tailrace_shared.errors import StartupError
@@ -112,8 +113,8 @@ def load_dense(checkpoint: Checkpoint, module: Module) -> VectorModule:
     activation = named_activation(function, f"{name} has the activation_function")
     inputs = count(name, config, "in_features") or 0
     outputs = count(name, config, "out_features") or 0
-    weights = Weights([checkpoint.folder / module.path / WEIGHTS], torch.float32)
-    matrix = weights.matrix("linear.weight", outputs, inputs)
+    weights = Weights(read_safetensors(checkpoint.folder / module.path / WEIGHTS), torch.float32)
+    matrix = weights.floats("linear.weight", outputs, inputs)
     bias = weights.floats("linear.bias", outputs) if config.get("bias", True) else None
     weights.check_all_read()
     return lambda vectors: activation(functional.linear(vectors, matrix, bias))

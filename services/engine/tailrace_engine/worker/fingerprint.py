@@ -9,10 +9,11 @@ import hashlib
 import json
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from tailrace_engine.settings import EngineSettings
+from tailrace_engine.settings import ROUNDING_METHODS, EngineSettings
 from tailrace_shared.checkpoint import Checkpoint, fetch_adapter, read_json
+from tailrace_shared.gguf.header import read_header
 
 # Hashing all the weights would be slow, so only evenly spaced pieces of each tensor are read.
 PIECES = 16
@@ -36,7 +37,8 @@ class TensorSummary(NamedTuple):
 
 def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprints:
     """They are the same for the hub and a folder, however the weights are split into files."""
-    tensors = sorted(each for path in checkpoint.weight_files() for each in read_tensors(path))
+    read = read_gguf_tensors if checkpoint.gguf_files else read_tensors
+    tensors = sorted(each for path in checkpoint.weight_files() for each in read(path))
     sizes = Counter[str]()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.size
@@ -47,7 +49,10 @@ def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprin
         for path in sorted(checkpoint.folder.glob(pattern))
     ]
     rounds_cache = settings.kv_cache_dtype.startswith("fp8")
-    base = short_hash([tensors, dtype, settings.quantization, rounds_cache, modules])
+    # A flag that only names the checkpoint's own quantization changes nothing.
+    is_rounded = settings.quantization in ROUNDING_METHODS and "F8_E4M3" not in sizes
+    quantization = settings.quantization if is_rounded else None
+    base = short_hash([tensors, dtype, quantization, rounds_cache, modules])
     adapters = {
         name: short_hash([base, describe_adapter(fetch_adapter(source))])
         for name, source in settings.adapters.items()
@@ -69,15 +74,27 @@ def read_tensors(path: Path) -> list[TensorSummary]:
         data_start = file.tell()
         for name, entry in header.items():
             start, end = entry["data_offsets"]
-            size = end - start
-            length = min(PIECE_BYTES, size)
-            sample = hashlib.sha256()
-            for index in range(PIECES):
-                file.seek(data_start + start + (size - length) * index // (PIECES - 1))
-                sample.update(file.read(length))
-            summary = TensorSummary(name, entry["dtype"], entry["shape"], size, sample.hexdigest())
-            tensors.append(summary)
+            digest = sample(file, data_start + start, end - start)
+            tensors.append(TensorSummary(name, entry["dtype"], entry["shape"], end - start, digest))
     return tensors
+
+
+def read_gguf_tensors(path: Path) -> list[TensorSummary]:
+    tensors = []
+    with path.open("rb", buffering=0) as file:
+        for name, info in read_header(path).tensors.items():
+            digest = sample(file, info.offset, info.size)
+            tensors.append(TensorSummary(name, info.type.name, list(info.shape), info.size, digest))
+    return tensors
+
+
+def sample(file: BinaryIO, start: int, size: int) -> str:
+    length = min(PIECE_BYTES, size)
+    digest = hashlib.sha256()
+    for index in range(PIECES):
+        file.seek(start + (size - length) * index // (PIECES - 1))
+        digest.update(file.read(length))
+    return digest.hexdigest()
 
 
 def short_hash(value: object) -> str:

@@ -1,6 +1,6 @@
 """Launches matrix products: plain, quantized, of experts and of LoRA adapters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,19 +8,26 @@ from torch.nn import functional
 
 from tailrace_kernels.gpu.kernels import experts, lora, matmul, rows
 from tailrace_kernels.gpu.launch import COLUMNS_PER_PROGRAM, cdiv, launch, next_power_of_2
-from tailrace_kernels.gpu.packing import Adapters, Matrix
+from tailrace_kernels.gpu.matrices.packing import Adapters, Matrix, Part
+from tailrace_kernels.gpu.matrices.quantized import arrange_inputs, dequantize, part_arguments
 from tailrace_kernels.gpu.tiles import Tile, TileTable
 from tailrace_kernels.lora import rows_and_adapters
 from tailrace_kernels.ops import Batch
 from tailrace_kernels.params import Activation, Routing, is_gated, unpack_activation
-from tailrace_kernels.quantize import GROUP
 
 FEW_TOKENS = 16  # up to so many get a matrix's "few" tile
 # Past this, arithmetic is the limit, and it pays to dequantize a matrix once and call cuBLAS.
 MAX_QUANTIZED_TOKENS = 128
 MAX_SPLITS = 8
 MIN_STEPS_PER_SPLIT = 2
-DEQUANTIZED_ROWS_PER_PROGRAM = 64
+
+
+class Dispatch(NamedTuple):
+    """Which expert each slot goes to; see kernels/experts.py."""
+
+    expert_of_slot: Tensor
+    slots: Tensor  # sorted by expert
+    starts: Tensor  # where each expert's slots begin
 
 
 class Products:
@@ -32,40 +39,42 @@ class Products:
 
     def linear(self, x: Tensor, matrix: Matrix, batch: Batch | None) -> Tensor:
         x = x.to(matrix.dtype)  # a router is float32 in any model
-        if self._deterministic or (matrix.bits and len(x) <= MAX_QUANTIZED_TOKENS):
-            out = self.matmul(x, matrix)
-        else:
-            weight = dequantize(matrix) if matrix.bits else matrix.weight
-            out = functional.linear(x, weight, matrix.bias)
+        out = side_by_side([self._multiply(arrange_inputs(x, part), part) for part in matrix.parts])
         if matrix.adapters:
             self._add_lora(x, matrix.adapters, batch, out)
         return activate(out, matrix.activation)
 
-    def matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _multiply(self, x: Tensor, part: Part) -> Tensor:
+        if self._deterministic or (part.bits and len(x) <= MAX_QUANTIZED_TOKENS):
+            return self.matmul(x, part)
+        weight = dequantize(part, x.dtype) if part.bits else part.weight
+        return functional.linear(x, weight, part.bias)
+
+    def matmul(self, x: Tensor, part: Part) -> Tensor:
         """With a stack of matrices, `x` has a head for each."""
         tokens = len(x)
-        outputs = matrix.outputs
-        num_matrices = x.shape[1] // matrix.inputs
-        tile = self._tile(matrix, typical_rows=tokens)
-        splits = self._count_splits(matrix, tile) if num_matrices == 1 else 1
+        outputs = part.outputs
+        num_matrices = x.shape[1] // part.columns
+        tile = self._tile(part, x.dtype, typical_rows=tokens)
+        splits = self._count_splits(part, tile) if num_matrices == 1 else 1
         out = x.new_empty(tokens, num_matrices * outputs)
         parts = x.new_empty(tokens, splits, outputs, dtype=torch.float32) if splits > 1 else out
         launch(
             matmul.matmul,
             (cdiv(tokens, tile.m), cdiv(outputs, tile.n), num_matrices * splits),
             x=x,
-            bias=None if splits > 1 else matrix.bias,
+            bias=None if splits > 1 else part.bias,
             out=parts,
             tokens=tokens,
             splits=splits,
-            **tile_arguments(matrix, tile),
+            **tile_arguments(part, tile),
         )
         if splits > 1:
             launch(
                 matmul.sum_splits,
                 (tokens, cdiv(outputs, COLUMNS_PER_PROGRAM)),
                 parts=parts,
-                bias=matrix.bias,
+                bias=part.bias,
                 out=out,
                 outputs=outputs,
                 SPLITS=splits,
@@ -78,10 +87,14 @@ class Products:
     ) -> Tensor:
         ids, weights = route(router_logits, routing)
         sorted_ids, slots = ids.sort(stable=True)
-        borders = torch.arange(len(up.weight) + 1, dtype=torch.int32, device=x.device)
+        borders = torch.arange(router_logits.shape[1] + 1, dtype=torch.int32, device=x.device)
         starts = torch.searchsorted(sorted_ids, borders, out_int32=True)
-        hidden = activate(self._grouped_matmul(x, up, slots, starts, routing.top_k), up.activation)
-        results = self._grouped_matmul(hidden, down, slots, starts, 1)
+        dispatch = Dispatch(ids, slots, starts)
+        hidden = side_by_side([self._grouped_matmul(x, part, dispatch) for part in up.parts])
+        hidden = activate(hidden, up.activation)
+        results = side_by_side(
+            [self._grouped_matmul(hidden, part, dispatch) for part in down.parts]
+        )
         out = x.new_empty(len(x), down.outputs)
         launch(
             experts.combine,
@@ -95,11 +108,12 @@ class Products:
         )
         return out
 
-    def _grouped_matmul(
-        self, x: Tensor, stack: Matrix, slots: Tensor, starts: Tensor, slots_per_row: int
-    ) -> Tensor:
+    def _grouped_matmul(self, x: Tensor, stack: Part, dispatch: Dispatch) -> Tensor:
+        """`x` has a row for each token, or for each slot."""
+        x = arrange_inputs(x, stack, dispatch.expert_of_slot)
+        slots = dispatch.slots
         num_experts = len(stack.weight)
-        tile = self._tile(stack, typical_rows=cdiv(len(slots), num_experts))
+        tile = self._tile(stack, x.dtype, typical_rows=cdiv(len(slots), num_experts))
         out = x.new_empty(len(slots), stack.outputs)
         # Each expert in use may leave one tile partly empty.
         max_tiles = len(slots) // tile.m + min(num_experts, len(slots))
@@ -110,9 +124,9 @@ class Products:
             bias=stack.bias,
             out=out,
             slots=slots,
-            starts=starts,
+            starts=dispatch.starts,
             EXPERTS=num_experts,
-            SLOTS_PER_ROW=slots_per_row,
+            SLOTS_PER_ROW=len(slots) // len(x),
             BLOCK_E=next_power_of_2(num_experts),
             **tile_arguments(stack, tile),
         )
@@ -157,46 +171,37 @@ class Products:
             **common,
         )
 
-    def _tile(self, matrix: Matrix, typical_rows: int) -> Tile:
-        if matrix.dtype == torch.float32:
+    def _tile(self, part: Part, dtype: torch.dtype, typical_rows: int) -> Tile:
+        if dtype == torch.float32:
             return self._table.tiles["product_float32"]
-        kind = f"int{matrix.bits}" if matrix.bits else "plain"
+        kind = tile_kind(part)
         if self._deterministic:
             return self._table.tiles[f"deterministic_{kind}"]
         return self._table.tiles[f"{'few' if typical_rows <= FEW_TOKENS else 'many'}_{kind}"]
 
-    def _count_splits(self, matrix: Matrix, tile: Tile) -> int:
+    def _count_splits(self, part: Part, tile: Tile) -> int:
         """A matrix with few outputs would leave much of the card idle, so its inputs are split."""
-        wanted = tile.occupancy * self._table.multiprocessors // cdiv(matrix.outputs, tile.n)
-        return max(1, min(wanted, matrix.inputs // tile.k // MIN_STEPS_PER_SPLIT, MAX_SPLITS))
+        wanted = tile.occupancy * self._table.multiprocessors // cdiv(part.outputs, tile.n)
+        return max(1, min(wanted, part.columns // tile.k // MIN_STEPS_PER_SPLIT, MAX_SPLITS))
 
 
-def matrix_arguments(matrix: Matrix) -> dict[str, Any]:
-    return {
-        "weight": matrix.weight,
-        "scales": matrix.scales,
-        "outputs": matrix.outputs,
-        "inputs": matrix.inputs,
-        "BITS": matrix.bits,
-        "GROUP": GROUP.get(matrix.bits, 0),
-    }
+def tile_kind(part: Part) -> str:
+    """int4's tiles leave a thread few registers, so formats with more to decode take int8's."""
+    tables = part.tables
+    if tables is None:
+        return "plain"
+    extras = tables.zeros, tables.mins, tables.multipliers
+    is_simple = tables.kind == "int4" and all(each is None for each in extras)
+    return "int4" if is_simple else "int8"
 
 
-def tile_arguments(matrix: Matrix, tile: Tile) -> dict[str, Any]:
+def side_by_side(outputs: list[Tensor]) -> Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def tile_arguments(part: Part, tile: Tile) -> dict[str, Any]:
     blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k}
-    return matrix_arguments(matrix) | blocks | tile.options
-
-
-def dequantize(matrix: Matrix) -> Tensor:
-    out = matrix.weight.new_empty(matrix.outputs, matrix.inputs, dtype=matrix.dtype)
-    launch(
-        matmul.dequantize,
-        (cdiv(matrix.inputs, matmul.PIECE.value), cdiv(len(out), DEQUANTIZED_ROWS_PER_PROGRAM)),
-        out=out,
-        BLOCK_N=DEQUANTIZED_ROWS_PER_PROGRAM,
-        **matrix_arguments(matrix),
-    )
-    return out
+    return part_arguments(part) | blocks | tile.options
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

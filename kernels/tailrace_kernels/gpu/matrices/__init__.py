@@ -1,0 +1,1 @@
+"""Packs matrices, and launches the products with them."""

@@ -1,0 +1,1 @@
+"""The files that weights come from: safetensors, GGUF, and the cache of packed weights."""

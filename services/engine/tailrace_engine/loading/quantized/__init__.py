@@ -1,0 +1,1 @@
+"""Reads the matrices of safetensors checkpoints that are already quantized."""

@@ -1,0 +1,1 @@
+"""Presents a GGUF model as a checkpoint in Hugging Face format. It needs no torch."""
