@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.gguf.files import advice, find_gguf_files, models_in
-from tailrace_shared.gguf.folder import describe_in_folder
+from tailrace_shared.gguf.folder import describe_in_folders
 from tailrace_shared.hub import (
     NotCachedError,
     download,
@@ -69,14 +69,17 @@ class Checkpoint:
     @classmethod
     def find(cls, model: str, settings: ModelSettings) -> "Checkpoint":
         gguf_files = find_gguf_files(model, settings.revision)
+        tokenizer = None
         if not gguf_files:
             folder = fetch_config(model, settings.revision)
         elif settings.runner == "pooling":
             raise StartupError("--runner pooling is not supported with a GGUF file")
         else:
-            folder = describe_in_folder(gguf_files, with_tokenizer=not settings.tokenizer)
-        tokenizer = fetch(settings.tokenizer, None) if settings.tokenizer else folder
-        if settings.tokenizer or not gguf_files:
+            folder, tokenizer = describe_in_folders(
+                gguf_files, with_tokenizer=not settings.tokenizer
+            )
+        if tokenizer is None:
+            tokenizer = fetch(settings.tokenizer, None) if settings.tokenizer else folder
             download_tokenizer(settings.tokenizer or model, tokenizer)
         names = settings.served_model_name or (model,)
         return cls(

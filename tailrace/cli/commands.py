@@ -22,6 +22,7 @@ from tailrace.cli.arguments import (
 from tailrace.cli.flags import normalise, size_option, with_settings
 from tailrace.cli.settings import ChatSettings, PlanSettings
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
+from tailrace_engine.core.process import start_spare
 from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.kafka.settings import IntakeSettings
@@ -63,9 +64,11 @@ def serve(
     intake: IntakeSettings,
 ) -> None:
     """Serve models: run a gateway and their engines together. Kafka is used only with --kafka."""
+    models = all_models(name, model)
+    spare = start_spare()  # before the imports below, which take about as long as torch's
     from tailrace.runtime import lifecycle, services
 
-    lifecycle.run(services.serve(all_models(name, model), service, gateway, engine, intake))
+    lifecycle.run(services.serve(models, service, gateway, engine, intake, spare))
 
 
 @app.command()

@@ -13,6 +13,7 @@ from tailrace.runtime.gateway import Gateway
 from tailrace.runtime.lifecycle import hide_torch, running, until_signalled
 from tailrace.runtime.neighbours import plan_engines
 from tailrace.runtime.report import describe_engine, say
+from tailrace_engine.core.process import Child
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.launch import launch
 from tailrace_engine.worker.worker import EngineWorker
@@ -42,8 +43,12 @@ async def serve(
     config: GatewayConfig,
     engine_settings: EngineSettings,
     intake: IntakeSettings,
+    spare: Child | None = None,
 ) -> None:
-    """Run a gateway and an engine for each model, joined in memory, or else through --kafka."""
+    """Run a gateway and an engine for each model, joined in memory, or else through --kafka.
+
+    The `spare` process becomes the first engine's core.
+    """
     hide_torch(service.model)
     connection = Connection(service.kafka) if service.kafka.kafka else None
     async with AsyncExitStack() as exits:
@@ -63,7 +68,9 @@ async def serve(
             if connection:
                 bus = KafkaEngineBus(connection, service.lifetime, intake)
                 bus.publish(own_registry)
-            worker = launch(bus, checkpoint, settings, own_registry, share)
+            worker = launch(
+                bus, checkpoint, settings, own_registry, share, None if workers else spare
+            )
             exits.callback(worker.close)
             models[checkpoint] = load_model(checkpoint, config.frontend)  # while the weights load
             describe_engine(checkpoint, await worker.ready())

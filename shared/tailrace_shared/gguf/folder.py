@@ -1,4 +1,4 @@
-"""Writes a GGUF model's config and tokenizer into a folder, as if they came from the hub."""
+"""Writes a GGUF model's config and tokenizer into folders, as if they came from the hub."""
 
 import atexit
 import hashlib
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.gguf.config import make_config, shortest
@@ -14,49 +15,56 @@ from tailrace_shared.gguf.header import Header, read_headers
 from tailrace_shared.gguf.tokenizer import end_token_ids, make_tokenizer, make_tokenizer_config
 from tailrace_shared.settings import cache_folder
 
-SAMPLING_KEYS = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
+SAMPLING_PREFIX = "general.sampling."
+SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
-def describe_in_folder(paths: Sequence[Path], *, with_tokenizer: bool) -> Path:
-    """The files are made afresh each time and give the folder its name, so it is never stale."""
+def describe_in_folders(paths: Sequence[Path], *, with_tokenizer: bool) -> tuple[Path, Path | None]:
+    """Return the folder of the config, and that of the tokenizer.
+
+    Beside a config, Transformers would choose its family's own tokenizer over the file's.
+    """
     header = read_headers(paths)
     try:
-        files = make_files(header, with_tokenizer=with_tokenizer)
+        configs = make_configs(header)
+        tokenizer = make_tokenizer_files(header.metadata) if with_tokenizer else None
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise StartupError(
             f"the metadata of {paths[0]} is not valid: {first_line(error)}"
         ) from error
+    return keep(configs), keep(tokenizer) if tokenizer else None
+
+
+def make_configs(header: Header) -> dict[str, str]:
+    generation = {}
+    for key, value in header.metadata.items():
+        if key.startswith(SAMPLING_PREFIX):
+            name = key.removeprefix(SAMPLING_PREFIX)
+            generation[SAMPLING_KEYS.get(name, name)] = shortest(value)
+    generation["eos_token_id"] = end_token_ids(header.metadata)
+    # Without these, Transformers would give the ids of its family's first model.
+    ids = {f"{name}_token_id": None for name in ("bos", "eos", "pad")}
+    return {
+        "config.json": json.dumps(make_config(header) | ids),
+        "generation_config.json": json.dumps(generation),
+    }
+
+
+def make_tokenizer_files(metadata: dict[str, Any]) -> dict[str, str]:
+    return {
+        "tokenizer.json": make_tokenizer(metadata),
+        "tokenizer_config.json": json.dumps(make_tokenizer_config(metadata)),
+    }
+
+
+def keep(texts: dict[str, str]) -> Path:
+    """The files are made afresh each time and give the folder its name, so it is never stale."""
+    files = {name: text.encode() for name, text in texts.items()}
     digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:32]
     try:
         return write_files(cache_folder("gguf") / digest, files)
     except OSError:
         return write_temporary_files(files)
-
-
-def make_files(header: Header, *, with_tokenizer: bool) -> dict[str, bytes]:
-    metadata = header.metadata
-    generation = {
-        SAMPLING_KEYS.get(name, name): shortest(value)
-        for key, value in metadata.items()
-        if (name := key.removeprefix("general.sampling.")) != key
-    }
-    generation["eos_token_id"] = end_token_ids(metadata)
-    # Without these, Transformers would give the ids of its family's first model.
-    ids = {f"{name}_token_id": None for name in ("bos", "eos", "pad")}
-    texts = {
-        "config.json": json.dumps(make_config(header) | ids),
-        "generation_config.json": json.dumps(generation),
-    }
-    if with_tokenizer:
-        texts["tokenizer.json"] = make_tokenizer(metadata)
-        texts["tokenizer_config.json"] = json.dumps(make_tokenizer_config(metadata))
-    return {name: text.encode() for name, text in texts.items()}
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> Path:

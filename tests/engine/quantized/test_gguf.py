@@ -252,7 +252,7 @@ def test_the_described_files_heal_and_need_no_writable_cache(tmp_path, monkeypat
     monkeypatch.setenv("TAILRACE_CACHE_DIR", str(tmp_path / "cache"))
     first = find(LLAMA)
     key = first.key()
-    (first.folder / "tokenizer.json").write_text("{")
+    (first.tokenizer_folder / "tokenizer.json").write_text("{")
     assert find(LLAMA).key() == key
     monkeypatch.setenv("TAILRACE_CACHE_DIR", str(first.folder / "config.json"))  # not a folder
     assert find(LLAMA).key() == key

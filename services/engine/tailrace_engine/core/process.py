@@ -1,5 +1,8 @@
 """Starts a child process that ends with its parent: a core, or one of a core's other ranks."""
 
+import contextlib
+import gc
+import importlib
 import os
 import select
 import signal
@@ -49,19 +52,31 @@ class Child(NamedTuple):
     socket: socket.socket
 
 
-def spawn(task: Callable[[ParentLink], None]) -> Child:
-    """Run `task`, which must pickle. multiprocessing would run the user's script a second time."""
+def spawn(task: Callable[[ParentLink], None], spare: Child | None = None) -> Child:
+    """Run `task`, which must pickle, in the spare process or in a new one."""
+    child = spare or start_child()
+    with contextlib.suppress(ConnectionError):  # a spare one may have died, which the caller sees
+        child.socket.sendall(ipc.encode(task))
+    return child
+
+
+def start_spare() -> Child:
+    """Start a process that imports torch while the caller is still finding out what it will run."""
+    return start_child("torch")
+
+
+def start_child(*imports: str) -> Child:
+    """multiprocessing would run the user's script a second time."""
     ours, theirs = socket.socketpair()
     entry = f"from {__name__} import run_child; run_child()"
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", entry, str(theirs.fileno())],
+            [sys.executable, "-P", "-c", entry, str(theirs.fileno()), *imports],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             process_group=0,  # Ctrl-C must not reach it before it can ignore signals
         )
-    ours.sendall(ipc.encode(task))
     return Child(process, ours)
 
 
@@ -70,6 +85,10 @@ def run_child() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     link = ParentLink(int(sys.argv[1]))
+    for module in sys.argv[2:]:
+        gc.disable()  # imports make many objects and little garbage
+        importlib.import_module(module)
+        gc.enable()
     try:
         [task] = link.receive(wait=True)
         task(link)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tailrace_engine.core import ipc
 from tailrace_engine.core.main import CoreFactory, run_core
-from tailrace_engine.core.process import spawn
+from tailrace_engine.core.process import Child, spawn
 from tailrace_engine.messages import Command, EngineInfo, StepOutput
 from tailrace_shared.errors import StartupError
 
@@ -16,8 +16,10 @@ from tailrace_shared.errors import StartupError
 class CoreProcess:
     """Creating one starts the process, which begins to load the model."""
 
-    def __init__(self, build: CoreFactory, previous: EngineInfo | None = None) -> None:
-        self._process, self._socket = spawn(partial(run_core, build, previous))
+    def __init__(
+        self, build: CoreFactory, previous: EngineInfo | None = None, spare: Child | None = None
+    ) -> None:
+        self._process, self._socket = spawn(partial(run_core, build, previous), spare)
         self._messages = ipc.MessageReader()
         self._inbox: deque[Any] = deque()
         self._outbox: list[Command] = []

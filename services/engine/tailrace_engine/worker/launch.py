@@ -5,6 +5,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry
 
+from tailrace_engine.core.process import Child
 from tailrace_engine.messages import EngineInfo, Loop
 from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
 from tailrace_engine.worker.fingerprint import fingerprints
@@ -37,8 +38,9 @@ def launch(
     settings: EngineSettings,
     registry: CollectorRegistry | None = None,
     share: MemoryShare = ALL_MEMORY,
+    spare: Child | None = None,
 ) -> EngineWorker:
     draft = draft_card(checkpoint, settings)
     build = ModelCoreFactory(checkpoint, settings, share)
     read_fingerprints = partial(fingerprints, checkpoint, settings)
-    return EngineWorker(bus, build, draft, settings, registry, read_fingerprints)
+    return EngineWorker(bus, build, draft, settings, registry, read_fingerprints, spare)

@@ -14,6 +14,7 @@ import structlog
 from prometheus_client import CollectorRegistry
 
 from tailrace_engine.core.main import CoreFactory
+from tailrace_engine.core.process import Child
 from tailrace_engine.messages import AbortRequest, CoreOutput, EngineInfo, StepOutput
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.core_process import CoreProcess
@@ -44,10 +45,11 @@ class EngineWorker:
         settings: EngineSettings,
         registry: CollectorRegistry | None = None,
         read_fingerprints: Callable[[], Fingerprints] = lambda: Fingerprints("", {}),
+        spare: Child | None = None,
     ) -> None:
         """The core starts to load at once. Await `ready`, then `run`, and always call `close`."""
         self.card = draft
-        self.core = CoreProcess(build)
+        self.core = CoreProcess(build, spare=spare)
         self._bus = bus
         self._build = build
         self._settings = settings
