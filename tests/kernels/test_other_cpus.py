@@ -85,9 +85,13 @@ def describe(weight, lanes, x):
     [
         (16, ["g++", "-DTAILRACE_WIDE"], []),
         (4, ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
-        (4, ["aarch64-linux-gnu-g++", "-static", "-march=armv8.2-a+dotprod"], ["qemu-aarch64"]),
+        (
+            4,
+            ["aarch64-linux-gnu-g++", "-static", "-march=armv8.2-a+dotprod+bf16"],
+            ["qemu-aarch64"],
+        ),
     ],
-    ids=["16 lanes", "NEON", "NEON with dot products"],
+    ids=["16 lanes", "NEON", "NEON with dot products and bfloat16"],
 )
 def test_quantized_products_match_the_reference(tmp_path, lanes, build, runner):
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-// The three ways to multiply activations by a group of codes, and the activations that each takes.
+// The ways to multiply activations by a group of codes, and the activations that each takes.
 //
 // In each, a step multiplies four bytes of a token's activations by one vector of codes. Sums of
 // integers are exact, so they depend on neither the tile's shape nor the CPU's instructions.
@@ -53,6 +53,20 @@ struct FloatArithmetic {
   static ALWAYS_INLINE Vec total(Vec sums) { return sums; }
 };
 
+#if defined(TAILRACE_BFLOAT_PAIRS)
+// Activations in bfloat16, which holds those codes too, and does two products in one instruction.
+struct BfloatArithmetic {
+  using Input = Bfloat;
+  using Lanes = Bits;
+  using Sums = Vec;
+  static constexpr int kLimit = 0;
+  static constexpr int kMaxSteps = 32;
+
+  static ALWAYS_INLINE Vec add(Vec sums, Bits x, Bits w) { return add_bfloat_pairs(sums, x, w); }
+  static ALWAYS_INLINE Vec total(Vec sums) { return sums; }
+};
+#endif
+
 template <class Math>
 constexpr int kInputsPerStep = 4 / sizeof(typename Math::Input);
 
@@ -68,8 +82,10 @@ template <class Math, int GroupSize>
 ALWAYS_INLINE void round_group(const float* x, InputGroup<Math, GroupSize>& group) {
   if constexpr (Math::kLimit == 0) {
     Vec sums = {};
-    for (int i = 0; i < GroupSize; i += kLanes) sums += load(x + i);
-    memcpy(group.values, x, sizeof group.values);
+    for (int i = 0; i < GroupSize; i += kLanes) {
+      store(group.values + i, load(x + i));
+      sums += load(group.values + i);
+    }
     group.scale = 1;
     group.sum = sum_lanes(sums);
   } else {

@@ -86,13 +86,27 @@ struct Iq4 : PlainCodes {
 
 // A group is [input][channel].
 struct Fp8 : PlainCodes {
-  using Math = FloatArithmetic;
   static constexpr int kBits = 8;
   static constexpr float kUnit = 256;
 
-  static ALWAYS_INLINE Vec read(const char* group, int step, int vector) {
-    return load_fp8_over_256(group + step * kPanel + vector * kLanes);
+  static ALWAYS_INLINE Vec read_input(const char* group, int input, int vector) {
+    return load_fp8_over_256(group + input * kPanel + vector * kLanes);
   }
+
+#if defined(TAILRACE_BFLOAT_PAIRS)
+  using Math = BfloatArithmetic;
+
+  static ALWAYS_INLINE Bits read(const char* group, int step, int vector) {
+    const Bits even = Bits(read_input(group, 2 * step, vector));
+    return even >> 16 | Bits(read_input(group, 2 * step + 1, vector));
+  }
+#else
+  using Math = FloatArithmetic;
+
+  static ALWAYS_INLINE Vec read(const char* group, int step, int vector) {
+    return read_input(group, step, vector);
+  }
+#endif
 };
 
 // Walks through a panel's groups.

@@ -5,6 +5,14 @@
 
 namespace tailrace::TAILRACE_ISA {
 
+template <class Lanes>
+float code_at(Lanes codes, int index) {
+  return codes[index];
+}
+
+// These are pairs of bfloat16 values.
+inline float code_at(Bits codes, int index) { return Vec(codes >> index % 2 * 16 << 16)[index / 2]; }
+
 template <class Codes, int GroupSize>
 void read_row(const Weight& w, int row, float* out) {
   constexpr int kInputs = kInputsPerStep<typename Codes::Math>;
@@ -17,7 +25,7 @@ void read_row(const Weight& w, int row, float* out) {
     if (input < 0 || input >= w.inputs) continue;
     const auto& group = groups[column / GroupSize];
     const int step = column % GroupSize / kInputs;
-    const float code = group.codes[step][vector][lane * kInputs + column % kInputs];
+    const float code = code_at(group.codes[step][vector], lane * kInputs + column % kInputs);
     out[input] = code * group.scales.scale[vector][lane] - group.scales.offset[vector][lane];
     if (q.input_scales) out[input] *= q.input_scales[column];
   }

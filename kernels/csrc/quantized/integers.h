@@ -1,4 +1,4 @@
-// SIMD vectors of small integers, and each instruction set's dot products of them.
+// SIMD vectors of small numbers, and each instruction set's dot products of them.
 #pragma once
 
 #include "../vec.h"
@@ -64,6 +64,18 @@ ALWAYS_INLINE ByteSums add_quads(ByteSums sums, Bytes x, Bytes w) {
   return sums + (Words(x) << 8 >> 8) * (Words(w) & 255) + (Words(x) >> 8) * (Words(w) >> 8);
 #endif
 }
+
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define TAILRACE_BFLOAT_PAIRS
+// As add_pairs, for two bfloat16 values in each lane.
+ALWAYS_INLINE Vec add_bfloat_pairs(Vec sums, Bits a, Bits b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#else
+  return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+#endif
+}
+#endif
 
 // Shifts right, or left if `count` is negative. Bits cross between bytes, so a mask must follow.
 ALWAYS_INLINE Bytes shifted(Bytes bytes, int count) {

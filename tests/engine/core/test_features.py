@@ -60,7 +60,7 @@ def test_speculation_changes_no_token_and_no_score(tiny):
 
 @pytest.mark.parametrize(
     ("method", "most", "from_activations"),
-    [("int8", 0.06, 0.001), ("fp8", 0.3, 0.001), ("int4", 0.7, 0.05)],
+    [("int8", 0.06, 0.001), ("fp8", 0.3, 0.02), ("int4", 0.7, 0.05)],
 )
 def test_quantized_logits_are_near_transformers_and_free_of_the_batch(
     tiny, method, most, from_activations

@@ -163,9 +163,12 @@ class Gptq:
         codes = torch.randint(levels, (outputs, inputs))
         zeros = torch.randint(levels // 4, 3 * levels // 4, (int(groups.max()) + 1, outputs))
         scales = ((0.3 + 0.5 * torch.rand(zeros.shape)) / levels).half()
+        offset = int(self.config["checkpoint_format"] == "gptq")
+        if self.config["bits"] == 4:
+            zeros[0, 2] = 0  # in version 1 it borrows from the next one, as in GPTQModel 7.7
         tensors = {
             "qweight": self._pack(codes).T,
-            "qzeros": self._pack(zeros - int(self.config["checkpoint_format"] == "gptq")),
+            "qzeros": self._pack(zeros - offset),
             "scales": scales,
             "g_idx": groups.int(),
         }

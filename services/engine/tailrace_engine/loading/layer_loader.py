@@ -60,7 +60,7 @@ class LayerLoader:
             disable=not self.show_progress,
         )
         for index in indexes:
-            rounding = replace(self.rounding, is_last_layer=index == count - 1)
+            rounding = self.rounding.for_layer(index, count)
             yield index, replace(self.within(f"{module}.{index}"), rounding=rounding)
 
     def leave_out(self, *modules: str) -> None:

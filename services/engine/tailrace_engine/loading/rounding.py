@@ -5,7 +5,7 @@ needed to find them, because training leaves a mark on their columns.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -41,15 +41,18 @@ class Role(Enum):
 @dataclass(frozen=True)
 class Rounding:
     method: TargetKind | None = None
-    is_last_layer: bool = False
+    is_sensitive: bool = False  # whether the layer gets one more bit
+
+    def for_layer(self, index: int, count: int) -> "Rounding":
+        """An error costs most in the first layers, which all others build on, and in the last."""
+        return replace(self, is_sensitive=index < count // 12 or index == count - 1)
 
     def kind(self, role: Role) -> TargetKind | None:
-        """Errors in the last layer and in the head cost the most, so those get more bits."""
         if role is Role.EXACT or (role is Role.VOCABULARY and self.method == "fp8"):
             return None
         if self.method == "int4" and role is Role.VOCABULARY:
             return "int6"
-        if self.method == "int4" and self.is_last_layer:
+        if self.method == "int4" and self.is_sensitive:
             return "int5"
         return self.method
 

@@ -26,7 +26,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from tailrace_kernels.memory import CACHE_LINE
+from tailrace_kernels.memory import CACHE_LINE, HUGE_PAGE
 from tailrace_kernels.ops import Layout, Ops, dtype_name
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.settings import cache_folder
@@ -94,6 +94,8 @@ class CacheWriter(WeightCache):
         self._partial = Path(name)
         self._file = os.fdopen(descriptor, "wb")
         fcntl.flock(self._file, fcntl.LOCK_EX)  # until this process ends, however it does
+        self._size = 0
+        self._unwritten = bytearray()
         self._checksum = xxhash.xxh3_64()
         self._index: dict[str, object] = {}
         self.is_writing = True
@@ -105,10 +107,10 @@ class CacheWriter(WeightCache):
 
     def commit(self) -> None:
         with self._or_give_up():
-            index_start = self._file.tell()
+            index_start = self._size
             self._write(json.dumps(self._index).encode())
             footer = MAGIC, FORMAT_VERSION, index_start, self._checksum.intdigest()
-            self._file.write(FOOTER.pack(*footer))
+            self._file.write(self._unwritten + FOOTER.pack(*footer))
             self._file.flush()
             self._partial.replace(self._path)
             evict(self._path.parent, self._max_bytes)
@@ -121,17 +123,22 @@ class CacheWriter(WeightCache):
             self._file.close()
 
     def _write_tensor(self, tensor: Tensor) -> dict[str, Any]:
-        self._write(bytes(-self._file.tell() % CACHE_LINE))
-        start = self._file.tell()
+        self._write(bytes(-self._size % CACHE_LINE))
+        start = self._size
         self._write(tensor.view(-1).view(torch.uint8).numpy().data)
-        span = [start, self._file.tell()]
+        span = [start, self._size]
         return {"bytes": span, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
 
     def _write(self, data: bytes | memoryview) -> None:
-        if self._file.tell() + len(data) + FOOTER.size > self._max_bytes:
+        if self._size + len(data) + FOOTER.size > self._max_bytes:
             raise OSError("they are larger than --weight-cache-bytes")
         self._checksum.update(data)
-        self._file.write(data)
+        self._size += len(data)
+        self._unwritten += data
+        # What is written as whole huge pages can be mapped as such, which makes decoding faster.
+        whole_pages = len(self._unwritten) // HUGE_PAGE * HUGE_PAGE
+        self._file.write(self._unwritten[:whole_pages])
+        del self._unwritten[:whole_pages]
 
     @contextmanager
     def _or_give_up(self) -> Iterator[None]:

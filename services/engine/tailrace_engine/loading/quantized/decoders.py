@@ -31,7 +31,12 @@ def decode_gptq(matrix: StoredMatrix, *, zero_offset: int) -> QuantizedWeight:
     bits = matrix.count_bits("qweight", words, len(words), matrix.inputs)
     scales = matrix.read("scales", FLOATS, None, matrix.outputs)
     zeros = matrix.read("qzeros", WORDS, len(scales), -(-matrix.outputs * bits // 32))
-    zeros = unpack_bits(zeros, bits, matrix.outputs) + zero_offset & (1 << bits) - 1
+    if 32 % bits == 0:
+        # GPTQModel subtracts from whole words, so a zero of 0 borrows from its neighbour.
+        ones = sum(zero_offset << shift for shift in range(0, 32, bits))
+        zeros = unpack_bits(zeros + ones, bits, matrix.outputs)
+    else:
+        zeros = unpack_bits(zeros, bits, matrix.outputs) + zero_offset & (1 << bits) - 1
     codes = unpack_bits(words.T, bits, matrix.inputs)
     groups = group_of_input(matrix, "g_idx", "scales", scales.T)
     return matrix.integers(bits, codes, scales.T, zeros.T, groups)
