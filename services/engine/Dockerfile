@@ -14,7 +14,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace /models
 COPY --from=build /opt/tailrace /opt/tailrace
-ENV PATH=/opt/tailrace/bin:$PATH HF_HOME=/models TAILRACE_HOST=0.0.0.0 TAILRACE_PORT=8000
+ENV HF_HOME=/models TAILRACE_CACHE_DIR=/models/tailrace
+ENV PATH=/opt/tailrace/bin:$PATH TAILRACE_HOST=0.0.0.0 TAILRACE_PORT=8000
 USER 10001
 EXPOSE 8000
 ENTRYPOINT ["tailrace"]

@@ -1,6 +1,7 @@
 """The cache of packed weights never changes an answer, and never fails a start."""
 
 import errno
+import mmap
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import torch
 
+from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading.files import weight_cache
 from tailrace_engine.loading.rounding import Rounding
@@ -74,6 +76,20 @@ def test_a_gguf_file_of_mixed_types_is_cached_and_mapped_as_shared_pages(tmp_pat
     assert mapping.perms == "r--s"
     path.unlink()
     assert torch.equal(all_logits(loaded, TOKENS), logits(model, 0))
+
+
+def test_mapped_weights_are_not_counted_as_available_memory(tiny, tmp_path, folder):
+    load(tiny)
+    [path] = folder.iterdir()
+    loaded = load(tiny)
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
+    del loaded
+    for process in "12":  # which share the file's pages
+        (tmp_path / "proc" / process).mkdir(parents=True)
+        (tmp_path / "proc" / process / "maps").write_text("\n".join(lines))
+    (tmp_path / "proc" / "meminfo").write_text("MemAvailable: 1000000 kB")
+    taken = 1024 * 1000000 - system_limits.available_memory(tmp_path)
+    assert taken == pytest.approx(path.stat().st_size, abs=mmap.PAGESIZE)
 
 
 def test_other_weights_settings_or_code_get_an_entry_of_their_own(tiny, tmp_path, folder):

@@ -1,11 +1,16 @@
 """How much memory and how many cores this process may use, cgroup limits included."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path("/")
+WEIGHTS_SUFFIX = ".packed-weights"
+MAPPED_WEIGHTS = re.compile(
+    rf"^(\w+)-(\w+) r--s \w+ \S+ (\d+) .*{re.escape(WEIGHTS_SUFFIX)}", re.MULTILINE
+)
 
 
 class MemoryFiles(NamedTuple):
@@ -38,7 +43,16 @@ def available_memory(root: Path = ROOT) -> int:
                 reclaimable = sum(stat.get(name, 0) for name in files.reclaimable)
                 used = sum(read_numbers(group / files.usage))
                 available = min(available, limit[0] - used + reclaimable)
-    return max(0, available)
+    return max(0, available - mapped_weight_bytes(root))
+
+
+def mapped_weight_bytes(root: Path) -> int:
+    """Cached weights that an engine has mapped count as page cache, but must stay in memory."""
+    sizes = {}
+    for maps in root.glob("proc/[0-9]*/maps"):
+        for start, stop, inode in MAPPED_WEIGHTS.findall(read(maps)):
+            sizes[inode] = int(stop, 16) - int(start, 16)
+    return sum(sizes.values())
 
 
 def available_cores(root: Path = ROOT) -> int:
@@ -74,7 +88,7 @@ def cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""
 

@@ -31,7 +31,7 @@ UNUSED_MODULES = re.compile(
 )
 # A quantized checkpoint has these in order to round activations or the KV cache, and we do not.
 ACTIVATION_SCALES = re.compile(
-    r".*[._]((input|output|activation|q|k|v|kv|prob)_(global_scale|scale|scale_ub|zero_point)|[kv]_bias)"
+    r".*[._](input|output|activation|q|k|v|kv|prob)_(global_scale|scale|scale_ub|zero_point)"
 )
 
 

@@ -26,6 +26,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from tailrace_engine.kv_cache.system_limits import WEIGHTS_SUFFIX
 from tailrace_kernels.memory import CACHE_LINE, HUGE_PAGE
 from tailrace_kernels.ops import Layout, Ops, dtype_name
 from tailrace_shared.checkpoint import Checkpoint
@@ -36,7 +37,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FOOTER = struct.Struct("<8sQQQ")  # MAGIC, FORMAT_VERSION, where the index starts, the checksum
 MAGIC = b"tailrace"
-SUFFIX = ".weights"
 PARTIAL_SUFFIX = ".partial"
 SPARE_DISK_BYTES = 1 << 30  # the cache leaves at least this much of its disk free
 UNLOCKED_SECONDS = 10  # a new partial file may not be locked yet
@@ -162,7 +162,7 @@ def open_cache(
         return
     files = [identify(path) for path in checkpoint.weight_files()]
     key = json.dumps([FORMAT_VERSION, build_digest(), ops.layout_name, files, recipe])
-    path = cache_folder("weights") / (xxhash.xxh3_128_hexdigest(key.encode()) + SUFFIX)
+    path = cache_folder("weights") / (xxhash.xxh3_128_hexdigest(key.encode()) + WEIGHTS_SUFFIX)
     weight_cache = try_reading(path) or try_writing(path, weight_bytes, max_bytes) or WeightCache()
     if not isinstance(weight_cache, CacheWriter):
         yield weight_cache
@@ -222,7 +222,7 @@ def evict(folder: Path, max_bytes: int) -> None:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 partial.unlink()
     entries = []
-    for path in folder.glob(f"*{SUFFIX}"):
+    for path in folder.glob(f"*{WEIGHTS_SUFFIX}"):
         with suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime_ns, status.st_size, path))
