@@ -14,14 +14,15 @@ Config = dict[str, Any]
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+RECURRENT = "linear_attention"
 REQUIRED = object()
 # These only matter for images, or repeat what other keys and the tensors say.
 HARMLESS = re.compile(
     r"vocab_size|rope\.dimension_sections|rope\.dimension_count_swa|attention\.value_length(_swa)?"
-    r"|feed_forward_length|deepstack_mapping|n_deepstack_layers|ssm\..*"
+    r"|feed_forward_length|deepstack_mapping|n_deepstack_layers|ssm\..*|rope\.scaling\.finetuned"
 )
 # Any other key of the architecture must be read, or have this value.
-OFF_VALUES = {"attention.causal": True, "rope.scaling.finetuned": True, "expert_gating_func": 1}
+OFF_VALUES = {"attention.causal": True, "rope.scaling.attn_factor": 1, "expert_gating_func": 1}
 YARN_KEYS = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
@@ -187,7 +188,7 @@ def llama(keys: Keys, config: Config) -> Config:
 
 def granite(keys: Keys, config: Config) -> Config:
     experts = local_experts(keys)
-    return {
+    own = {
         "model_type": "granitemoe" if experts else "granite",
         "attention_multiplier": keys("attention.scale", config["head_dim"] ** -0.5),
         "embedding_multiplier": keys("embedding_scale", 1.0),
@@ -195,6 +196,36 @@ def granite(keys: Keys, config: Config) -> Config:
         "logits_scaling": keys("logit_scale", 1.0),
         **biases(keys),
         **experts,
+    }
+    if keys("expert_shared_feed_forward_length", 0):
+        return own | granite4(keys, config)
+    if not keys("rope.scaling.finetuned", True):  # Granite's way to say that it has no RoPE
+        raise keys.unsupported("rope.scaling.finetuned")
+    return own
+
+
+def granite4(keys: Keys, config: Config) -> Config:
+    """A layer with no KV heads is Mamba2."""
+    kv_heads = keys.per_layer("attention.head_count_kv", config["num_hidden_layers"])
+    own = {
+        "model_type": "granitemoehybrid",
+        "layer_types": [FULL if count else RECURRENT for count in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "num_local_experts": keys("expert_count", 0),
+        "shared_intermediate_size": keys("expert_shared_feed_forward_length"),
+        "position_embedding_type": "rope" if keys("rope.scaling.finetuned", True) else "nope",
+    }
+    if all(kv_heads):
+        return own | {"mamba_n_heads": 1}  # Transformers checks it even where it is not used
+    first = f"blk.{kv_heads.index(0)}"
+    return own | {
+        "mamba_d_conv": keys("ssm.conv_kernel"),
+        "mamba_d_state": keys("ssm.state_size"),
+        "mamba_n_groups": keys("ssm.group_count"),
+        "mamba_n_heads": keys("ssm.time_step_rank"),
+        "mamba_expand": keys("ssm.inner_size") // config["hidden_size"],
+        "mamba_conv_bias": f"{first}.ssm_conv1d.bias" in keys.tensors,
+        "mamba_proj_bias": f"{first}.ssm_in.bias" in keys.tensors,
     }
 
 
@@ -218,7 +249,7 @@ def qwen3_5(keys: Keys, config: Config) -> Config:
     num_heads = keys("ssm.time_step_rank")
     return {
         "model_type": "qwen3_5_text",
-        "layer_types": ["linear_attention" if each else FULL for each in are_recurrent],
+        "layer_types": [RECURRENT if each else FULL for each in are_recurrent],
         "rope_parameters": {"partial_rotary_factor": 1.0} | config["rope_parameters"],
         "linear_conv_kernel_dim": keys("ssm.conv_kernel"),
         "linear_key_head_dim": keys("ssm.state_size"),
@@ -311,6 +342,7 @@ ARCHITECTURES: dict[str, Callable[[Keys, Config], Config]] = {
     "gemma3": gemma3,
     "gemma4": gemma4,
     "granite": granite,
+    "granitehybrid": granite,
     "granitemoe": granite,
     "llama": llama,
     "mistral3": llama,

@@ -30,6 +30,8 @@ def find_gguf_files(model: str, revision: str | None) -> tuple[Path, ...]:
         return ()
     if Path(source).expanduser().is_dir():
         return choose_local(source, Path(source).expanduser(), tag)
+    if source.startswith((".", "/", "~")):
+        raise StartupError(f"{source} is not a folder: give the one that holds the GGUF files")
     names = parts_of(choose(source, list_files(source, revision), tag))
     return existing(download(source, revision, [glob.escape(name) for name in names]), names)
 

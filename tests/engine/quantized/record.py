@@ -35,6 +35,14 @@ SHAPE = {
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MULTIPLIERS = {key: value for key, value in families.GRANITE.items() if isinstance(value, float)}
+GRANITE4 = {
+    **MULTIPLIERS,
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 4,
+    "mamba_chunk_size": 16,
+}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 7}
 GEMMA4 = {
     **layers(SLIDING, FULL),
@@ -100,6 +108,20 @@ MODELS = {
         },
     ),
     "granite": ("granite", {**MULTIPLIERS, "attention_bias": True}),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **GRANITE4,
+            **layers(FULL),
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "position_embedding_type": "rope",
+        },
+    ),
+    "granite4-hybrid": (
+        "granitemoehybrid",
+        {**GRANITE4, **EXPERTS, **layers(RECURRENT, FULL), "position_embedding_type": "nope"},
+    ),
     "granite-moe": ("granitemoe", {**MULTIPLIERS, **EXPERTS}),
 }
 
@@ -132,8 +154,13 @@ def main(llama_cpp):
             arguments += ["--model-name", name]
             if name.startswith("qwen3.5"):
                 arguments.append("--no-mtp")
-            # The converter knows only published tokenizers.
+            types = getattr(model.config, "layer_types", None) or []
+            attention_layers = [index for index, each in enumerate(types) if each == FULL]
+            # The converter knows only published tokenizers, and Granite's older names for layers.
             with (
+                patch.object(
+                    converter, "get_attn_layers", lambda _, own=attention_layers: own, create=True
+                ),
                 patch.object(converter, "get_vocab_base_pre", return_value="gpt-2"),
                 patch.object(converter, "set_vocab", converter._set_vocab_gpt2),
                 patch.object(sys, "argv", ["convert", *arguments]),

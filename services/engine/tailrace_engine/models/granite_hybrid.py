@@ -56,8 +56,11 @@ class GraniteMoeHybridForCausalLM(GraniteMoeForCausalLM):
 
     def load_feed_forward(self, loader: LayerLoader, index: int) -> FeedForward:
         inner = self.config.shared_intermediate_size
-        names = "input_linear", "output_linear"
-        shared = loader.within("shared_mlp").gated_mlp(self.width, inner, names=names)
+        mlp = loader.within("shared_mlp")
+        if f"{mlp.prefix}gate_proj.weight" in loader.weights:  # as in a GGUF file
+            shared = mlp.gated_mlp(self.width, inner)
+        else:
+            shared = mlp.gated_mlp(self.width, inner, names=("input_linear", "output_linear"))
         if not self.config.num_local_experts:
             return shared
         return WithSharedExpert(self.ops, super().load_feed_forward(loader, index), shared)

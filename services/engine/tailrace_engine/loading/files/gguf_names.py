@@ -37,6 +37,20 @@ GRANITE_MOE = LLAMA | {
     "ffn_gate_inp": "block_sparse_moe.router",
     **expert_names("block_sparse_moe.experts"),
 }
+GRANITE4 = GRANITE_MOE | {
+    **{
+        f"ffn_{each}{suffix}": f"shared_mlp.{each}_proj"
+        for each in ("gate", "up", "down")
+        for suffix in ("", "_shexp")
+    },
+    "ssm_in": "mamba.in_proj",
+    "ssm_conv1d": "mamba.conv1d",
+    "ssm_norm": "mamba.norm",
+    "ssm_out": "mamba.out_proj",
+    "ssm_a": "mamba.A_log",
+    "ssm_d": "mamba.D",
+    "ssm_dt.bias": "mamba.dt_bias",
+}
 QWEN3_5 = LLAMA | {
     "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -77,6 +91,7 @@ LAYER_NAMES = defaultdict(
     gemma3_text=GEMMA,
     gemma4_text=GEMMA4,
     granitemoe=GRANITE_MOE,
+    granitemoehybrid=GRANITE4,
     qwen3_5_text=QWEN3_5,
     qwen3_5_moe_text=QWEN3_5,
 )

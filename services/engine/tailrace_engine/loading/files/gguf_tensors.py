@@ -21,7 +21,7 @@ from tailrace_shared.gguf.header import TensorInfo, read_headers
 Config = dict[str, Any]
 
 # llama.cpp rotates adjacent dims of these families' heads, where Transformers pairs their halves.
-ROTATES_NEIGHBOURS = ("llama", "mixtral", "granite", "granitemoe")
+ROTATES_NEIGHBOURS = ("llama", "mixtral", "granite", "granitemoe", "granitemoehybrid")
 # These store a norm's weight less one in Transformers, and whole in GGUF.
 HAS_NORM_OFFSET = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 # A file may hold two matrices as one.
@@ -113,6 +113,8 @@ def present(info: TensorInfo, expert: int, config: Config) -> GgufTensor:
     module = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
     if ".linear_attn." in name:
         tensor = in_delta_net(tensor, module, config)
+    elif ".mamba." in name:
+        tensor = in_mamba2(tensor, module)
     elif module in ("q_proj", "k_proj") and model_type in ROTATES_NEIGHBOURS:
         num_heads = config["num_attention_heads" if module == "q_proj" else "num_key_value_heads"]
         tensor = replace(tensor, rows=swapped_order(num_heads, config["head_dim"] // 2, 2, 1))
@@ -138,11 +140,25 @@ def in_delta_net(tensor: GgufTensor, module: str, config: Config) -> GgufTensor:
         "in_proj_a": {"rows": heads},
         "in_proj_b": {"rows": heads},
         "dt_bias": {"rows": heads},
-        "A_log": {"rows": heads, "convert": lambda rates: (-rates).log()},
+        "A_log": {"rows": heads, "convert": to_a_log},
         "conv1d": {"rows": qkv, "shape": (tensor.shape[0], 1, *tensor.shape[1:])},
         "out_proj": {"columns": channels},
     }
     return replace(tensor, **changes.get(module, {}))
+
+
+def in_mamba2(tensor: GgufTensor, module: str) -> GgufTensor:
+    if module == "conv1d" and len(tensor.shape) == 2:
+        return replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
+    if module in ("A_log", "D", "norm"):
+        convert = to_a_log if module == "A_log" else None
+        return replace(tensor, shape=(math.prod(tensor.shape),), convert=convert)
+    return tensor
+
+
+def to_a_log(rates: Tensor) -> Tensor:
+    """GGUF holds -exp(A_log)."""
+    return (-rates).log()
 
 
 def swapped_order(*shape: int) -> Tensor:

@@ -184,7 +184,7 @@ def parse_scheme(config: object) -> Scheme:
 
 def layout_of(method: str, config: dict[str, Any]) -> Layout:
     if method == "auto-round":
-        packing = str(config.get("packing_format") or config.get("backend") or "auto_gptq")
+        packing = str(config.get("packing_format") or "auto_gptq")
         if "awq" in packing:
             return "awq"
         return "gptq" if "auto_gptq" in packing else "gptq_v2"
