@@ -11,7 +11,9 @@ float code_at(Lanes codes, int index) {
 }
 
 // These are pairs of bfloat16 values.
-inline float code_at(Bits codes, int index) { return Vec(codes >> index % 2 * 16 << 16)[index / 2]; }
+inline float code_at(Bits codes, int index) {
+  return Vec(codes >> index % 2 * 16 << 16)[index / 2];
+}
 
 template <class Codes, int GroupSize>
 void read_row(const Weight& w, int row, float* out) {

@@ -16,7 +16,8 @@ void packed_tile(const Linear& op, const InputGroup<typename Codes::Math, GroupS
                  const Place& place) {
   using Reader = PanelReader<Codes, GroupSize>;
   constexpr int kLines = Reader::kGroupBytes / kCacheLine + 1;  // with the group's scales
-  constexpr int kDistance = 3072 / Panels;  // as in WeightPrefetcher
+  constexpr int kSteps = GroupSize / kInputsPerStep<typename Codes::Math>;
+  constexpr int kDistance = 4608 / Panels;  // in bytes; measured on Zen 3
   const Quantization q = *op.weight.quantization;
   const Dtype dtype = op.weight.dtype;
   const long groups = q.depth / GroupSize;
@@ -29,9 +30,13 @@ void packed_tile(const Linear& op, const InputGroup<typename Codes::Math, GroupS
     UNROLL for (int p = 0; p < Panels; ++p) {
       GroupScales scales;
       const char* group = readers[p].next(q, dtype, scales);
-      UNROLL for (int line = 0; line < kLines; ++line)
-        __builtin_prefetch(group + kDistance + line * kCacheLine);
-      const auto codes = [&](int step, int c) INLINE_LAMBDA { return Codes::read(group, step, c); };
+      // Prefetches are spread over the steps, because a burst of them would stall the core.
+      const auto codes = [&](int step, int c) INLINE_LAMBDA {
+        const int end = c == 0 ? (step + 1) * kLines / kSteps : 0;
+        UNROLL for (int line = step * kLines / kSteps; line < end; ++line)
+          __builtin_prefetch(group + kDistance + line * kCacheLine);
+        return Codes::read(group, step, c);
+      };
       add_group(sums[p], x, groups, codes, scales);
     }
   }
