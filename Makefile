@@ -8,7 +8,7 @@ SOURCES := . kernels services/engine services/gateway shared
 PROTOS := $(wildcard shared/proto/tailrace_shared/v1/*.proto)
 
 .PHONY: install serve kafka test chaos soak upgrade-check record-release host-bench gpu-check \
-	lint format proto constraints
+	install-check wheels lint format proto docs constraints
 
 install: .venv/installed
 
@@ -41,6 +41,12 @@ gpu-check:
 	PYTHONPATH=$(subst $() ,:,$(abspath $(SOURCES)))$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(PYTHON) -m tests.gpu $(ARGS)
 
+wheels: install
+	$(BIN)/python -m ops.wheels $(ARGS)
+
+install-check: install
+	$(BIN)/python -m tests.release.installs
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -55,6 +61,9 @@ proto: install
 	$(BIN)/python -m grpc_tools.protoc -I shared/proto --python_out=shared --pyi_out=shared $(PROTOS)
 	$(BIN)/python -m grpc_tools.protoc -I shared/proto --grpc_python_out=shared \
 		$(filter %/inference.proto,$(PROTOS))
+
+docs: install
+	$(BIN)/python -m tailrace.vllm_flags.manual > docs/vllm-flags.md
 
 constraints: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \

@@ -1,6 +1,7 @@
 """A minimal client of the OpenAI API, for `tailrace chat` and `tailrace bench`."""
 
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 from typing import Any
 
 import aiohttp
@@ -11,6 +12,10 @@ from tailrace_shared.errors import first_line
 
 class ServerError(Exception):
     """The server could not be reached, or did not give a valid answer."""
+
+
+class KeyRefusedError(ServerError):
+    """The server is there, but wants another key."""
 
 
 class Client:
@@ -32,6 +37,8 @@ class Client:
                 await check_status(response)
                 listing = orjson.loads(await response.read())
                 return str(listing["data"][0]["id"])
+        except KeyRefusedError:
+            raise
         except (
             ServerError,
             aiohttp.ClientError,
@@ -57,13 +64,24 @@ class Client:
                         continue
                     chunk = orjson.loads(data)
                     if chunk.get("error"):
-                        raise ServerError(str(chunk["error"]))
+                        raise ServerError(message_of(data))
                     yield chunk
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise ServerError(first_line(error)) from error
 
 
 async def check_status(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        body = await response.text(errors="replace")
-        raise ServerError(f"{response.status}: {body[:300]}")
+    if response.status == HTTPStatus.UNAUTHORIZED:
+        if "Authorization" in response.request_info.headers:
+            raise KeyRefusedError("the server does not accept this key: check --api-key")
+        raise KeyRefusedError("the server needs a key: pass --api-key, or set TAILRACE_API_KEY")
+    if response.status != HTTPStatus.OK:
+        raise ServerError(f"{response.status}: {message_of(await response.read())}")
+
+
+def message_of(body: bytes) -> str:
+    """The message of an error in OpenAI's shape, or else the start of the body."""
+    try:
+        return str(orjson.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return body[:300].decode(errors="replace")

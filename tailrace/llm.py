@@ -3,28 +3,35 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, TypeVar
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from tqdm.auto import tqdm
 
+from tailrace.lora.request import LoRARequest
 from tailrace.offline_api import (
     ClassificationWriter,
     EmbeddingWriter,
     GenerationWriter,
     Prompt,
     ScoringWriter,
+    completion_request,
     generation_request,
+    open_timed,
     option_fields,
-    parse_prompt,
     pooling_request,
+    python_error,
+    tokenization_fields,
 )
 from tailrace.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
+    RequestMetrics,
     RequestOutput,
     RerankResult,
     ScoringRequestOutput,
 )
+from tailrace.pooling_params import PoolingParams
 from tailrace.runtime.background import BackgroundStack
 from tailrace.sampling_params import SamplingParams
 from tailrace_gateway.apis.base import ResponseWriter
@@ -32,14 +39,22 @@ from tailrace_gateway.apis.scoring.requests import pairs_of
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.output.scores import ranked
-from tailrace_gateway.frontend.request import Caller, FrontendRequest, Pair
+from tailrace_gateway.frontend.request import FrontendRequest, Pair
 from tailrace_shared.errors import RequestError
 
 Output = TypeVar("Output")
 Conversation = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Pooling = PoolingParams | Sequence[PoolingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+Progress = bool | Callable[..., Any]  # whether to show a bar, or what makes one in tqdm's place
 
 MAX_OPEN_PROMPTS = 2048
+
+
+class PromptOptions(NamedTuple):
+    fields: dict[str, Any]  # of Options
+    lora_request: LoRARequest | None
 
 
 class LLM:
@@ -52,6 +67,10 @@ class LLM:
     def __init__(self, model: str, **flags: Any) -> None:
         self._stack = BackgroundStack(str(model), flags)
         self._finalizer = weakref.finalize(self, self._stack.close)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        return cls(**vars(engine_args))
 
     def __enter__(self) -> Self:
         return self
@@ -66,92 +85,115 @@ class LLM:
         """The model's tokenizer, as Transformers loads it."""
         return self._stack.checkpoint.load_tokenizer()
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own defaults, which `generate` uses if it is given none."""
+        defaults = self._stack.engines.workers[0].card.defaults
+        return SamplingParams(**{field.name: value for field, value in defaults.ListFields()})
+
+    def reset_prefix_cache(self) -> bool:
+        """Make later prompts compute all of their tokens again."""
+        return self._stack.call(self._stack.reset_prefix_cache)
+
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         *,
         adapter: str | None = None,
+        lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
-        """Complete each prompt, which is a string or {"prompt_token_ids": [...]}.
+        """Complete each prompt, which is a string, a TextPrompt or a TokensPrompt.
 
-        `sampling_params` is one object for all prompts, or one for each. `adapter` is the name
-        of a LoRA adapter that was loaded with `lora_modules`.
+        `sampling_params` and `lora_request` are each one object for all prompts, or one for each.
+        `adapter` is the name of a LoRA adapter that was loaded with `lora_modules`.
         """
         prompt_list = as_list(prompts)
-        fields = fields_for_each(sampling_params, len(prompt_list), adapter)
+        common = tokenization_fields("generate", others)
 
-        def parse(index: int) -> FrontendRequest:
-            return generation_request(parse_prompt(prompt_list[index]), fields[index])
+        def parse(index: int, fields: dict[str, Any]) -> FrontendRequest:
+            return completion_request(prompt_list[index], fields | common)
 
-        return self._run(len(prompt_list), parse, GenerationWriter, use_tqdm=use_tqdm)
+        options = options_of_each(
+            len(prompt_list), sampling_params, adapter, lora_request, priority
+        )
+        return self._generate(options, parse, use_tqdm=use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         *,
         adapter: str | None = None,
+        lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
         **chat_fields: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them.
 
         `chat_fields` are those of the HTTP API: tools, tool_choice, chat_template_kwargs and so on.
         """
-        unknown = chat_fields.keys() - Chat.model_fields.keys()
-        if unknown:
-            raise TypeError(f"chat() does not support {min(unknown)}")
+        others = {name: chat_fields.pop(name) for name in chat_fields.keys() - Chat.model_fields}
+        common = tokenization_fields("chat", others)
         is_one_conversation = messages and isinstance(messages[0], dict)
         conversations = [messages] if is_one_conversation else list(messages)
-        fields = fields_for_each(sampling_params, len(conversations), adapter)
-        if not self._stack.frontend.catalog.models[0].tokenizer.reply_format.calls:
-            # We could not parse this model's calls, so the tools only reach its template.
+        tokenizer = self._stack.model.tokenizer
+        if chat_fields.get("tools") and tokenizer.shows_tools and not tokenizer.reply_format.calls:
+            # The model sees its tools, but we could not parse its calls, so they stay in the text.
             chat_fields.setdefault("tool_choice", "none")
 
-        def parse(index: int) -> FrontendRequest:
+        def parse(index: int, fields: dict[str, Any]) -> FrontendRequest:
             chat = Chat.parse({"messages": conversations[index], **chat_fields})
-            return generation_request(chat, fields[index])
+            return generation_request(chat, fields | common)
 
-        return self._run(len(conversations), parse, GenerationWriter, use_tqdm=use_tqdm)
+        options = options_of_each(
+            len(conversations), sampling_params, adapter, lora_request, priority
+        )
+        return self._generate(options, parse, use_tqdm=use_tqdm)
 
     def embed(
         self,
         prompts: Prompt | Sequence[Prompt],
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         *,
         truncate_prompt_tokens: int | None = None,
         dimensions: int | None = None,
         use_activation: bool = True,
+        pooling_params: Pooling = None,
+        **others: Any,
     ) -> list[EmbeddingRequestOutput]:
         """Embed each prompt. The model must be an embedding model."""
-        return self._pool(
-            as_list(prompts),
-            "embed",
-            EmbeddingWriter,
-            use_tqdm=use_tqdm,
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            dimensions=dimensions,
-            use_activation=use_activation,
-        )
+        fields = {
+            "truncate_prompt_tokens": truncate_prompt_tokens,
+            "dimensions": dimensions,
+            "use_activation": use_activation,
+        }
+        fields |= tokenization_fields("embed", others)
+        inputs = as_list(prompts)
+        return self._pool(inputs, "embed", EmbeddingWriter, fields, pooling_params, use_tqdm)
 
     def classify(
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         truncate_prompt_tokens: int | None = None,
         use_activation: bool = True,
+        pooling_params: Pooling = None,
+        **others: Any,
     ) -> list[ClassificationRequestOutput]:
         """Give each prompt the probability of each of a classifier's labels."""
+        fields = {
+            "truncate_prompt_tokens": truncate_prompt_tokens,
+            "use_activation": use_activation,
+        }
+        fields |= tokenization_fields("classify", others)
+        inputs = as_list(prompts)
         return self._pool(
-            as_list(prompts),
-            "classify",
-            ClassificationWriter,
-            use_tqdm=use_tqdm,
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            use_activation=use_activation,
+            inputs, "classify", ClassificationWriter, fields, pooling_params, use_tqdm
         )
 
     def score(
@@ -159,23 +201,23 @@ class LLM:
         queries: str | Sequence[str],
         documents: str | Sequence[str],
         *,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
         truncate_prompt_tokens: int | None = None,
         use_activation: bool = True,
+        pooling_params: Pooling = None,
+        **others: Any,
     ) -> list[ScoringRequestOutput]:
         """Score each document against the one query, or against its own."""
         try:
             pairs = pairs_of(as_list(queries), as_list(documents))
         except RequestError as error:
-            raise ValueError(error.message) from None
-        return self._pool(
-            pairs,
-            "score",
-            ScoringWriter,
-            use_tqdm=use_tqdm,
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            use_activation=use_activation,
-        )
+            raise python_error(error) from None
+        fields = {
+            "truncate_prompt_tokens": truncate_prompt_tokens,
+            "use_activation": use_activation,
+        }
+        fields |= tokenization_fields("score", others)
+        return self._pool(pairs, "score", ScoringWriter, fields, pooling_params, use_tqdm)
 
     def rerank(
         self, query: str, documents: Sequence[str], *, top_n: int = 0, use_tqdm: bool = True
@@ -186,27 +228,56 @@ class LLM:
         scores = [output.outputs.score for output in outputs]
         return [RerankResult(index, scores[index], texts[index]) for index in ranked(scores, top_n)]
 
+    def _generate(
+        self,
+        options: list[PromptOptions],
+        parse: Callable[[int, dict[str, Any]], FrontendRequest],
+        *,
+        use_tqdm: Progress,
+    ) -> list[RequestOutput]:
+        adapters = dict.fromkeys(each.lora_request for each in options if each.lora_request)
+        if len({adapter.lora_name for adapter in adapters}) < len(adapters):
+            raise ValueError("two different LoRARequests have the same name")
+        try:
+            for adapter in adapters:
+                self._stack.call(partial(self._stack.provide, adapter))
+        except RequestError as error:
+            raise python_error(error) from None
+        outputs = self._run(
+            len(options),
+            lambda index: parse(index, options[index].fields),
+            GenerationWriter,
+            use_tqdm=use_tqdm,
+        )
+        for output, each in zip(outputs, options, strict=True):
+            output.lora_request = each.lora_request
+        return outputs
+
     def _pool(
         self,
         inputs: Sequence[Prompt | Pair],
         task: Literal["embed", "classify", "score"],
         make_writer: Callable[[Call], ResponseWriter[Output]],
-        *,
-        use_tqdm: bool,
-        **fields: Any,
+        fields: dict[str, Any],
+        pooling_params: Pooling,
+        use_tqdm: Progress,
     ) -> list[Output]:
-        def parse(index: int) -> FrontendRequest:
-            return pooling_request(inputs[index], task, fields)
+        all_params = one_each(pooling_params, len(inputs), "pooling_params")
 
-        return self._run(len(inputs), parse, lambda call, _: make_writer(call), use_tqdm=use_tqdm)
+        def parse(index: int) -> FrontendRequest:
+            params = vars(all_params[index] or PoolingParams())
+            own = {name: value for name, value in params.items() if value is not None}
+            return pooling_request(inputs[index], task, fields | own)
+
+        return self._run(len(inputs), parse, lambda call, *_: make_writer(call), use_tqdm=use_tqdm)
 
     def _run(
         self,
         count: int,
         parse: Callable[[int], FrontendRequest],
-        make_writer: Callable[[Call, FrontendRequest], ResponseWriter[Output]],
+        make_writer: Callable[[Call, FrontendRequest, RequestMetrics], ResponseWriter[Output]],
         *,
-        use_tqdm: bool,
+        use_tqdm: Progress,
     ) -> list[Output]:
         """Answer the requests that `parse` makes of indexes 0 to count - 1. One error ends all."""
         frontend = self._stack.frontend
@@ -217,12 +288,12 @@ class LLM:
             for index in remaining:
                 try:
                     request = parse(index)
-                    with await frontend.open(request, Caller()) as stream:
+                    stream, metrics = await open_timed(frontend, request)
+                    with stream:
                         choices = await stream.collect()
                 except RequestError as error:
-                    error_type = ValueError if error.status < 500 else RuntimeError
-                    raise error_type(f"prompt {index}: {error.message}") from None
-                outputs[index] = make_writer(stream.call, request).whole(choices)
+                    raise python_error(error, f"prompt {index}: ") from None
+                outputs[index] = make_writer(stream.call, request, metrics).whole(choices)
                 progress.update()
 
         async def answer_all() -> None:
@@ -233,7 +304,8 @@ class LLM:
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
 
-        with tqdm(total=count, unit=" prompts", disable=not use_tqdm) as progress:
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with make_bar(total=count, unit=" prompts", disable=not use_tqdm) as progress:
             self._stack.call(answer_all)
         return [outputs[index] for index in range(count)]
 
@@ -242,12 +314,29 @@ def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [prompts] if isinstance(prompts, str | dict) else list(prompts)
 
 
-def fields_for_each(params: Params, count: int, adapter: str | None) -> list[dict[str, Any]]:
-    """The options of each of `count` prompts."""
-    if params is None or isinstance(params, SamplingParams):
-        return [option_fields(params, adapter)] * count
-    if len(params) != count:
-        raise ValueError(
-            f"{len(params)} sampling_params for {count} prompts: give one, or one each"
-        )
-    return [option_fields(each, adapter) for each in params]
+def one_each(given: object, count: int, name: str) -> list[Any]:
+    """Give each of `count` prompts its value of an argument that may be one value for all."""
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise ValueError(f"{len(given)} {name} for {count} prompts: give one, or one each")
+    return list(given)
+
+
+def options_of_each(
+    count: int,
+    sampling_params: Params,
+    adapter: str | None,
+    lora_request: Adapters,
+    priority: Sequence[int] | None,
+) -> list[PromptOptions]:
+    options = []
+    for params, lora, urgency in zip(
+        one_each(sampling_params, count, "sampling_params"),
+        one_each(lora_request, count, "lora_request"),
+        one_each(priority, count, "priority"),
+        strict=True,
+    ):
+        fields = option_fields(params, lora.lora_name if lora else adapter)
+        options.append(PromptOptions(fields | {"priority": urgency}, lora))
+    return options

@@ -1,9 +1,12 @@
 """The parser and the writers of the `LLM` class: its arguments in, and its outputs out."""
 
+import os
+import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
+from tailrace.inputs import TextPrompt, TokensPrompt
 from tailrace.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -11,6 +14,7 @@ from tailrace.outputs import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
+    RequestMetrics,
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
@@ -21,6 +25,7 @@ from tailrace_gateway.apis.openai.logprobs import logprobs_with_ranks
 from tailrace_gateway.apis.openai.requests import Prompts
 from tailrace_gateway.apis.openai.responses import tool_call_json
 from tailrace_gateway.frontend.call import Call
+from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import Options, PoolingOptions
@@ -28,12 +33,15 @@ from tailrace_gateway.frontend.input.options import Prompt as TextOrTokens
 from tailrace_gateway.frontend.input.sampling import DEFAULT_COMPLETION_TOKENS
 from tailrace_gateway.frontend.output.delta import Delta
 from tailrace_gateway.frontend.output.scores import label_of, scores_of
-from tailrace_gateway.frontend.request import FrontendRequest, Pair, WriterSpec
+from tailrace_gateway.frontend.request import Caller, FrontendRequest, Pair, WriterSpec
+from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.errors import RequestError
 from tailrace_shared.v1.events_pb2 import Score
 
-Prompt = str | dict[str, Any]  # a text, {"prompt": text} or {"prompt_token_ids": ids}
+Prompt = str | dict[str, Any] | TextPrompt | TokensPrompt
 
+PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+TOKENIZATION_KEYS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 WRITER = WriterSpec("offline")
 
 
@@ -44,7 +52,10 @@ class PromptList(Body):
 def parse_prompt(prompt: Prompt) -> list[TextOrTokens]:
     value: Any = prompt
     if isinstance(prompt, dict):
-        value = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        given = {key: each for key, each in prompt.items() if each is not None}
+        if given.keys() - PROMPT_KEYS:
+            raise RequestError(f"{min(given.keys() - PROMPT_KEYS)} is not supported")
+        value = given.get("prompt_token_ids", given.get("prompt"))
     return PromptList.parse({"prompt": [value]}).prompt
 
 
@@ -54,12 +65,56 @@ def option_fields(params: SamplingParams | None, adapter: str | None) -> dict[st
     return fields | {"model": adapter}
 
 
+def tokenization_fields(method: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Take vLLM's rarer keywords. Only `tokenization_kwargs` may ask for anything."""
+    fields = dict(keywords.pop("tokenization_kwargs", None) or {})
+    unknown = fields.keys() - TOKENIZATION_KEYS
+    unknown |= {name for name, value in keywords.items() if value not in (None, {}, "auto")}
+    if unknown:
+        raise TypeError(f"{method}() does not support {min(unknown)}")
+    return fields
+
+
 def generation_request(
     inputs: Chat | list[TextOrTokens], fields: dict[str, Any]
 ) -> FrontendRequest:
+    if fields.get("skip_reading_prefix_cache"):
+        fields = fields | {"cache_salt": os.urandom(16).hex()}
     return FrontendRequest(
-        inputs=inputs, options=Options.parse(fields), writer=WRITER, may_fill_context=True
+        inputs=inputs,
+        options=Options.parse(fields),
+        writer=WriterSpec(WRITER.name, {"has_text": fields.get("detokenize", True)}),
+        may_fill_context=True,
+        clamps_max_tokens=True,
     )
+
+
+def completion_request(prompt: Prompt, fields: dict[str, Any]) -> FrontendRequest:
+    salt = prompt.get("cache_salt") if isinstance(prompt, dict) else None
+    return generation_request(parse_prompt(prompt), fields | {"cache_salt": salt})
+
+
+def python_error(error: RequestError, prefix: str = "") -> Exception:
+    error_type = ValueError if error.status < 500 else RuntimeError
+    return error_type(prefix + error.message)
+
+
+async def open_timed(frontend: Frontend, request: FrontendRequest) -> tuple[Stream, RequestMetrics]:
+    """The metrics keep up with the stream as its deltas arrive."""
+    metrics = RequestMetrics(arrival_time=time.time(), arrival_ts=time.monotonic())
+    stream = await frontend.open(request, Caller())
+    metrics.queued_ts = time.monotonic()
+
+    def on_delta(delta: Delta) -> None:
+        now = time.monotonic()
+        if not metrics.first_token_ts:
+            metrics.scheduled_ts = min(now, metrics.queued_ts + delta.queue_seconds)
+            metrics.first_token_ts = now
+        metrics.last_token_ts = now
+        metrics.num_generation_tokens += len(delta.token_ids)
+
+    stream.listeners.append(on_delta)
+    return stream, metrics
 
 
 def pooling_request(
@@ -78,14 +133,15 @@ def pooling_request(
 
 
 class GenerationWriter(ResponseWriter[RequestOutput]):
-    def __init__(self, call: Call, request: FrontendRequest) -> None:
+    def __init__(self, call: Call, request: FrontendRequest, metrics: RequestMetrics) -> None:
         super().__init__(call)
         self._inputs = request.inputs
+        self._metrics = metrics
 
     def whole(self, choices: Sequence[Delta]) -> RequestOutput:
         [prompt] = self.call.prompts
         prompt_logprobs = None
-        if self.options.with_prompt_logprobs:
+        if self.options.with_prompt_logprobs and (choices[0].prompt_scores or len(prompt) == 1):
             # The prompt's first token has no score.
             prompt_logprobs = [None, *map(self._logprobs, prompt[1:], choices[0].prompt_scores)]
         return RequestOutput(
@@ -96,6 +152,7 @@ class GenerationWriter(ResponseWriter[RequestOutput]):
             outputs=[self._completion(choice) for choice in choices],
             finished=True,
             num_cached_tokens=choices[0].num_cached_tokens,
+            metrics=replace(self._metrics),
         )
 
     def _prompt_text(self) -> str | None:
@@ -113,8 +170,8 @@ class GenerationWriter(ResponseWriter[RequestOutput]):
             logprobs = list(map(self._logprobs, choice.token_ids, choice.scores))
         return CompletionOutput(
             index=choice.index,
-            text=text,
-            token_ids=choice.token_ids,
+            text=text if self.call.writer.options["has_text"] else "",
+            token_ids=list(choice.token_ids),
             cumulative_logprob=cumulative_logprob,
             logprobs=logprobs,
             finish_reason=choice.finish_reason,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tailrace.lora.request import LoRARequest
+
 
 @dataclass(frozen=True)
 class Logprob:
@@ -25,6 +27,49 @@ class CompletionOutput:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in the OpenAI API
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """`arrival_time` is a Unix time, and the fields that end in _ts are from `time.monotonic`.
+
+    The properties are the Unix times that older releases of vLLM had.
+    """
+
+    arrival_time: float
+    arrival_ts: float
+    queued_ts: float = 0
+    scheduled_ts: float = 0
+    first_token_ts: float = 0
+    last_token_ts: float = 0
+    num_generation_tokens: int = 0
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_ts - self.arrival_ts
+
+    @property
+    def time_in_queue(self) -> float:
+        return self.scheduled_ts - self.arrival_ts
+
+    @property
+    def first_scheduled_time(self) -> float:
+        return self.arrival_time + self.time_in_queue
+
+    @property
+    def first_token_time(self) -> float:
+        return self.arrival_time + self.first_token_latency
+
+    @property
+    def last_token_time(self) -> float:
+        return self.arrival_time + self.last_token_ts - self.arrival_ts
+
+    @property
+    def finished_time(self) -> float:
+        return self.last_token_time
+
 
 @dataclass
 class RequestOutput:
@@ -35,6 +80,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: RequestMetrics | None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass

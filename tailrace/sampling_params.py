@@ -1,7 +1,17 @@
 """The options of the `LLM` class. Each field means what the HTTP option of that name does."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any, Literal
+from enum import Enum
+from typing import Any, Literal, Self
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # the whole answer so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # the whole answer, once
 
 
 @dataclass(kw_only=True)
@@ -43,3 +53,16 @@ class SamplingParams:
     truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
+    # HTTP has no such options.
+    detokenize: bool = True  # With False, the outputs have token ids and no text.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    skip_reading_prefix_cache: bool | None = None
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self:
+        """A field that is None gets its default, apart from max_tokens."""
+        kept = {name for name, value in fields.items() if value is not None or name == "max_tokens"}
+        return cls(**{name: fields[name] for name in kept})
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)

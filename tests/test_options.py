@@ -128,7 +128,8 @@ def test_grpc_has_every_option():
 
 
 def test_the_llm_class_has_every_option_that_applies_offline():
-    assert fields_of(tailrace.SamplingParams) == fields_of(Options) - NOT_OFFLINE
+    only_offline = {"detokenize", "output_kind", "skip_reading_prefix_cache"}
+    assert fields_of(tailrace.SamplingParams) == fields_of(Options) - NOT_OFFLINE | only_offline
 
 
 def test_the_bus_carries_every_sampling_option():

@@ -3,23 +3,19 @@
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from tailrace_shared.configs.overrides import overridden
+from tailrace_shared.derived_files import keep
 from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.gguf.files import advice, find_gguf_files, models_in
 from tailrace_shared.gguf.folder import describe_in_folders
-from tailrace_shared.hub import (
-    NotCachedError,
-    download,
-    download_small_files,
-    list_files,
-    not_cached,
-)
+from tailrace_shared.hub import Hub, NotCachedError
 from tailrace_shared.settings import ModelSettings
 from tailrace_shared.slugs import slug_with_digest
 
@@ -65,24 +61,29 @@ class Checkpoint:
     trust_remote_code: bool = False
     must_pool: bool = False  # --runner pooling
     gguf_files: tuple[Path, ...] = ()  # with these, `folder` holds what was made of their metadata
+    other_config_folder: Path | None = None  # from --hf-overrides or --hf-config-path
+    is_dummy: bool = False  # Its weights are random, and none are downloaded.
+    hub: Hub = field(default_factory=Hub)
 
     @classmethod
     def find(cls, model: str, settings: ModelSettings) -> "Checkpoint":
-        gguf_files = find_gguf_files(model, settings.revision)
+        hub = Hub(settings.download_dir, settings.hf_token)
+        gguf_files = find_gguf_files(model, settings.revision, hub)
+        tokenizer_source = settings.tokenizer or (model if settings.tokenizer_revision else None)
         tokenizer = None
         if not gguf_files:
-            folder = fetch_config(model, settings.revision)
+            folder = fetch_config(model, settings.revision, hub)
         elif settings.runner == "pooling":
             raise StartupError("--runner pooling is not supported with a GGUF file")
         else:
-            folder, tokenizer = describe_in_folders(
-                gguf_files, with_tokenizer=not settings.tokenizer
-            )
+            folder, tokenizer = describe_in_folders(gguf_files, with_tokenizer=not tokenizer_source)
         if tokenizer is None:
-            tokenizer = fetch(settings.tokenizer, None) if settings.tokenizer else folder
-            download_tokenizer(settings.tokenizer or model, tokenizer)
+            tokenizer = folder
+            if tokenizer_source:
+                tokenizer = fetch(tokenizer_source, settings.tokenizer_revision, hub)
+            download_tokenizer(tokenizer_source or model, tokenizer, hub)
         names = settings.served_model_name or (model,)
-        return cls(
+        checkpoint = cls(
             source=model,
             names=names,
             folder=folder,
@@ -90,7 +91,17 @@ class Checkpoint:
             trust_remote_code=settings.trust_remote_code,
             must_pool=settings.runner == "pooling",
             gguf_files=gguf_files,
+            other_config_folder=find_other_config(folder, settings, hub),
+            is_dummy=settings.load_format == "dummy",
+            hub=hub,
         )
+        if settings.runner == "generate" and not checkpoint.generates:
+            raise StartupError(f"--runner generate needs a language model, and {model} is none")
+        return checkpoint
+
+    @property
+    def config_path(self) -> Path:
+        return (self.other_config_folder or self.folder) / "config.json"
 
     def key(self) -> str:
         """The model's name in topics, with a hash of its name, config and tokenizer.
@@ -99,7 +110,7 @@ class Checkpoint:
         """
         digest = hashlib.sha256(self.names[0].encode())
         tokenizer_paths = [self.tokenizer_folder / name for name in TOKENIZER_FILES]
-        for path in [self.folder / "config.json", *tokenizer_paths]:
+        for path in [self.config_path, *tokenizer_paths]:
             if path.is_file():
                 digest.update(path.read_bytes())
         if self.must_pool and not self.has_modules and self.task == "embed":
@@ -114,7 +125,7 @@ class Checkpoint:
     @cached_property
     def task(self) -> Literal["generate", "embed", "classify"]:
         """A cross-encoder is a classifier, of pairs of texts."""
-        classes = read_json(self.folder / "config.json").get("architectures")
+        classes = read_json(self.config_path).get("architectures")
         has_head = "ForSequenceClassification" in str(classes)
         # sentence-transformers makes embedders of such models too, by pooling below the head.
         if has_head and not (self.has_modules and len(self.modules()) > 1):
@@ -168,10 +179,12 @@ class Checkpoint:
     def fetch_more(self, names: list[str]) -> None:
         """Download these files, skipping any that the repository does not have."""
         if not self.gguf_files:
-            download_missing(self.source, self.folder, names)
+            download_missing(self.source, self.folder, names, self.hub)
 
     def weight_files(self) -> list[Path]:
         """Download the weights, and list their files: the model's, then any Dense modules'."""
+        if self.is_dummy:
+            return []
         if self.gguf_files:
             return list(self.gguf_files)
         names = self._model_weights()
@@ -179,7 +192,7 @@ class Checkpoint:
             later = self.modules()[1:]
             # Fetch their configs too, so that the whole model is on disk afterwards.
             configs = [f"{each.path}/config.json" for each in later]
-            download_quietly(self.source, self.folder, configs)
+            download_quietly(self.source, self.folder, configs, self.hub)
             names += [f"{each.path}/{WEIGHTS}" for each in later if each.kind == "Dense"]
         self.fetch_more(names)
         for name in names:
@@ -191,7 +204,7 @@ class Checkpoint:
 
     def _model_weights(self) -> list[str]:
         """Choose as Transformers does: the file named in the config, one whole file, or shards."""
-        name = read_json(self.folder / "config.json").get("transformers_weights")
+        name = read_json(self.config_path).get("transformers_weights")
         if name is None:
             self.fetch_more([WEIGHTS])
             if (self.folder / WEIGHTS).is_file() or not self.optional_config(WEIGHTS_INDEX):
@@ -210,30 +223,40 @@ class Checkpoint:
         return sorted(set(map(str, shards.values())))
 
 
-def fetch_config(model: str, revision: str | None) -> Path:
-    folder = fetch(model, revision)
-    download_quietly(model, folder, ["config.json", "modules.json"])
+def find_other_config(folder: Path, settings: ModelSettings, hub: Hub) -> Path | None:
+    """The folder of the config that takes the place of the checkpoint's own, if any does."""
+    other = fetch_config(settings.hf_config_path, None, hub) if settings.hf_config_path else None
+    overrides = settings.json_object("hf_overrides")
+    if not overrides:
+        return other
+    config = read_json((other or folder) / "config.json")
+    return keep({"config.json": json.dumps(overridden(config, overrides), sort_keys=True)})
+
+
+def fetch_config(model: str, revision: str | None, hub: Hub) -> Path:
+    folder = fetch(model, revision, hub)
+    download_quietly(model, folder, ["config.json", "modules.json"], hub)
     if (folder / "config.json").is_file():
         return folder
     gguf_models = (
-        [] if Path(model).expanduser().is_dir() else models_in(list_files(model, revision))
+        [] if Path(model).expanduser().is_dir() else models_in(hub.list_files(model, revision))
     )
     if gguf_models:
         raise StartupError(f"{model} has GGUF files: {advice(model, gguf_models)}")
     raise StartupError(f"{model} has no config.json: give a model in Hugging Face format or GGUF")
 
 
-def fetch(model: str, revision: str | None) -> Path:
+def fetch(model: str, revision: str | None, hub: Hub) -> Path:
     """The folder with a model's config and tokenizer, which are downloaded if need be."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder.resolve()
     if folder.is_file() or model.startswith((".", "/", "~")):
         raise StartupError(f"{model} is not a folder: give the folder that holds config.json")
-    return download_small_files(model, revision)
+    return hub.download_small_files(model, revision)
 
 
-def download_missing(source: str, folder: Path, patterns: list[str]) -> None:
+def download_missing(source: str, folder: Path, patterns: list[str], hub: Hub) -> None:
     """Download the files that match `patterns` and are not yet in `folder`.
 
     The cache lists the repository's files, so one that does not exist costs no call to the hub.
@@ -242,21 +265,21 @@ def download_missing(source: str, folder: Path, patterns: list[str]) -> None:
         return
     # The cache names a folder for its commit. Using that keeps all the files at one revision.
     commit = folder.name
-    missing = not_cached(source, commit, patterns)
+    missing = hub.not_cached(source, commit, patterns)
     if missing:
-        download(source, commit, missing)
+        hub.download(source, commit, missing)
 
 
-def download_quietly(source: str, folder: Path, patterns: list[str]) -> None:
+def download_quietly(source: str, folder: Path, patterns: list[str], hub: Hub) -> None:
     """`download_missing` for small files, which need no progress bar."""
     with disable_progress_bars():
-        download_missing(source, folder, patterns)
+        download_missing(source, folder, patterns, hub)
 
 
-def download_tokenizer(source: str, folder: Path) -> None:
-    download_quietly(source, folder, FILES_THAT_AFFECT_TOKENS)
+def download_tokenizer(source: str, folder: Path, hub: Hub) -> None:
+    download_quietly(source, folder, FILES_THAT_AFFECT_TOKENS, hub)
     try:
-        download_quietly(source, folder, TOKENIZER_FILES)
+        download_quietly(source, folder, TOKENIZER_FILES, hub)
     except NotCachedError as error:
         log.warning(
             "This process has another model key, and so other Kafka topics, than one that has all "
@@ -272,7 +295,7 @@ def fetch_adapter(source: str) -> Path:
         return folder
     if source.startswith((".", "/", "~")):
         raise StartupError(f"{source} is not a folder: give the one that holds adapter_config.json")
-    return download(source, None, ["adapter_config.json", "adapter_model.safetensors"])
+    return Hub().download(source, None, ["adapter_config.json", "adapter_model.safetensors"])
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from http import HTTPStatus
 
+MAX_CAUSE_LENGTH = 400
+
 
 class StartupError(Exception):
     """Ends start-up. The message is one line that says what to do."""
@@ -11,12 +13,20 @@ class RequestError(Exception):
     """Fails one request. Each API translates `status` into its own protocol."""
 
     def __init__(
-        self, message: str, param: str | None = None, status: int = HTTPStatus.BAD_REQUEST
+        self,
+        message: str,
+        param: str | None = None,
+        status: int = HTTPStatus.BAD_REQUEST,
+        *,
+        cause: str | None = None,
     ) -> None:
+        """Logs show the message, so one that may quote a prompt needs a `cause` that does not."""
         super().__init__(message)
         self.message = message
         self.param = param  # the request's field that is at fault
         self.status = int(status)
+        self.cause = (cause or message)[:MAX_CAUSE_LENGTH]
+        self.is_logged = False
 
 
 class UnavailableError(RequestError):

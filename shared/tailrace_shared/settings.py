@@ -1,9 +1,8 @@
 """Settings are frozen dataclasses whose fields are also the command line's flags."""
 
-import os
+import json
 import re
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tailrace_shared.errors import StartupError
@@ -17,7 +16,11 @@ SIZE_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 def setting(
     default: T, about: str, *, least: float | None = None, most: float | None = None, **more: Any
 ) -> T:
-    """Declare a flag with its help text and bounds. With `size=True` it accepts 8k or 2GiB."""
+    """Declare a flag with its help text and bounds.
+
+    With `size=True` it accepts 8k or 2GiB, and with `auto=True` also auto or -1 for its default.
+    With `json=True` it is the text of a JSON object.
+    """
     return field(default=default, metadata={"help": about, "least": least, "most": most, **more})
 
 
@@ -32,13 +35,6 @@ def parse_size(text: str) -> int:
     is_binary = (unit == "iB") if unit else prefix.isupper()
     base = 1024 if is_binary else 1000
     return int(float(number) * base ** SIZE_POWERS[prefix.lower()])
-
-
-def cache_folder(name: str) -> Path:
-    """Return a folder for files that can be made again. It may not exist, or not be writable."""
-    common = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("TAILRACE_CACHE_DIR") or f"{common}/tailrace"
-    return Path(os.path.expanduser(root), name)  # noqa: PTH111 (Path's raises with no home)
 
 
 def flag(name: str) -> str:
@@ -59,6 +55,19 @@ class Settings:
                 raise StartupError(f"{flag(each.name)} must be at least {least}, not {value}")
             if value is not None and most is not None and not value <= most:
                 raise StartupError(f"{flag(each.name)} must be at most {most}, not {value}")
+            if each.metadata.get("json"):
+                self.json_object(each.name)
+
+    def json_object(self, name: str) -> dict[str, Any]:
+        """Parse a field that holds JSON. One that is not set is empty."""
+        text = getattr(self, name) or "{}"
+        try:
+            value = json.loads(text)
+        except ValueError as error:
+            raise StartupError(f"{flag(name)} is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise StartupError(f'{flag(name)} takes a JSON object, such as {{"key": 1}}')
+        return value
 
 
 @dataclass(frozen=True)
@@ -68,10 +77,28 @@ class ModelSettings(Settings):
     )
     revision: str | None = setting(None, "Branch, tag or commit on the hub.")
     tokenizer: str | None = setting(None, "Hub name or folder of the tokenizer. Default: MODEL.")
+    tokenizer_revision: str | None = setting(
+        None, "Branch, tag or commit of the tokenizer, if it differs from the model's."
+    )
+    hf_overrides: str | None = setting(
+        None, "Keys to change in the model's config.json, as a JSON object.", json=True
+    )
+    hf_config_path: str | None = setting(
+        None, "Hub name or folder of the config.json to use. Default: MODEL."
+    )
+    download_dir: str | None = setting(
+        None, "Folder for the model's downloads. Default: the Hugging Face cache."
+    )
+    hf_token: str | None = setting(
+        None, "Token for the hub. Prefer the variable HF_TOKEN, which process lists do not show."
+    )
+    load_format: Literal["auto", "dummy"] = setting(
+        "auto", "With dummy, the weights are random and are not downloaded. It is for benchmarks."
+    )
     trust_remote_code: bool = setting(
         False, "Allow the model's repository to run its own tokenizer code."
     )
-    runner: Literal["auto", "pooling"] = setting(
+    runner: Literal["auto", "generate", "pooling"] = setting(
         "auto",
         "With pooling, a language model makes embeddings of its last token's hidden state. A "
         "sentence-transformers model or a classifier needs no flag.",
@@ -103,8 +130,17 @@ class LifetimeSettings(Settings):
 
 
 @dataclass(frozen=True)
+class LogSettings(Settings):
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = setting(
+        "info", "Least severe messages to log. debug adds the requests of probes and scrapers."
+    )
+
+
+@dataclass(frozen=True)
 class TelemetrySettings(Settings):
     otlp_traces_endpoint: str | None = setting(
         None,
         "URL of an OpenTelemetry collector for traces. The standard OTEL_* variables work too.",
     )
+    log_stats: bool = setting(True, "Log a line of each model's load while it has work.")
+    log_stats_interval: float = setting(10.0, "Seconds between the lines of load.", least=0.1)

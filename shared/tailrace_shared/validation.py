@@ -65,14 +65,10 @@ def context_exceeded(card: ModelCard, reason: str, param: str) -> RequestError:
     )
 
 
-def check_prompt(
-    prompt: Collection[int], card: ModelCard, param: str = "prompt", *, generates: bool = False
-) -> None:
-    """With `generates`, the prompt must leave room in the context for one output token."""
+def check_prompt(prompt: Collection[int], card: ModelCard, param: str = "prompt") -> None:
     if not prompt:
         raise RequestError(f"{param} must have at least 1 token", param)
-    max_prompt_tokens = card.max_model_len - 1 if generates else card.max_model_len
-    if len(prompt) > max_prompt_tokens:
+    if len(prompt) > card.max_model_len:
         raise context_exceeded(card, f"{param} has {len(prompt)}", param)
     check_token_ids(prompt, card, param)
 

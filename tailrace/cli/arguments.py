@@ -22,7 +22,7 @@ ModelOption = Annotated[
 ModelsArgument = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[NAME=]MODEL...",
+        metavar="[NAME=]MODEL",
         help="A model's name on the Hugging Face hub, or its folder. Clients ask for it by NAME.",
     ),
 ]

@@ -19,6 +19,7 @@ from tailrace.cli.arguments import (
     all_models,
     one_model,
 )
+from tailrace.cli.command import VLLM_EPILOG, Command, VllmCommand
 from tailrace.cli.flags import normalise, size_option, with_settings
 from tailrace.cli.settings import ChatSettings, PlanSettings
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
@@ -27,10 +28,16 @@ from tailrace_engine.settings import EngineSettings
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.kafka.settings import IntakeSettings
 from tailrace_shared.errors import StartupError
-from tailrace_shared.logs import configure_logging
-from tailrace_shared.settings import ModelSettings
+from tailrace_shared.settings import LogSettings, ModelSettings
+from tailrace_shared.telemetry.logs import configure_logging, set_log_level
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.add_typer(topics.app, name="topics")
 
 
@@ -52,7 +59,7 @@ def root(
     """
 
 
-@app.command()
+@app.command(cls=VllmCommand, epilog=VLLM_EPILOG)
 @with_settings
 def serve(
     name: ModelsArgument = None,
@@ -62,8 +69,10 @@ def serve(
     gateway: GatewayConfig,
     engine: EngineSettings,
     intake: IntakeSettings,
+    logs: LogSettings,
 ) -> None:
     """Serve models: run a gateway and their engines together. Kafka is used only with --kafka."""
+    set_log_level(logs.log_level)
     models = all_models(name, model)
     spare = start_spare()  # before the imports below, which take about as long as torch's
     from tailrace.runtime import lifecycle, services
@@ -71,16 +80,19 @@ def serve(
     lifecycle.run(services.serve(models, service, gateway, engine, intake, spare))
 
 
-@app.command()
+@app.command(cls=VllmCommand, epilog=VLLM_EPILOG)
 @with_settings
-def gateway(models: ModelsOption, *, service: ServiceConfig, config: GatewayConfig) -> None:
-    """Run a gateway: take requests over HTTP, gRPC and Kafka, and pass them to engines."""
+def gateway(
+    models: ModelsOption, *, service: ServiceConfig, config: GatewayConfig, logs: LogSettings
+) -> None:
+    """Run a gateway. It takes requests over HTTP, gRPC and Kafka, and passes them to engines."""
     from tailrace.runtime import lifecycle, services
 
+    set_log_level(logs.log_level)
     lifecycle.run(services.run_gateway(models, service, config))
 
 
-@app.command()
+@app.command(cls=VllmCommand, epilog=VLLM_EPILOG)
 @with_settings
 def engine(
     name: ModelArgument = None,
@@ -98,14 +110,16 @@ def engine(
     service: ServiceConfig,
     settings: EngineSettings,
     intake: IntakeSettings,
+    logs: LogSettings,
 ) -> None:
-    """Run an engine: load a model, and answer the requests that gateways write to Kafka."""
+    """Run an engine. It loads a model, and answers the requests that gateways write to Kafka."""
     from tailrace.runtime import lifecycle, services
 
+    set_log_level(logs.log_level)
     lifecycle.run(services.run_engine(one_model(name, model), port, service, settings, intake))
 
 
-@app.command()
+@app.command(cls=VllmCommand, epilog=VLLM_EPILOG)
 @with_settings
 def run_batch(
     input_file: Annotated[
@@ -128,20 +142,31 @@ def run_batch(
     ],
     name: ModelArgument = None,
     model: ModelOption = None,
+    retry_failed: Annotated[
+        bool,
+        typer.Option(
+            "--retry-failed/--no-retry-failed",
+            envvar="TAILRACE_RETRY_FAILED",
+            help="Run the lines that failed in an earlier run again. You may correct them first.",
+        ),
+    ] = False,
     *,
     model_settings: ModelSettings,
     frontend: FrontendSettings,
     engine: EngineSettings,
+    logs: LogSettings,
 ) -> None:
     """Answer a file of requests. After an interruption, run the same command to continue."""
     from tailrace.cli import batch
     from tailrace.runtime import lifecycle
 
+    set_log_level(logs.log_level)
     lifecycle.run(
         batch.run(
             one_model(name, model),
             input_file=input_file,
             output_file=output_file,
+            retry_failed=retry_failed,
             model_settings=model_settings,
             frontend_settings=frontend,
             engine_settings=engine,
@@ -149,7 +174,7 @@ def run_batch(
     )
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings
 def chat(
     quick: Annotated[
@@ -170,7 +195,7 @@ def chat(
     chat.converse(settings, quick)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings
 def plan(
     memory: Annotated[
@@ -179,7 +204,8 @@ def plan(
             parser=size_option,
             envvar="TAILRACE_MEMORY",
             metavar="SIZE",
-            help="Memory for the weights and the KV cache together, such as 24GiB.",
+            help="Memory for the weights and the KV cache together, such as 24GiB. A small bare "
+            "number, such as 24, is in GiB.",
         ),
     ],
     name: ModelArgument = None,
@@ -188,19 +214,19 @@ def plan(
     model_settings: ModelSettings,
     settings: PlanSettings,
 ) -> None:
-    """Estimate how many requests fit in a given memory, without downloading the weights."""
+    """Estimate how many requests fit in a given memory. No weights are downloaded."""
     from tailrace.cli import plan
 
     plan.report(one_model(name, model), memory, model_settings, settings)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings
 def bench(
     urls: Annotated[
         list[str],
         typer.Argument(
-            metavar="[LABEL=]URL...",
+            metavar="[LABEL=]URL",
             help="Base URLs of the servers, which are measured in turn. LABEL names one in the "
             "results.",
         ),
@@ -208,7 +234,7 @@ def bench(
     *,
     settings: BenchSettings,
 ) -> None:
-    """Measure the throughput and latency of OpenAI-compatible servers, side by side."""
+    """Measure servers side by side. It gives the throughput and latency of any OpenAI API."""
     from tailrace.bench import session
 
     session.run(urls, settings)

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_origin
 
 import typer
 
-from tailrace.runtime.keywords import is_settings_class, take_settings
+from tailrace.runtime.keywords import AUTO, is_settings_class, take_settings
 from tailrace_shared.settings import Settings, flag, parse_size
 
-FLAGS_WITH_SEVERAL_VALUES = ("--served-model-name", "--lora-modules", "--api-key")
+FLAGS_WITH_SEVERAL_VALUES = ("--served-model-name", "--lora-modules", "--api-key", "--api-key-name")
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -59,6 +60,10 @@ def option_for(settings_class: type[Settings], field: dataclasses.Field[Any]) ->
         # To Typer, a tuple has a fixed length, and a list is a flag that may be repeated.
         annotation = list[str] | None
         default = None
+    elif field.metadata.get("auto"):
+        parsing = {"parser": size_or_auto_option, "metavar": "SIZE"}
+    elif field.metadata.get("json"):
+        parsing = {"metavar": "JSON"}
     elif field.metadata.get("size"):
         parsing = {"parser": size_option, "metavar": "SIZE"}
     option = typer.Option(
@@ -85,6 +90,10 @@ def size_option(text: object) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
+def size_or_auto_option(text: object) -> int | None:
+    return None if str(text) in AUTO else size_option(text)
+
+
 def normalise(arguments: list[str]) -> list[str]:
     """Rewrite two forms that vLLM accepts and Typer does not.
 
@@ -94,8 +103,9 @@ def normalise(arguments: list[str]) -> list[str]:
     result: list[str] = []
     for argument in arguments:
         if argument.startswith("--"):
-            name, equals, value = argument.partition("=")
-            result.append(name.replace("_", "-") + equals + value)
+            # A dotted key is part of a JSON object, so it stays as it is.
+            name = re.split("[=.]", argument)[0]
+            result.append(name.replace("_", "-") + argument.removeprefix(name))
             continue
         last_flag = result[-2] if len(result) > 1 else ""
         if last_flag in FLAGS_WITH_SEVERAL_VALUES and not argument.startswith("-"):

@@ -1,5 +1,6 @@
 """`tailrace plan`: says how many requests fit in a given memory, from a model's config alone."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,17 @@ from tailrace.cli.settings import PlanSettings
 from tailrace_engine.core.build import torch_dtype
 from tailrace_engine.kv_cache.layout import KVCacheLayout
 from tailrace_engine.kv_cache.sizing import GPU_STEP_TOKENS
+from tailrace_engine.loading.context_length import context_length
 from tailrace_engine.loading.quantized.scheme import Scheme, find_scheme, rounding_method
 from tailrace_engine.models.config import load_config, raw_config
 from tailrace_engine.models.footprint import measure_footprint
+from tailrace_engine.pooling.encoder import count_parameters
 from tailrace_shared.checkpoint import Checkpoint
+from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import ModelSettings
 
 GIB = 2**30
+LARGEST_BARE_GIB = 100_000  # No model fits in so few bytes.
 
 
 class Sizes(NamedTuple):
@@ -50,17 +55,45 @@ def sizes(config: Any, settings: PlanSettings, scheme: Scheme | None = None) -> 
 
 
 def report(model: str, memory: int, source: ModelSettings, settings: PlanSettings) -> None:
+    if memory <= LARGEST_BARE_GIB:
+        memory *= GIB
     checkpoint = Checkpoint.find(model, source)
+    if checkpoint.generates:
+        report_generator(checkpoint, memory, settings)
+    else:
+        report_encoder(checkpoint, memory, settings)
+    print("The process and a step's activations need room too: about 1 GiB, or a few on a GPU.")
+
+
+def report_encoder(checkpoint: Checkpoint, memory: int, settings: PlanSettings) -> None:
+    if settings.quantization:
+        raise StartupError("--quantization does not apply to an embedding model or a classifier")
+    dtype = torch_dtype(settings.dtype) or torch.float32
+    weights = count_parameters(checkpoint) * dtype.itemsize
+    print_weights(weights, memory)
+    print("KV cache  none: an embedding model or a classifier keeps nothing between steps")
+
+
+def print_weights(weights: int, memory: int) -> None:
+    verdict = "" if weights <= memory else ": they do not fit"
+    print(f"Weights   {weights / GIB:,.2f} GiB of {memory / GIB:,.2f}{verdict}")
+
+
+def report_generator(checkpoint: Checkpoint, memory: int, settings: PlanSettings) -> None:
     config = load_config(checkpoint)
+    context = context_length(config, None)
+    is_cut = settings.length > context
+    if is_cut:
+        settings = replace(settings, length=context)
     scheme = find_scheme(checkpoint, raw_config(checkpoint))
     weights, kv_per_token, state_per_request, per_request = sizes(config, settings, scheme)
     pool_bytes = max(0, memory - weights)
     block_size = settings.block_size
     num_blocks = pool_bytes // (kv_per_token * block_size)
     num_requests = pool_bytes // per_request
-    print(f"Weights   {weights / GIB:,.2f} GiB of {memory / GIB:,.2f}")
+    print_weights(weights, memory)
     print(f"KV cache  {kv_per_token:,} bytes a token; {num_blocks * block_size:,} tokens fit")
     if state_per_request:
         print(f"States    {state_per_request:,} bytes a request, from the same memory")
-    print(f"Requests  {num_requests:,} of {settings.length:,} tokens")
-    print("The process and a step's activations need room too: about 1 GiB, or a few on a GPU.")
+    remark = ", which is the model's whole context" if is_cut else ""
+    print(f"Requests  {num_requests:,} of {settings.length:,} tokens{remark}")

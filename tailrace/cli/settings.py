@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tailrace_engine.settings import Dtype, KvDtype
+from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, setting
 
 
@@ -26,3 +27,9 @@ class ChatSettings(Settings):
     model: str | None = setting(None, "Model to talk to. Default: the first that the server lists.")
     api_key: str | None = setting(None, "API key to send, if the server needs one.")
     system_prompt: str | None = setting(None, "System message that opens the conversation.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.url.lower().startswith(("http://", "https://")):
+            address = self.url.rpartition("://")[2]
+            raise StartupError(f"--url must begin with http:// or https://, as in http://{address}")

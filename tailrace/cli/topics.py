@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tailrace.cli.arguments import ModelsOption
+from tailrace.cli.command import Command
 from tailrace.cli.flags import with_settings
 from tailrace.runtime.config import DeploymentConfig
 from tailrace_gateway.settings import PipelineSettings
@@ -40,14 +41,16 @@ def run_and_print(
         print(line)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 @with_settings
 def list_topics(*, kafka: KafkaSettings) -> None:
     """Print each topic with its numbers of partitions and replicas."""
     run_and_print(kafka, LifetimeSettings(), lambda admin: admin.listing())
 
 
-@app.command()
+@app.command(
+    cls=Command,
+)
 @with_settings
 def create(
     models: ModelsOption,
@@ -73,7 +76,9 @@ def create(
     )
 
 
-@app.command()
+@app.command(
+    cls=Command,
+)
 @with_settings
 def prune(
     dry_run: Annotated[

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
-from tailrace_shared.settings import ModelSettings
+from tailrace_shared.settings import ModelSettings, flag
 
 
 def find_checkpoints(models: Sequence[str], settings: ModelSettings) -> list[Checkpoint]:
@@ -16,8 +16,9 @@ def find_checkpoints(models: Sequence[str], settings: ModelSettings) -> list[Che
             "--served-model-name, --tokenizer and --revision need a single --model; "
             "with several, use --model NAME=FOLDER"
         )
-    if len(models) > 1 and settings.runner != "auto":
-        raise StartupError("--runner needs a single model: serve that one apart")
+    for name in "runner", "tokenizer_revision", "hf_overrides", "hf_config_path":
+        if len(models) > 1 and getattr(settings, name) != getattr(ModelSettings(), name):
+            raise StartupError(f"{flag(name)} needs a single model: serve that one apart")
     checkpoints = [find_checkpoint(model, settings) for model in models]
     names = [name for checkpoint in checkpoints for name in checkpoint.names]
     repeated = [name for name in names if names.count(name) > 1]

@@ -1,4 +1,4 @@
-"""The embedded stack: a Frontend and an engine worker, joined by the in-memory bus.
+"""The embedded stack: a Frontend and a model's engines, joined by the in-memory bus.
 
 `tailrace run-batch` and `LLM` run this.
 """
@@ -7,11 +7,10 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from tailrace.runtime.lifecycle import running
+from tailrace.runtime.engines import Engines
+from tailrace.runtime.neighbours import EnginePlan
 from tailrace_engine.messages import EngineInfo
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.launch import launch
-from tailrace_engine.worker.worker import EngineWorker
 from tailrace_gateway.frontend.catalog import Model, load_model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.settings import FrontendSettings
@@ -28,7 +27,7 @@ OFFLINE_LIFETIME = LifetimeSettings(max_request_time=7 * 24 * 3600)
 class EmbeddedStack:
     frontend: Frontend
     model: Model
-    worker: EngineWorker
+    engines: Engines
     engine_info: EngineInfo
     draft_card: ModelCard  # the part of the model card that is known without loading the weights
 
@@ -49,15 +48,15 @@ async def embedded_stack(
     Leaving fails the requests that are still open, and ends the core's process.
     """
     bus = MemoryBus(lifetime)
-    with contextlib.closing(launch(bus, checkpoint, engine_settings)) as worker:
-        draft_card = worker.card
+    async with contextlib.AsyncExitStack() as exits:
+        engines = Engines(exits, lambda _: bus)
+        plan = EnginePlan(checkpoint, engine_settings)
+        first = engines.launch(plan)
+        draft_card = first.card
         # The tokenizer loads here while the weights load in the core's process.
         model = model or load_model(checkpoint, frontend_settings)
         frontend = Frontend(bus, [model], frontend_settings, lifetime)
-        engine_info = await worker.ready()
-        try:
-            async with running(worker.run()):
-                await bus.serving.wait()
-                yield EmbeddedStack(frontend, model, worker, engine_info, draft_card)
-        finally:
-            await frontend.drain(0)
+        engine_info = await engines.start(plan, first)
+        exits.push_async_callback(frontend.drain, 0)
+        await bus.serving.wait()
+        yield EmbeddedStack(frontend, model, engines, engine_info, draft_card)

@@ -4,22 +4,26 @@ import asyncio
 import gc
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from prometheus_client import CollectorRegistry
 
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
+from tailrace.runtime.engines import Engines
 from tailrace.runtime.lifecycle import running
 from tailrace.runtime.report import say
 from tailrace_gateway.access import Access
+from tailrace_gateway.console.routes import console_router
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.budget import MemoryBudget
+from tailrace_gateway.http.adapters import AdapterRoutes
 from tailrace_gateway.http.app import Routes
 from tailrace_gateway.http.base import base_app
 from tailrace_gateway.http.health import readiness
 from tailrace_gateway.http.origins import allow_origins
+from tailrace_gateway.http.request_log import RequestLog
 from tailrace_gateway.http.server import serve_http
 from tailrace_gateway.pipelines.service import Pipelines
 from tailrace_gateway.ports import bind
@@ -84,20 +88,30 @@ class Gateway:
             self._pipelines_task = await self._exits.enter_async_context(running(pipelines.run()))
         return frontend
 
-    async def open(self, frontend: Frontend, is_alive: Callable[[], bool] = lambda: True) -> None:
-        """Start to accept connections. `is_alive` answers the liveness probe."""
+    async def open(self, frontend: Frontend, engines: Engines | None = None) -> None:
+        """Start to accept connections. `engines` are those that run in this process."""
+        server = self._config.server
         access = self._access
         clients = self._service.clients
         app = base_app(
             access,
             self._registry,
             check_readiness=lambda: readiness(frontend.catalog, self._pipelines_problem()),
-            is_alive=is_alive,
+            is_alive=engines.is_alive if engines else lambda: True,
+            root_path=server.root_path,
+            has_spec=not server.disable_fastapi_docs,
         )
         app.include_router(Routes(frontend, access, self._budget).router)
-        is_private = access.is_private(self._http_socket)
-        allow_origins(app, self._config.server.origins(), is_private=is_private)
-        http_server = serve_http(app, self._http_socket, access.settings, clients)
+        app.include_router(AdapterRoutes(access, engines).router)
+        if server.console:
+            app.include_router(console_router())
+        allow_origins(app, server, is_private=access.is_private(self._http_socket))
+        logged_app = RequestLog(
+            app,
+            logs=frontend.settings.log_requests,
+            quiet_paths=server.disable_access_log_for_endpoints.replace(",", " ").split(),
+        )
+        http_server = serve_http(logged_app, self._http_socket, access.settings, clients)
         url = await self._exits.enter_async_context(http_server)
         # On exit, open streams fail before the HTTP server stops, so their clients are told why.
         self._exits.push_async_callback(frontend.drain, 0)
@@ -109,6 +123,8 @@ class Gateway:
         self._exits.callback(self._stop_pipelines)
         gc.freeze()  # what start-up made stays for good, so collections need not scan it
         access.warn_if_open(self._http_socket)
+        if server.console:
+            say("Console", f"{url}/")
         say("Serving", f"{url}/v1")
 
     async def drain(self, frontend: Frontend) -> None:

@@ -2,15 +2,26 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from tailrace_shared.settings import Settings, parse_size
 
 S = TypeVar("S", bound=Settings)
+AUTO = "auto", "-1"
 
 
 def is_settings_class(annotation: object) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Settings)
+
+
+def setting_names(settings_class: Any) -> Iterator[str]:
+    for field in dataclasses.fields(settings_class):
+        if is_settings_class(field.type):
+            yield from setting_names(field.type)
+        else:
+            yield field.name
 
 
 def take_settings(settings_class: type[S], keywords: dict[str, Any]) -> S:
@@ -38,6 +49,14 @@ def convert(value: Any, field: dataclasses.Field[Any]) -> Any:
         return to_choice(value, field)
     if isinstance(value, dict):
         return json.dumps(value)
+    if field.metadata.get("auto") and str(value) in AUTO:
+        return None
+    if field.metadata.get("json") and not isinstance(value, str):
+        raise ValueError(f"{field.name} must be a dict, not {type(value).__name__}")
+    if field.name == "device_ids" and not isinstance(value, str):
+        return ",".join(map(str, value))
+    if isinstance(value, Path):
+        return str(value)
     if field.metadata.get("size"):
         return parse_size(str(value))
     return value

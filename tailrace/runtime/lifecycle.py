@@ -90,3 +90,11 @@ async def until_signalled(drain: Callable[[], Awaitable[None]] | None = None) ->
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    """Return once the condition holds, or the time is up."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while not condition() and loop.time() < deadline:  # noqa: ASYNC110 - only rare events wait here
+        await asyncio.sleep(0.01)

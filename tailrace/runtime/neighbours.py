@@ -25,7 +25,10 @@ def plan_engines(checkpoints: Sequence[Checkpoint], settings: EngineSettings) ->
 
     # Beside a model that generates, the flags that describe a model are that one's.
     common = EngineSettings(
-        backend=settings.backend, threads=settings.threads, step_timeout=settings.step_timeout
+        backend=settings.backend,
+        device_ids=settings.device_ids,
+        threads=settings.threads,
+        step_timeout=settings.step_timeout,
     )
     plans = [
         EnginePlan(checkpoint, common) for checkpoint in checkpoints if not checkpoint.generates

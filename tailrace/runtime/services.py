@@ -2,25 +2,26 @@
 
 import asyncio
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from tailrace.runtime.checkpoints import find_checkpoints
 from tailrace.runtime.config import GatewayConfig, ServiceConfig
+from tailrace.runtime.engines import Engines
 from tailrace.runtime.gateway import Gateway
-from tailrace.runtime.lifecycle import hide_torch, running, until_signalled
-from tailrace.runtime.neighbours import plan_engines
+from tailrace.runtime.lifecycle import hide_torch, running, until_signalled, wait_until
+from tailrace.runtime.neighbours import EnginePlan, plan_engines
 from tailrace.runtime.report import describe_engine, say
 from tailrace_engine.core.process import Child
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.launch import launch
-from tailrace_engine.worker.worker import EngineWorker
 from tailrace_gateway.access import Access
 from tailrace_gateway.frontend.catalog import Model, load_model
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.http.adapters import AdapterRoutes
 from tailrace_gateway.http.base import Readiness, base_app
+from tailrace_gateway.http.request_log import RequestLog
 from tailrace_gateway.http.server import serve_http
 from tailrace_gateway.ports import bind
 from tailrace_shared.bus.interface import EngineBus
@@ -30,7 +31,8 @@ from tailrace_shared.bus.kafka.settings import IntakeSettings
 from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.telemetry import tracing
-from tailrace_shared.telemetry.metrics import MergedRegistries, watch
+from tailrace_shared.telemetry.load_log import Loads, log_load
+from tailrace_shared.telemetry.metrics import watch
 
 # How long `serve --kafka` waits to hear from its own engine. Then it opens its port anyway, and
 # /health says what is missing.
@@ -55,38 +57,37 @@ async def serve(
         registry = start_telemetry(exits, "tailrace", service, connection)
         gateway = Gateway(exits, service, config, registry)
         checkpoints = find_checkpoints(model_names, service.model)
-        registries = MergedRegistries()
-        registry.register(registries)
         memory_bus = MemoryBus(service.lifetime)
+
+        def make_bus(own_registry: CollectorRegistry) -> EngineBus:
+            if not connection:
+                return memory_bus
+            bus = KafkaEngineBus(connection, service.lifetime, intake)
+            bus.publish(own_registry)
+            return bus
+
+        engines = Engines(exits, make_bus, num_models=len(checkpoints))
+        registry.register(engines.metrics)
         models: dict[Checkpoint, Model] = {}
-        workers: list[EngineWorker] = []
-        for checkpoint, settings, share in plan_engines(checkpoints, engine_settings):
-            own_registry = (
-                registry if len(checkpoints) == 1 else registries.add(checkpoint.names[0])
-            )
-            bus: EngineBus = memory_bus
-            if connection:
-                bus = KafkaEngineBus(connection, service.lifetime, intake)
-                bus.publish(own_registry)
-            worker = launch(
-                bus, checkpoint, settings, own_registry, share, None if workers else spare
-            )
-            exits.callback(worker.close)
-            models[checkpoint] = load_model(checkpoint, config.frontend)  # while the weights load
-            describe_engine(checkpoint, await worker.ready())
-            await exits.enter_async_context(running(worker.run()))
-            workers.append(worker)
+        for plan in plan_engines(checkpoints, engine_settings):
+            first = engines.launch(plan, None if engines.workers else spare)
+            # The tokenizer loads while the weights do.
+            models[plan.checkpoint] = load_model(plan.checkpoint, config.frontend)
+            describe_engine(plan.checkpoint, await engines.start(plan, first), plan.settings)
 
         listed = [models[checkpoint] for checkpoint in checkpoints]
         if connection:
             frontend = await gateway.connect_to_kafka(connection, listed)
         else:
             frontend = Frontend(memory_bus, listed, config.frontend, service.lifetime, registry)
-        is_ready = frontend.catalog.is_ready
+        catalog = frontend.catalog
+        engines.catalog = catalog
         await wait_until(
-            lambda: all(map(is_ready, listed)) or bool(connection and connection.problem)
+            lambda: all(map(catalog.is_ready, listed)) or bool(connection and connection.problem),
+            ENGINE_WAIT_SECONDS,
         )
-        await gateway.open(frontend, is_alive=lambda: all(each.is_alive() for each in workers))
+        await gateway.open(frontend, engines)
+        await start_load_log(exits, service, engines.loads)
         await until_signalled(lambda: gateway.drain(frontend))
 
 
@@ -102,6 +103,7 @@ async def run_gateway(
         models = [load_model(checkpoint, config.frontend) for checkpoint in checkpoints]
         frontend = await gateway.connect_to_kafka(connection, models)
         await gateway.open(frontend)
+        await start_load_log(exits, service, frontend.catalog.loads)
         await until_signalled(lambda: gateway.drain(frontend))
 
 
@@ -115,32 +117,55 @@ async def run_engine(
     """Run an engine. With a `port` it serves metrics and probes, even while the model loads."""
     connection = Connection(service.kafka)
     access = Access(service.access)
-    bus = KafkaEngineBus(connection, service.lifetime, intake)
+    buses: list[KafkaEngineBus] = []
+
+    def make_bus(registry: CollectorRegistry) -> EngineBus:
+        buses.append(KafkaEngineBus(connection, service.lifetime, intake))
+        buses[-1].publish(registry)
+        return buses[-1]
 
     def readiness() -> Readiness:
-        problem = "the core is loading or stalled" if worker.load.stalled else bus.problem
+        """Of several engines, one that works is enough."""
+        problems = [
+            "the core is loading or stalled" if worker.load.stalled else bus.problem
+            for worker, bus in zip(engines.workers, buses, strict=True)
+        ]
+        problem = problems[0] if all(problems) else None
         status = "unavailable" if problem else "ok"
         return Readiness(is_ready=not problem, report={"status": status, "error": problem})
 
     async def announce() -> None:
-        await bus.joined.wait()
+        for bus in buses:
+            await bus.joined.wait()
         say("Serving", f"{checkpoint.key()} from Kafka at {service.kafka.kafka}")
 
     async with AsyncExitStack() as exits:
         registry = start_telemetry(exits, "tailrace-engine", service, connection)
-        bus.publish(registry)
+        engines = Engines(exits, make_bus)
+        registry.register(engines.metrics)
         listener = None if port is None else exits.enter_context(bind(service.access.host, port))
         checkpoint = Checkpoint.find(model_name, service.model)
-        worker = exits.enter_context(closing(launch(bus, checkpoint, settings, registry)))
+        plan = EnginePlan(checkpoint, settings)
+        first = engines.launch(plan)
         if listener:
-            app = base_app(access, registry, check_readiness=readiness, is_alive=worker.is_alive)
-            server = serve_http(app, listener, service.access, service.clients)
+            app = base_app(access, registry, check_readiness=readiness, is_alive=engines.is_alive)
+            app.include_router(AdapterRoutes(access, engines).router)
+            server = serve_http(RequestLog(app), listener, service.access, service.clients)
             url = await exits.enter_async_context(server)
             say("Metrics", f"{url}/metrics")
-        describe_engine(checkpoint, await worker.ready())
+        describe_engine(checkpoint, await engines.start(plan, first), settings)
         gc.freeze()  # what start-up made stays for good, so collections need not scan it
-        async with running(worker.run()), running(announce()):
+        await start_load_log(exits, service, engines.loads)
+        async with running(announce()):
             await until_signalled()
+
+
+async def start_load_log(
+    exits: AsyncExitStack, service: ServiceConfig, read: Callable[[], Mapping[str, Loads]]
+) -> None:
+    settings = service.telemetry
+    if settings.log_stats:
+        await exits.enter_async_context(running(log_load(read, settings.log_stats_interval)))
 
 
 def start_telemetry(
@@ -171,11 +196,3 @@ def start_telemetry(
             lambda: not connection.problem,
         )
     return registry
-
-
-async def wait_until(condition: Callable[[], bool]) -> None:
-    """Return once the condition holds, or after ENGINE_WAIT_SECONDS."""
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + ENGINE_WAIT_SECONDS
-    while not condition() and loop.time() < deadline:  # noqa: ASYNC110 - only during start-up
-        await asyncio.sleep(0.01)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sqlite3
 
 import pytest
 
@@ -121,7 +122,7 @@ def test_a_run_is_not_continued_by_another_model(tiny, tmp_path):
     results = tmp_path / "out"
     lines.write_bytes(job("a"))
     finish(model, lines, results)
-    assert "0 results" in finish(model, lines, results)
+    assert "with the 1 of an earlier run" in finish(model, lines, results)
     begun = results.read_bytes()
     lines.write_bytes(job("a") + b"\n" + job("b"))
     causes = {"--quantization=int8": "quantization", "--chat-template={{ 1 }}": "chat template"}
@@ -155,3 +156,59 @@ def test_someone_elses_file_is_not_overwritten(tmp_path, content):
     with pytest.raises(StartupError, match="not a result of this input"):
         results.resume(iter(["batch_req_1"]))
     assert path.read_bytes() == content
+
+
+def test_lines_that_finish_behind_a_slow_one_are_counted_and_kept(tiny, tmp_path):
+    lines = tmp_path / "in"
+    results = tmp_path / "out"
+    count = 1100  # more than run at once, so the slow line must not hold up the rest
+    quick = [job(str(i), max_tokens=1) for i in range(count)]
+    lines.write_bytes(b"\n".join([job("slow", max_tokens=8000, ignore_eos=True), *quick]))
+    with start(tiny, lines, results, step_seconds=0.01) as batch:
+        batch.says(f"{count}/{count + 1}")
+        batch.process.send_signal(signal.SIGINT)
+        assert batch.process.wait(20) == 1
+        assert "stopped after 1,100 of 1,101 lines" in batch.output
+    assert results.read_bytes() == b""
+
+    # A line that has been changed since is run again, and the others are not.
+    quick[5] = job("changed", max_tokens=2)
+    lines.write_bytes(b"\n".join([job("slow", max_tokens=3), *quick]))
+    assert "with the 1,099 of an earlier run" in finish(tiny, lines, results)
+    want = [json.loads(line)["custom_id"] for line in lines.read_bytes().splitlines()]
+    assert [result["custom_id"] for result in load(results)] == want
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_the_summary_covers_the_file_and_failed_lines_can_be_corrected(tiny, tmp_path):
+    lines = tmp_path / "in"
+    results = tmp_path / "out"
+    good = [job(name, prompt=[5, 6], max_tokens=3, ignore_eos=True) for name in "abcd"]
+    lines.write_bytes(b"\n".join([good[0], job("b", top_p=7), good[2], job("d", top_p=8), b"{"]))
+    finish(tiny, lines, results)
+    output = finish(tiny, lines, results)
+    assert "5 results (3 errors)" in output
+    assert "4 of prompts and 6 of output" in output
+    assert "line 2: top_p must be from 0 to 1, not 7.0 (and 1 more like it)" in output
+    before = load(results)
+
+    lines.write_bytes(b"\n".join(good))
+    assert "--retry-failed" in finish(tiny, lines, results, status=1)
+    assert load(results) == before
+    assert "4 results (0 errors)" in finish(tiny, lines, results, "--retry-failed")
+    after = load(results)
+    assert [result["custom_id"] for result in after] == list("abcd")
+    assert (after[0], after[2]) == (before[0], before[2])
+
+
+def test_a_run_in_which_nothing_succeeds_fails(tiny, tmp_path):
+    (tmp_path / "in").write_bytes(job("a", top_p=7))
+    assert "no line succeeded" in finish(tiny, tmp_path / "in", tmp_path / "out", status=1)
+
+
+def test_pending_results_of_a_later_format_are_left_alone(tmp_path):
+    database = sqlite3.connect(tmp_path / "out.pending")
+    database.executescript("create table results (x); pragma user_version = 2")
+    database.close()
+    with pytest.raises(StartupError, match="not in a format that this release reads"):
+        Results(tmp_path / "out")

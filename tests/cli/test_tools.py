@@ -1,19 +1,22 @@
 """`tailrace bench`, `plan` and `chat`."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 
+import pexpect
 import pytest
 import transformers
 import typer
 from typer.testing import CliRunner
 
 from tailrace.cli import app
-from tailrace.cli.chat import printable
 from tailrace.cli.flags import normalise
 from tailrace.cli.plan import sizes
 from tailrace.cli.settings import PlanSettings
+from tailrace.runtime.report import printable
 from tailrace_shared.errors import StartupError
 from tests.support.deployment import launcher
 from tests.support.processes import Service
@@ -75,8 +78,72 @@ def test_chat_prints_no_control_characters():
     assert printable("a\x1b[2J\r\x7f\x9b\té\n") == "a[2J\té\n"
 
 
-def test_a_vllm_flag_that_we_lack_is_refused_by_name():
-    assert "--swap-space" in run("serve", "x", "--swap_space", 4, status=2)
+def test_chat_takes_a_paste_as_one_turn_and_obeys_commands(tiny):
+    with Service("serve", tiny, "--port=0", "--api-key=k", launcher=launcher("fake", 0)) as server:
+        url = server.url
+        assert "needs a key: pass --api-key" in run("chat", "--url", url, "-q", "a", status=1)
+        wrong = run("chat", "--url", url, "--api-key=x", "-q", "a", status=1)
+        assert "does not accept this key" in wrong
+
+        arguments = ["-m", "tailrace", "chat", "--url", url, "--api-key=k"]
+        variables = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        chat = pexpect.spawn(sys.executable, arguments, env=variables, timeout=60)
+
+        def enter(text, reply):
+            chat.expect_exact("\x1b[?2004h")  # It turns bracketed paste on at each prompt.
+            chat.send(text + "\r")
+            chat.expect_exact(reply)
+
+        paste = "\x1b[200~one\rtwo\rthree\x1b[201~"
+        end_of_input = "\x1b[?2004l"
+        enter(paste, end_of_input)
+        enter("/clear", "forgotten")
+        enter("/system 123456789", "is set")
+        enter(paste, end_of_input)
+        enter("/help", "/system TEXT")
+        enter("/nonsense", "no command /nonsense")
+        enter("/exit", pexpect.EOF)
+        assert chat.wait() == 0
+        first, second = map(int, re.findall(r'"prompt_tokens": (\d+)', server.output))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    pasted = {"role": "user", "content": "one\ntwo\nthree"}
+    for count, messages in (first, []), (second, [{"role": "system", "content": "123456789"}]):
+        prompt = tokenizer.apply_chat_template([*messages, pasted], add_generation_prompt=True)
+        assert count == len(prompt["input_ids"])
+
+
+def test_chat_names_a_missing_scheme():
+    assert "as in http://localhost:1" in run("chat", "--url=localhost:1", status=1)
+
+
+@pytest.mark.parametrize("name", ["serve", "gateway", "engine", "run-batch", "plan", "bench"])
+def test_help_fits_80_columns_and_cuts_no_name(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    output = run(name, "-h")
+    assert max(map(len, output.splitlines())) <= 80
+    words = set(re.findall(r"--[\w-]+", output))
+    for option in typer.main.get_command(app).commands[name].options:
+        assert words.issuperset(each for each in option.opts if each.startswith("--"))
+    if name == "serve":
+        assert output.index("--max-model-len") < output.index("--revision")
+
+
+@pytest.mark.parametrize(("value", "status"), [("many", 2), ("0", 1)])
+def test_a_bad_variable_is_named_as_a_variable(monkeypatch, value, status):
+    monkeypatch.setenv("TAILRACE_MAX_NUM_SEQS", value)
+    assert "the variable TAILRACE_MAX_NUM_SEQS" in run("serve", "./absent", status=status)
+    assert "variable" not in run("serve", "./absent", f"--max-num-seqs={value}", status=status)
+
+
+def test_only_a_misspelt_variable_gets_a_warning(monkeypatch, caplog):
+    for option in flags_of_subcommands(typer.main.get_command(app)):
+        monkeypatch.setenv(option.envvar or "TAILRACE_MODEL", "")
+    monkeypatch.setenv("TAILRACE_MAX_MODEL_LENG", "1")
+    for name in "serve", "gateway", "engine", "run-batch", "chat", "plan", "bench":
+        run(name, "-h")
+    assert set(caplog.messages) == {
+        "The variable TAILRACE_MAX_MODEL_LENG has no effect. Did you mean TAILRACE_MAX_MODEL_LEN?"
+    }
 
 
 @pytest.mark.parametrize(
@@ -120,6 +187,17 @@ def test_plan_counts_recurrent_states_and_only_the_latent():
 def test_plan(smol):
     output = run("plan", smol, "--memory", "1GiB", "--length", "1000")
     assert all(part in output for part in ("0.25 GiB", "23,040 bytes", "34 of 1,000 tokens"))
+
+
+def test_plan_takes_a_bare_number_as_gib_and_stays_within_the_context(smol):
+    output = run("plan", smol, "--memory", "24", "--length", "100k")
+    assert "0.25 GiB of 24.00" in output
+    assert "135 of 8,192 tokens, which is the model's whole context" in output
+
+
+def test_plan_measures_an_embedder():
+    output = run("plan", "sentence-transformers/all-MiniLM-L6-v2", "--memory", "1")
+    assert "0.08 GiB of 1.00" in output  # 22.7 million weights in float32
 
 
 def flags_of_subcommands(command):

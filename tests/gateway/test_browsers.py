@@ -38,7 +38,7 @@ def client_of(frontend, *, keys=(), allowed=None, is_private=True):
         is_alive=lambda: True,
     )
     app.include_router(Routes(frontend, access, MemoryBudget(1 << 30)).router)
-    allow_origins(app, ServerSettings(allowed_origins=allowed).origins(), is_private=is_private)
+    allow_origins(app, ServerSettings(allowed_origins=allowed), is_private=is_private)
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
 
 
@@ -119,3 +119,10 @@ async def test_a_waiting_stream_sends_comments_between_whole_events(model, monke
     assert between.endswith("\n\n: keep-alive\n\n")
     assert "keep-alive" not in after
     assert len(sse_data(text)) == 2
+
+
+@pytest.mark.parametrize(("host", "status"), [("127.0.0.1:8000", 200), ("rebound.example", 403)])
+async def test_the_console_is_allowed_whatever_is_listed(model, host, status):
+    async with client_of(make_frontend(model), allowed=f'["{FOREIGN}"]') as http:
+        response = await http.get("/v1/models", headers={"host": host, "origin": f"http://{host}"})
+    assert response.status_code == status

@@ -82,6 +82,8 @@ def describe_function(function):
 
 
 def describe_class(kind):
+    if typing.is_typeddict(kind):
+        return {"fields": list(kind.__annotations__), REQUIRED: sorted(kind.__required_keys__)}
     described = {"()": describe_function(kind)}
     for name, function in inspect.getmembers(kind, inspect.isfunction):
         if not name.startswith("_") or name in ("__enter__", "__exit__"):

@@ -9,6 +9,7 @@ import base64
 import agents
 import anthropic
 import grpc
+import jsonschema
 import numpy as np
 import openai
 import pydantic_ai
@@ -245,3 +246,50 @@ def test_the_rag_example_runs_and_each_model_has_its_own_metrics(server):
     families = text_string_to_metric_families(http.get("/metrics").text)
     [counts] = (each.samples for each in families if each.name == "vllm:prompt_tokens")
     assert {each.labels["model_name"] for each in counts if each.value} == set(MODELS)
+
+
+HELLO = {"model": "chat", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+PAIRS = {"model": "reranker", "query": QUERY, "documents": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", HELLO | {"logprobs": True, "prompt_logprobs": 0}),
+        ("/v1/chat/completions", HELLO | {"top_p": 7}),
+        ("/v1/completions", {"model": "chat", "prompt": "a", "return_token_ids": True}),
+        ("/v1/responses", {"model": "chat", "input": "a", "max_output_tokens": 2}),
+        ("/v1/messages", HELLO),
+        ("/v1/messages", {}),
+        ("/v1/messages/count_tokens", HELLO),
+        ("/v1/embeddings", {"model": "embedder", "input": "a"}),
+        ("/rerank", PAIRS),
+        ("/score", {"model": "reranker", "text_1": "a", "text_2": "b"}),
+        ("/classify", {"model": "reranker", "input": "a"}),
+        ("/tokenize", HELLO),
+        ("/detokenize", {"model": "chat", "tokens": [5]}),
+        ("/v1/models", None),
+        ("/health", None),
+        ("/version", None),
+    ],
+)
+def test_the_openapi_spec_describes_each_response(server, path, body):
+    http = Api(server.url).http
+    spec = http.get("/openapi.json").json()
+    method = "get" if body is None else "post"
+    response = http.request(method, path, json=body)
+    responses = spec["paths"][path][method]["responses"]
+    schema = responses["200" if response.is_success else "default"]["content"]["application/json"]
+    assert response.is_success == (body not in ({}, HELLO | {"top_p": 7}))
+    assert "$ref" in schema["schema"]
+    jsonschema.validate(response.json(), schema["schema"] | {"components": spec["components"]})
+
+
+def test_an_input_that_is_too_long_is_named_by_its_index(server):
+    http = Api(server.url).http
+    embedding = {"model": "embedder", "input": DOCUMENTS[:2]}
+    assert "input[1] has" in http.post("/v1/embeddings", json=embedding).text
+    scoring = {"model": "reranker", "text_1": QUERY, "text_2": DOCUMENTS}
+    message = http.post("/score", json=scoring).json()["error"]["message"]
+    assert "documents[1] has" in message
+    assert "truncate_prompt_tokens" in message

@@ -166,7 +166,7 @@ class FlashAttention3(LibraryAttention):
 class FlashInferAttention(LibraryAttention):
     name = "FLASHINFER"
     module = "flashinfer"
-    needs = "the flashinfer-python package"
+    needs = "the flashinfer-python package, which is the extra tailrace[flashinfer]"
     head_dims = (64, 128, 256)
     can_capture = False  # it plans each step on the host, and waits for the device to do so
 

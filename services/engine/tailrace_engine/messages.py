@@ -68,7 +68,19 @@ class AbortRequest(NamedTuple):
     id: int
 
 
-Command = AddRequest | AbortRequest
+class SetAdapter(NamedTuple):
+    """Load an adapter under a new number. With no `source`, unload one that no request uses."""
+
+    number: int
+    source: str | None
+
+
+class AdapterResult(NamedTuple):
+    number: int
+    error: str  # empty if the SetAdapter took effect
+
+
+Command = AddRequest | AbortRequest | SetAdapter
 
 
 class TokenLogprobs(NamedTuple):
@@ -104,6 +116,7 @@ class StepOutput(NamedTuple):
     started: Sequence[int] = ()  # requests that were scheduled for the first time
     preemptions: int = 0
     seconds: float = 0  # that the step took
+    adapter_results: Sequence[AdapterResult] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Its outputs are pickled as columns, since each named tuple would cost a Python call."""
@@ -126,6 +139,7 @@ class EngineInfo:
     kv_cache_bytes: int = 0
     kv_bytes_per_token: int = 0  # while the token is inside every layer's window
     state_bytes: int = 0  # the part of `kv_cache_bytes` for running requests' recurrent states
+    num_blocks: int = 0
     note: str = ""  # for the user, at start-up
     labels: Sequence[str] = ()  # a classifier's
     embedding_size: int = 0

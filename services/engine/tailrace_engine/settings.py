@@ -37,13 +37,14 @@ CHECKPOINT_METHODS = {
 
 
 class MemoryShare(NamedTuple):
-    """How an engine shares the memory with the other models of one `tailrace serve`."""
+    """How an engine shares the machine with the other engines of one command."""
 
     has_neighbours: bool = False
     num_pools: int = 1  # Each model that generates has a KV pool, and all have the same size.
     # These are of the models that are loaded after this one.
     num_later_pools: int = 0
     later_weight_bytes: int = 0
+    replica: int = 0  # which of the model's --data-parallel-size engines this is
 
 
 ALL_MEMORY = MemoryShare()
@@ -57,6 +58,7 @@ class EngineSettings(Settings):
         "model's context, or what the KV pool holds if that is less.",
         least=2,
         size=True,
+        auto=True,
     )
     max_num_seqs: int = setting(256, "Maximum number of requests that run at once.", least=1)
     max_num_batched_tokens: int | None = setting(
@@ -77,6 +79,9 @@ class EngineSettings(Settings):
         "Size of the KV pool. On a CPU the default is a quarter of the available memory.",
         least=1,
         size=True,
+    )
+    num_gpu_blocks_override: int | None = setting(
+        None, "Size of the KV pool in blocks, in place of --kv-cache-memory-bytes.", least=1
     )
     gpu_memory_utilization: float = setting(
         0.9, "Share of each GPU's memory to use; the KV pool gets what is left.", least=0.01, most=1
@@ -113,6 +118,15 @@ class EngineSettings(Settings):
         "FlashAttention-3, FlashInfer or cuDNN, which must be installed.",
     )
     tensor_parallel_size: int = setting(1, "Number of GPUs to split the model across.", least=1)
+    data_parallel_size: int = setting(
+        1,
+        "Number of engines to start for the model. Each gets GPUs of its own, or an equal share of "
+        "a CPU's cores.",
+        least=1,
+    )
+    device_ids: str | None = setting(
+        None, "The GPUs to use, such as 2,3. Default: those in CUDA_VISIBLE_DEVICES, or else all."
+    )
     deterministic: bool = setting(
         False, "On a GPU, make a request's tokens independent of its batch, as they are on a CPU."
     )
@@ -120,7 +134,7 @@ class EngineSettings(Settings):
         None, 'Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 5}.'
     )
     enable_lora: bool = setting(
-        False, "Accepted for compatibility with vLLM. --lora-modules alone turns LoRA on."
+        False, "Accepted for compatibility with vLLM. Adapters need no such switch."
     )
     lora_modules: tuple[str, ...] = setting(
         (), "LoRA adapters in PEFT's format, each as NAME=PATH."
@@ -135,6 +149,9 @@ class EngineSettings(Settings):
         "auto",
         "Where sampling defaults come from: auto (the model's generation_config.json), vllm (no "
         "file), or a folder that has such a file.",
+    )
+    override_generation_config: str | None = setting(
+        None, 'Changes to the sampling defaults, as JSON: {"temperature": 0.5}.', json=True
     )
     step_timeout: float = setting(
         120.0, "Restart the engine's core if it finishes no step in this many seconds.", least=0.1

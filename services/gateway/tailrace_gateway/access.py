@@ -21,8 +21,18 @@ class Access:
         # vLLM's variable counts too, so that a deployment which moves from vLLM keeps its key.
         keys = settings.api_key or os.environ.get("VLLM_API_KEY", "").split()
         self._tenants = {digest(key): tenant_name(key) for key in keys}
+        names = settings.api_key_name
+        if names and len(names) != len(keys):
+            raise StartupError(f"--api-key-name gives {len(names)} names for {len(keys)} keys")
+        tenants = [self._tenants[digest(key)] for key in keys]
+        self.key_names = dict(zip(tenants, names, strict=False))  # by tenant
         if settings.ssl_certfile:
-            check_tls_files(settings.ssl_certfile, settings.ssl_keyfile)
+            check_tls(settings.ssl_certfile, settings)
+
+    @property
+    def may_change_adapters(self) -> bool:
+        variable = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()
+        return self.settings.allow_runtime_lora_updating or variable in ("1", "true")
 
     @property
     def is_shared(self) -> bool:
@@ -60,13 +70,23 @@ def is_on_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def check_tls_files(certfile: str, keyfile: str | None) -> None:
+def check_tls(certfile: str, settings: AccessSettings) -> None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         # With no password, OpenSSL would prompt for that of an encrypted key.
-        context.load_cert_chain(certfile, keyfile, password="")
+        context.load_cert_chain(certfile, settings.ssl_keyfile, password="")
     except OSError as error:
         raise StartupError(f"cannot load --ssl-certfile and --ssl-keyfile: {error}") from error
+    try:
+        if settings.ssl_ca_certs:
+            context.load_verify_locations(settings.ssl_ca_certs)
+    except OSError as error:
+        raise StartupError(f"cannot load --ssl-ca-certs: {error}") from error
+    try:
+        if settings.ssl_ciphers:
+            context.set_ciphers(settings.ssl_ciphers)
+    except ssl.SSLError as error:
+        raise StartupError("--ssl-ciphers names no cipher that OpenSSL has") from error
 
 
 def digest(key: str) -> bytes:

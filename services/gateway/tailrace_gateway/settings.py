@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import TypeAdapter, ValidationError
 
 from tailrace_shared.errors import StartupError
-from tailrace_shared.settings import Settings, setting
+from tailrace_shared.settings import MAX_LOGPROBS, Settings, flag, setting
 
 ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^\s/?#*]+")
 DEFAULT_PORT = re.compile(r"^(http://.+):80$|^(https://.+):443$")
@@ -80,6 +80,12 @@ class LimitSettings(Settings):
     max_prompts: int = setting(
         2048, "Most sequences in one request: its prompts times `n`.", least=1
     )
+    max_logprobs: int = setting(
+        MAX_LOGPROBS,
+        "Most log-probabilities that a request may ask for at each position.",
+        least=0,
+        most=MAX_LOGPROBS,
+    )
     max_stop_strings: int = setting(
         64, "Most stop strings in a request, and also most bad words.", least=1
     )
@@ -101,6 +107,26 @@ class LimitSettings(Settings):
 class FrontendSettings(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, or a file that holds one. Default: the model's own."
+    )
+    default_chat_template_kwargs: str | None = setting(
+        None,
+        "Variables for the chat template that a request does not set, as JSON: "
+        '{"enable_thinking": false}.',
+        json=True,
+    )
+    chat_template_content_format: Literal["auto", "string", "openai"] = setting(
+        "auto",
+        "Whether the template gets a message's content as a string or as a list of parts (openai). "
+        "auto tries the template out.",
+    )
+    exclude_tools_when_tool_choice_none: bool = setting(
+        False, "Leave a chat's tools out of its prompt if its tool_choice is none."
+    )
+    return_tokens_as_token_ids: bool = setting(
+        False, "Name tokens token_id:N in log-probabilities, unless a request says otherwise."
+    )
+    enable_force_include_usage: bool = setting(
+        False, "Send the usage in every chunk of a chat's or a completion's stream."
     )
     seed: int | None = setting(None, "Random seed for requests that do not set their own.")
     enable_auto_tool_choice: bool = setting(
@@ -133,11 +159,31 @@ class AccessSettings(Settings):
         "API keys, of which a client must send one. Each key has its own prefix cache and an equal "
         "share of the engines.",
     )
+    api_key_name: tuple[str, ...] = setting(
+        (), "Names for the API keys, in the same order. Logs show them."
+    )
     ssl_certfile: str | None = setting(
         None, "Serve HTTP and gRPC over TLS, with the certificate chain in this PEM file."
     )
     ssl_keyfile: str | None = setting(
         None, "PEM file with the private key, if it is not in --ssl-certfile."
+    )
+    ssl_ca_certs: str | None = setting(
+        None, "PEM file of the CAs that clients' certificates must come from."
+    )
+    ssl_cert_reqs: int = setting(
+        0,
+        "Whether a client needs a certificate: 0 is no, 1 checks one if it is given, 2 is yes.",
+        least=0,
+        most=2,
+    )
+    ssl_ciphers: str | None = setting(
+        None, "OpenSSL's list of the ciphers that HTTP may use with TLS 1.2."
+    )
+    allow_runtime_lora_updating: bool = setting(
+        False,
+        "Let every client load and unload adapters, from this machine's folders and the hub. "
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does the same.",
     )
 
     def __post_init__(self) -> None:
@@ -147,8 +193,11 @@ class AccessSettings(Settings):
                 raise StartupError(
                     "--api-key must be printable ASCII, not empty, and with no space at either end"
                 )
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        for name in "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers":
+            if getattr(self, name) and not self.ssl_certfile:
+                raise StartupError(f"{flag(name)} needs --ssl-certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise StartupError("--ssl-cert-reqs needs --ssl-ca-certs")
 
 
 @dataclass(frozen=True)
@@ -191,22 +240,40 @@ class ServerSettings(Settings):
         'Origins of the web pages that may use the server, as a JSON list: ["https://a.example"]. '
         '["*"] allows all. Default: pages on loopback.',
     )
+    allowed_methods: str = setting(
+        '["*"]', "HTTP methods that those pages may use, as a JSON list."
+    )
+    allowed_headers: str = setting('["*"]', "Headers that those pages may send, as a JSON list.")
+    allow_credentials: bool = setting(False, "Let those pages send cookies and certificates.")
+    root_path: str = setting("", "Path under which a proxy serves this gateway, such as /llm.")
+    console: bool = setting(True, "Serve a page at / for chatting and for watching the engines.")
+    disable_fastapi_docs: bool = setting(False, "Do not serve /openapi.json.")
+    disable_access_log_for_endpoints: str = setting(
+        "", "Paths whose successful requests are not logged, with commas between them."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.origins()
+        self.json_list("allowed_methods")
+        self.json_list("allowed_headers")
+        if self.root_path and not self.root_path.startswith("/"):
+            raise StartupError("--root-path must begin with a slash")
+
+    def json_list(self, name: str, example: str = "*") -> list[str]:
+        text = getattr(self, name)
+        try:
+            return TypeAdapter(list[str]).validate_json(text)
+        except ValidationError:
+            raise StartupError(
+                f"""{flag(name)} takes a JSON list, such as '["{example}"]', not {text!r}"""
+            ) from None
 
     def origins(self) -> list[str] | None:
         """Return them as a browser spells them."""
         if self.allowed_origins is None:
             return None
-        try:
-            given = TypeAdapter(list[str]).validate_json(self.allowed_origins)
-        except ValidationError:
-            raise StartupError(
-                f"""--allowed-origins takes a JSON list, such as '["https://a.example"]', not """
-                f"{self.allowed_origins!r}"
-            ) from None
+        given = self.json_list("allowed_origins", "https://a.example")
         origins = [origin.strip().lower().removesuffix("/") for origin in given]
         for origin in origins:
             if not ORIGIN.fullmatch(origin):

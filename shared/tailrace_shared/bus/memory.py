@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
+from tailrace_shared.bus.balancer import Balancer
 from tailrace_shared.bus.interface import Sink, Worker
 from tailrace_shared.errors import (
     ExpiredStreamError,
@@ -16,6 +17,7 @@ from tailrace_shared.errors import (
     UnknownStreamError,
 )
 from tailrace_shared.events import History, now_ms
+from tailrace_shared.fleet import shortfall
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import EngineStatus, Event, Position, Request
 
@@ -41,13 +43,14 @@ class CallLog:
 
 
 class MemoryBus:
-    """Implements both `GatewayBus` and `EngineBus`, with one engine for each model."""
+    """Implements both `GatewayBus` and `EngineBus`, for any number of engines."""
 
     def __init__(self, lifetime: LifetimeSettings) -> None:
         self.serving = asyncio.Event()
         self._resume_window = lifetime.resume_window
         self._max_resume_bytes = lifetime.max_resume_bytes
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, dict[str, Worker]] = {}  # by model key, and then by engine id
+        self._balancer = Balancer()
         self._sinks: dict[bytes, Sink] = {}
         self._topic = f"memory-{os.urandom(4).hex()}"  # tells this run's streams from earlier ones
         self._num_calls = 0
@@ -57,24 +60,27 @@ class MemoryBus:
         self._log_bytes = 0
 
     def engines(self, model_key: str) -> Sequence[EngineStatus]:
-        worker = self._worker(model_key)
-        return [EngineStatus(engine_id="embedded", card=worker.card, load=worker.load)]
+        return [
+            EngineStatus(engine_id=engine_id, card=worker.card, load=worker.load)
+            for engine_id, worker in self._workers_of(model_key).items()
+        ]
 
     async def submit(self, model_key: str, requests: Sequence[Request], sink: Sink) -> Position:
-        worker = self._worker(model_key)
+        workers = self._workers_of(model_key)
         position = Position(topic=self._topic, offset=self._num_calls)
         self._num_calls += 1
         if requests[0].context:
             self._open_log(position.offset, requests)
         self._sinks.update((request.id, sink) for request in requests)
         for request in requests:
-            worker.start(request, History.of(request))
+            self._choose(workers, request).start(request, History.of(request))
         return position
 
     def cancel(self, request: Request, reason: str) -> None:
         # This is deferred because a sink may cancel while the worker is still emitting.
-        for worker in self._workers.values():
-            asyncio.get_running_loop().call_soon(worker.cancel, request.id)
+        for workers in self._workers.values():
+            for worker in workers.values():
+                asyncio.get_running_loop().call_soon(worker.cancel, request.id)
 
     def release(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -117,12 +123,14 @@ class MemoryBus:
                     await log.changed.wait()
 
     async def serve(self, worker: Worker) -> None:
-        self._workers[worker.card.key] = worker
+        workers = self._workers.setdefault(worker.card.key, {})
+        engine_id = f"embedded-{len(workers)}" if workers else "embedded"
+        workers[engine_id] = worker
         self.serving.set()
         try:
             await asyncio.Future()
         finally:
-            del self._workers[worker.card.key]
+            del workers[engine_id]
 
     def backlog(self) -> int:
         return 0
@@ -143,10 +151,20 @@ class MemoryBus:
         self.emit([event])
         asyncio.get_running_loop().call_soon(then)
 
-    def _worker(self, model_key: str) -> Worker:
-        if model_key not in self._workers:
+    def _workers_of(self, model_key: str) -> dict[str, Worker]:
+        if not self._workers.get(model_key):
             raise UnavailableError(f"no engine is serving {model_key}")
         return self._workers[model_key]
+
+    def _choose(self, workers: dict[str, Worker], request: Request) -> Worker:
+        """If no engine can serve the request, any will do, to say why."""
+        able = [name for name, each in workers.items() if not shortfall(request, each.card, "")]
+        if len(able) < 2:
+            return workers[next(iter(able or workers))]
+        loads = {name: workers[name].load for name in able}
+        progressing = [name for name in able if not loads[name].stalled]
+        counts = {name: loads[name].running + loads[name].waiting for name in progressing or able}
+        return workers[self._balancer.choose(counts, request)]
 
     def _open_log(self, offset: int, requests: Sequence[Request]) -> None:
         log = CallLog(

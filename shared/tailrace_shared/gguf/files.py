@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 
 from tailrace_shared.errors import StartupError
-from tailrace_shared.hub import download, list_files
+from tailrace_shared.hub import Hub
 
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # These come with a model, but are none themselves.
 COMPANIONS = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 
 
-def find_gguf_files(model: str, revision: str | None) -> tuple[Path, ...]:
+def find_gguf_files(model: str, revision: str | None, hub: Hub) -> tuple[Path, ...]:
     """`model` is a file, a folder of one model, or FOLDER:TAG or REPOSITORY:TAG.
 
     Return nothing if it is none of these.
@@ -32,8 +32,9 @@ def find_gguf_files(model: str, revision: str | None) -> tuple[Path, ...]:
         return choose_local(source, Path(source).expanduser(), tag)
     if source.startswith((".", "/", "~")):
         raise StartupError(f"{source} is not a folder: give the one that holds the GGUF files")
-    names = parts_of(choose(source, list_files(source, revision), tag))
-    return existing(download(source, revision, [glob.escape(name) for name in names]), names)
+    names = parts_of(choose(source, hub.list_files(source, revision), tag))
+    folder = hub.download(source, revision, [glob.escape(name) for name in names])
+    return existing(folder, names)
 
 
 def choose_local(source: str, folder: Path, tag: str | None) -> tuple[Path, ...]:

@@ -1,19 +1,15 @@
 """Writes a GGUF model's config and tokenizer into folders, as if they came from the hub."""
 
-import atexit
-import hashlib
 import json
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tailrace_shared.derived_files import keep
 from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.gguf.config import make_config, shortest
 from tailrace_shared.gguf.header import Header, read_headers
 from tailrace_shared.gguf.tokenizer import end_token_ids, make_tokenizer, make_tokenizer_config
-from tailrace_shared.settings import cache_folder
 
 SAMPLING_PREFIX = "general.sampling."
 SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
@@ -55,38 +51,3 @@ def make_tokenizer_files(metadata: dict[str, Any]) -> dict[str, str]:
         "tokenizer.json": make_tokenizer(metadata),
         "tokenizer_config.json": json.dumps(make_tokenizer_config(metadata)),
     }
-
-
-def keep(texts: dict[str, str]) -> Path:
-    """The files are made afresh each time and give the folder its name, so it is never stale."""
-    files = {name: text.encode() for name, text in texts.items()}
-    digest = hashlib.sha256(b"".join(files.values())).hexdigest()[:32]
-    try:
-        return write_files(cache_folder("gguf") / digest, files)
-    except OSError:
-        return write_temporary_files(files)
-
-
-def write_files(folder: Path, files: dict[str, bytes]) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        path = folder / name
-        if path.is_file() and path.read_bytes() == content:
-            continue
-        # Another process may be reading it, so it is replaced in one step.
-        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-            Path(staging, name).write_bytes(content)
-            Path(staging, name).replace(path)
-    return folder
-
-
-def write_temporary_files(files: dict[str, bytes]) -> Path:
-    try:
-        root = Path(tempfile.mkdtemp(prefix="tailrace-"))
-        atexit.register(shutil.rmtree, root, ignore_errors=True)
-        return write_files(root / "gguf", files)
-    except OSError as error:
-        raise StartupError(
-            "a GGUF model needs a few megabytes in TAILRACE_CACHE_DIR or TMPDIR: "
-            f"{first_line(error)}"
-        ) from error

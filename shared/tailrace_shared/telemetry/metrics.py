@@ -17,32 +17,35 @@ class CallbackMetric(Collector):
     name: str
     about: str
     read: Callable[[], float]
-    labels: dict[str, str]
+    labels: Callable[[], dict[str, str]]
 
     def collect(self) -> Iterator[Metric]:
         kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
-        family = kind(self.name, self.about, labels=list(self.labels))
-        family.add_metric(list(self.labels.values()), self.read())
+        labels = self.labels()
+        family = kind(self.name, self.about, labels=list(labels))
+        family.add_metric(list(labels.values()), self.read())
         yield family
 
 
 class MergedRegistries(Collector):
-    """Publishes the metrics of several models, which one registry would refuse as duplicates."""
+    """Publishes the metrics of several engines, which one registry would refuse as duplicates."""
 
     def __init__(self) -> None:
-        self._registries: dict[str, CollectorRegistry] = {}
+        self._registries: dict[CollectorRegistry, dict[str, str]] = {}
 
-    def add(self, model_name: str) -> CollectorRegistry:
-        return self._registries.setdefault(model_name, CollectorRegistry())
+    def add(self, **labels: str) -> CollectorRegistry:
+        """Return a new registry, whose samples all get these labels."""
+        registry = CollectorRegistry()
+        self._registries[registry] = labels
+        return registry
 
     def collect(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
-        for model_name, registry in self._registries.items():
+        for registry, labels in self._registries.items():
             for family in registry.collect():
                 empty = Metric(family.name, family.documentation, family.type)
                 merged.setdefault(family.name, empty).samples += [
-                    sample._replace(labels={"model_name": model_name} | sample.labels)
-                    for sample in family.samples
+                    sample._replace(labels=labels | sample.labels) for sample in family.samples
                 ]
         yield from merged.values()
 
@@ -51,4 +54,4 @@ def watch(
     registry: CollectorRegistry, name: str, about: str, read: Callable[[], float], **labels: str
 ) -> None:
     """Publish what `read` returns at each scrape: a counter if named *_total, else a gauge."""
-    registry.register(CallbackMetric(name, about, read, labels))
+    registry.register(CallbackMetric(name, about, read, lambda: labels))

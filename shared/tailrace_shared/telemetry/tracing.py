@@ -4,6 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -24,32 +27,66 @@ def otlp_variable(name: str) -> str | None:
 @contextlib.contextmanager
 def configure(service: str, endpoint: str | None) -> Iterator[None]:
     """Export spans during the block, if the flag or the OTEL_* variables ask for it."""
-    exporter = os.getenv("OTEL_TRACES_EXPORTER")
-    if exporter == "none" or not (endpoint or otlp_variable("ENDPOINT") or exporter == "otlp"):
+    exporters = [make_exporter(name, endpoint) for name in exporter_names(endpoint)]
+    if not exporters:
         yield
         return
-    protocol = otlp_variable("PROTOCOL") or "grpc"
-    if protocol not in EXPORTERS:
-        raise StartupError(
-            f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {protocol}"
-        )
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    module = import_module(
-        f"opentelemetry.exporter.otlp.proto.{EXPORTERS[protocol]}.trace_exporter"
-    )
     resource = Resource.create({"service.name": service}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    # vLLM accepts grpc:// for a collector without TLS, which the exporter spells http://.
-    address = endpoint.replace("grpc://", "http://") if endpoint else None
-    provider.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter(address)))
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
     try:
         yield
     finally:
         provider.shutdown()
+
+
+def exporter_names(endpoint: str | None) -> list[str]:
+    listed = os.getenv("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
+    if "none" in listed:
+        return []
+    has_endpoint = endpoint or otlp_variable("ENDPOINT")
+    if endpoint or (has_endpoint and not listed):
+        listed.append("otlp")
+    return list(dict.fromkeys(listed))
+
+
+def make_exporter(name: str, endpoint: str | None) -> Any:
+    if name == "otlp":
+        return make_otlp_exporter(endpoint)
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    if name not in installed.names:
+        raise StartupError(
+            f"OTEL_TRACES_EXPORTER names {name}, which is not installed: use otlp, console or "
+            "none, or install that exporter's package"
+        )
+    return installed[name].load()()
+
+
+def make_otlp_exporter(endpoint: str | None) -> Any:
+    protocol = otlp_variable("PROTOCOL") or "grpc"
+    if protocol not in EXPORTERS:
+        raise StartupError(
+            f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {protocol}"
+        )
+    module = import_module(
+        f"opentelemetry.exporter.otlp.proto.{EXPORTERS[protocol]}.trace_exporter"
+    )
+    return module.OTLPSpanExporter(collector_url(endpoint, protocol) if endpoint else None)
+
+
+def collector_url(endpoint: str, protocol: str) -> str:
+    """Over HTTP, a URL with no path is a base URL, as in OTEL_EXPORTER_OTLP_ENDPOINT."""
+    # vLLM accepts grpc:// for a collector without TLS, which the exporter spells http://.
+    url = endpoint.replace("grpc://", "http://")
+    if protocol == "grpc" or urlsplit(url).path.strip("/"):
+        return url
+    return url.rstrip("/") + "/v1/traces"
 
 
 def parent(traceparent: str | None, tracestate: str | None = None) -> Context:

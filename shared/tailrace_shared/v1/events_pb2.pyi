@@ -146,14 +146,16 @@ class Error(_message.Message):
     def __init__(self, status: _Optional[int] = ..., message: _Optional[str] = ..., param: _Optional[str] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("ids", "num_cached_tokens", "scores")
+    __slots__ = ("ids", "num_cached_tokens", "scores", "queue_seconds")
     IDS_FIELD_NUMBER: _ClassVar[int]
     NUM_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     num_cached_tokens: int
     scores: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., num_cached_tokens: _Optional[int] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., num_cached_tokens: _Optional[int] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("logprob", "rank", "top_ids", "top_logprobs")
@@ -279,16 +281,28 @@ class ModelCard(_message.Message):
     def __init__(self, key: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., embeds: _Optional[bool] = ..., fingerprint: _Optional[str] = ..., adapter_fingerprints: _Optional[_Mapping[str, str]] = ..., features: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "kv_cache_usage", "stalled")
+    __slots__ = ("running", "waiting", "kv_cache_usage", "stalled", "backlog", "prompt_tokens", "cached_tokens", "generated_tokens", "failovers", "core_restarts")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
     STALLED_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILOVERS_FIELD_NUMBER: _ClassVar[int]
+    CORE_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     kv_cache_usage: float
     stalled: bool
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., stalled: _Optional[bool] = ...) -> None: ...
+    backlog: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    failovers: int
+    core_restarts: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., stalled: _Optional[bool] = ..., backlog: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., failovers: _Optional[int] = ..., core_restarts: _Optional[int] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
     __slots__ = ("engine_id", "card", "load", "request_partitions", "job_partitions", "leaving")

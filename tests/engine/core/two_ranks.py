@@ -23,8 +23,9 @@ PROMPT = list(range(5, 285, 7))  # has tokens from both ranks' halves of the voc
 class AllModels:
     """Runs each plan on every model, so that one pair of processes is enough for all of them."""
 
-    def __init__(self, runners):
+    def __init__(self, runners, adapter_of_model):
         self.runners = runners
+        self.adapter_of_model = adapter_of_model
         self.config = next(iter(runners.values())).config
 
     def forward(self, plan):
@@ -37,6 +38,11 @@ class AllModels:
             logits[model] = runner.forward(plan).clone()
         return logits
 
+    def set_adapter(self, number, _):
+        """Each model loads its own adapter again, under this number."""
+        for model, runner in self.runners.items():
+            runner.set_adapter(number, str(self.adapter_of_model[model]))
+
 
 def build_all(adapter_of_model, shard):
     runners = {}
@@ -46,14 +52,16 @@ def build_all(adapter_of_model, shard):
         )
         checkpoint = Checkpoint.find(model, ModelSettings())
         runners[model], info = build_runner(checkpoint, settings, shard)
-    return AllModels(runners), info
+    return AllModels(runners, adapter_of_model), info
 
 
 def compare(adapter_of_model):
     build = partial(build_all, adapter_of_model)
     two_ranks = Leader(build, 2, "gloo")
     one_rank, _ = build(Shard())
-    for adapter in 0, 1:
+    for each in one_rank, two_ranks:
+        each.set_adapter(2, "its own")
+    for adapter in 0, 1, 2:
         plan = StepPlan(
             [NewRequest(0, PROMPT, len(PROMPT), Sampling(1, adapter=adapter))],
             [],

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tailrace_engine.core.devices import select_gpus
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
@@ -35,6 +36,7 @@ from tailrace_shared.errors import StartupError
 def build_core(
     checkpoint: Checkpoint, settings: EngineSettings, share: MemoryShare = ALL_MEMORY
 ) -> tuple[Loop, EngineInfo]:
+    select_gpus(settings, share.replica)
     if not checkpoint.generates:
         return build_pooling_loop(checkpoint, settings)
 
@@ -62,7 +64,7 @@ def build_pooling_loop(checkpoint: Checkpoint, settings: EngineSettings) -> tupl
     from tailrace_engine.pooling.embedder import Embedder
     from tailrace_engine.pooling.loop import PoolingLoop
 
-    torch.set_num_threads(settings.threads or system_limits.available_cores())
+    torch.set_num_threads(count_threads(settings))
     on_gpu = settings.backend in ("auto", "triton") and torch.cuda.is_available()
     dtype = torch_dtype(settings.dtype) or torch.float32
     make_pooler = Classifier if checkpoint.task == "classify" else Embedder
@@ -93,7 +95,7 @@ def start_ranks(
 def build_runner(
     checkpoint: Checkpoint, settings: EngineSettings, shard: Shard, share: MemoryShare = ALL_MEMORY
 ) -> tuple[ModelRunner, EngineInfo]:
-    threads = settings.threads or max(1, system_limits.available_cores() // shard.size)
+    threads = count_threads(settings)
     with explain_failures():
         ops = build_ops(settings, threads, shard.rank)
         dtype, kv_dtype = choose_dtypes(checkpoint, settings, ops)
@@ -103,6 +105,11 @@ def build_runner(
         if not isinstance(ops, ReferenceOps):
             torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
         return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share).build()
+
+
+def count_threads(settings: EngineSettings) -> int:
+    num_processes = settings.data_parallel_size * settings.tensor_parallel_size
+    return settings.threads or max(1, system_limits.available_cores() // num_processes)
 
 
 @contextmanager

@@ -5,11 +5,19 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
-from tailrace_engine.messages import AbortRequest, Command, CoreOutput, StepOutput
+from tailrace_engine.messages import (
+    AbortRequest,
+    AdapterResult,
+    Command,
+    CoreOutput,
+    SetAdapter,
+    StepOutput,
+)
 from tailrace_engine.scheduler.plan import Masks, Runner, SamplerOutput
 from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.scheduler.step import Step
 from tailrace_engine.structured.constraints import Constraints
+from tailrace_shared.errors import StartupError
 
 
 class StepInFlight(NamedTuple):
@@ -32,6 +40,7 @@ class EngineCore:
         self._constraints = constraints or Constraints(refuse_grammar, vocab_size=0)
         self._in_flight: deque[StepInFlight] = deque()
         self._outputs: list[CoreOutput] = []
+        self._adapter_results: list[AdapterResult] = []
 
     @property
     def busy(self) -> bool:
@@ -59,10 +68,21 @@ class EngineCore:
         for command in commands:
             if isinstance(command, AbortRequest):
                 self._remove(command.id)
+            elif isinstance(command, SetAdapter):
+                self._set_adapter(command)
             elif command.sampling.is_constrained:
                 self._constraints.add(command)  # the scheduler gets it once it has a mask
             else:
                 self._emit(self.scheduler.add(command))
+
+    def _set_adapter(self, command: SetAdapter) -> None:
+        self._record(keep_in_flight=0)  # a step in flight reads the weights that are replaced
+        problem = ""
+        try:
+            self.runner.set_adapter(command.number, command.source)
+        except StartupError as error:
+            problem = str(error)
+        self._adapter_results.append(AdapterResult(command.number, problem))
 
     def _take_ready_masks(self) -> None:
         for add, is_new, error in self._constraints.ready():
@@ -135,6 +155,8 @@ class EngineCore:
             raise AssertionError(f"{pool.num_used} KV blocks leaked")
         outputs = self._outputs
         self._outputs = []
+        adapter_results = self._adapter_results
+        self._adapter_results = []
         return StepOutput(
             outputs,
             running=len(scheduler.running),
@@ -143,6 +165,7 @@ class EngineCore:
             started=step.started,
             preemptions=scheduler.num_preemptions - preemptions_before,
             seconds=time.perf_counter() - began,
+            adapter_results=adapter_results,
         )
 
 

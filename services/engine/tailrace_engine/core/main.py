@@ -1,6 +1,7 @@
 """What the core's process does: it builds a core, then steps it for as long as the worker lives."""
 
 import gc
+import logging
 from collections.abc import Callable
 from itertools import chain
 
@@ -21,8 +22,11 @@ def resume_garbage_collection() -> None:
     gc.enable()
 
 
-def run_core(build: CoreFactory, previous: EngineInfo | None, worker: ParentLink) -> None:
+def run_core(
+    build: CoreFactory, previous: EngineInfo | None, log_level: int, worker: ParentLink
+) -> None:
     """Send the worker a StartupError, or else an EngineInfo and then a StepOutput for each step."""
+    logging.root.setLevel(log_level)
     gc.disable()  # imports make many objects and little garbage
     try:
         core, info = build(previous)

@@ -1,5 +1,6 @@
 """Tensor parallelism: the core is rank 0, and the other ranks repeat what its runner does."""
 
+import contextlib
 import os
 import select
 import socket
@@ -14,7 +15,7 @@ from torch import Tensor, distributed
 from tailrace_engine.core import ipc
 from tailrace_engine.core.process import ParentLink, spawn
 from tailrace_engine.layers.shard import Shard
-from tailrace_engine.messages import EngineInfo
+from tailrace_engine.messages import EngineInfo, SetAdapter
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
 from tailrace_shared.errors import StartupError
@@ -57,6 +58,9 @@ class Follower:
                 if isinstance(message, StepPlan):
                     plan = message
                     logits = runner.forward(plan)
+                elif isinstance(message, SetAdapter):
+                    with contextlib.suppress(StartupError):  # rank 0 has it too, and reports it
+                        runner.set_adapter(*message)
                 else:
                     runner.sample(plan, logits, masks=message)
 
@@ -85,6 +89,10 @@ class Leader:
     ) -> Callable[[], SamplerOutput]:
         self._broadcast(masks)
         return self._runner.sample(plan, logits, masks)
+
+    def set_adapter(self, number: int, source: str | None) -> None:
+        self._broadcast(SetAdapter(number, source))
+        self._runner.set_adapter(number, source)
 
     def _broadcast(self, message: object) -> None:
         data = ipc.encode(message)

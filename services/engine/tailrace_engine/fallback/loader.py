@@ -44,6 +44,10 @@ def load_transformers_model(
 ) -> TransformersModel:
     if settings.lora_modules:
         raise StartupError("--lora-modules is not supported with a model on Transformers' code")
+    if checkpoint.is_dummy:
+        raise StartupError(
+            "--load-format dummy is not supported with a model on Transformers' code"
+        )
     config = checked_config(checkpoint)
     max_positions = served_context(config.get_text_config(), settings.max_model_len)
     name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
@@ -163,6 +167,7 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
+            config=model_config.parse_config(checkpoint, model_config.raw_config(checkpoint)),
             dtype=dtype,
             attn_implementation="eager",
             experts_implementation="eager",

@@ -10,6 +10,7 @@ from tailrace_engine.fallback import attention
 from tailrace_engine.fallback.attention import ForwardPass, UnsupportedError
 from tailrace_engine.layers.shard import Shard
 from tailrace_kernels.ops import Batch, Ops, PagedCache
+from tailrace_shared.errors import StartupError
 
 
 class PackedLinear(nn.Module):
@@ -60,6 +61,9 @@ class TransformersModel:
         finally:
             del self._decoder.forward
         return logits[0].float().contiguous()
+
+    def set_adapter(self, number: int, source: str | None) -> None:
+        raise StartupError("adapters are not supported with a model on Transformers' code")
 
     @torch.no_grad()
     def _run_decoder(self, forward: ForwardPass) -> Any:

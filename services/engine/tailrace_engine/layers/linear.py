@@ -9,12 +9,12 @@ from tailrace_engine.layers.shard import Shard
 from tailrace_kernels.ops import Batch, Ops
 
 
-@dataclass(frozen=True)
+@dataclass
 class Linear:
     """Computes activation(W x + bias), with the LoRA update of each token's own adapter."""
 
     ops: Ops[Any]
-    weight: Any  # packed, together with its bias, its activation and its adapters
+    weight: Any  # packed, together with its bias, its activation and its adapters, which may change
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.ops.linear(x, self.weight, batch)

@@ -9,7 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from tailrace_engine.layers.linear import Linear
 from tailrace_engine.loading.adapter_config import LoraConfig, unsupported
+from tailrace_engine.loading.parts import Part
 from tailrace_engine.loading.weights import BASE_PREFIX
 from tailrace_kernels.params import LoraUpdate
 from tailrace_shared.checkpoint import Checkpoint, fetch_adapter, read_json
@@ -124,15 +126,65 @@ class Adapter:
         self._updates[module] = LoraUpdate(self._number, a, b)
 
 
+class AdaptedMatrix:
+    """A layer's fused matrix, and this rank's part of each adapter's updates of it."""
+
+    def __init__(
+        self, linear: Linear, prefix: str, parts: Sequence[Part], inputs: int, columns: range
+    ) -> None:
+        self.updates: list[LoraUpdate] = []
+        self._linear = linear
+        self._base_weight = linear.weight
+        self._prefix = prefix
+        self._parts = parts
+        self._inputs = inputs
+        self._columns = columns
+
+    def take_from(self, adapter: Adapter) -> list[LoraUpdate]:
+        """Cut the adapter's updates down to this rank, and place them in the fused matrix."""
+        updates = []
+        first_output = 0
+        for part in self._parts:
+            whole = adapter.take(self._prefix + part.module, part.outputs, self._inputs)
+            if whole:
+                a = whole.a[:, self._columns]
+                updates.append(LoraUpdate(whole.adapter, a, part.select(whole.b), first_output))
+            first_output += part.height
+        return updates
+
+    def apply(self, updates: list[LoraUpdate]) -> None:
+        """These take the place of all earlier updates."""
+        self.updates = updates
+        self._linear.weight = self._linear.ops.pack_lora(self._base_weight, updates)
+
+
 class Adapters:
-    """All the adapters that are served with a model."""
+    """All the adapters that are served with a model. `sources` are those that it starts with."""
 
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._adapters = [Adapter(number, source) for number, source in enumerate(sources, 1)]
+        self._matrices: list[AdaptedMatrix] = []
 
-    def take(self, module: str, outputs: int, inputs: int) -> list[LoraUpdate]:
-        updates = [adapter.take(module, outputs, inputs) for adapter in self._adapters]
-        return [update for update in updates if update]
+    def attach(self, matrix: AdaptedMatrix) -> None:
+        """Apply the first adapters to a matrix as it is loaded, and keep it for later ones."""
+        self._matrices.append(matrix)
+        matrix.apply([update for each in self._adapters for update in matrix.take_from(each)])
+
+    def load(self, number: int, source: str) -> None:
+        """All of the adapter is checked before any matrix changes."""
+        adapter = Adapter(number, source)
+        taken = [matrix.take_from(adapter) for matrix in self._matrices]
+        adapter.check_all_taken()
+        adapter.warn()
+        for matrix, updates in zip(self._matrices, taken, strict=True):
+            if updates:
+                matrix.apply(matrix.updates + updates)
+
+    def unload(self, number: int) -> None:
+        for matrix in self._matrices:
+            others = [update for update in matrix.updates if update.adapter != number]
+            if len(others) < len(matrix.updates):
+                matrix.apply(others)
 
     def check_all_taken(self) -> None:
         for adapter in self._adapters:

@@ -15,13 +15,13 @@ from tailrace_engine.layers.mlp import MLP
 from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.layers.rope import layer_ropes
 from tailrace_engine.layers.shard import Shard
-from tailrace_engine.loading.adapters import Adapters
+from tailrace_engine.loading.adapters import AdaptedMatrix, Adapters
 from tailrace_engine.loading.files.weight_cache import WeightCache
 from tailrace_engine.loading.parts import Part, stacked_parts, whole_part
 from tailrace_engine.loading.rounding import Role, Rounding
 from tailrace_engine.loading.weights import Slot, WeightSource
 from tailrace_kernels.ops import Ops, Stack
-from tailrace_kernels.params import Activation, Attention, Conv, LoraUpdate, Norm, Rope
+from tailrace_kernels.params import Activation, Attention, Conv, Norm, Rope
 from tailrace_kernels.quantized_weight import UniformWeight, with_zero_rows
 
 LM_HEAD = "lm_head"
@@ -345,13 +345,6 @@ class LayerLoader:
     def _with_adapters(
         self, weight: Any, parts: Sequence[Part], inputs: int, columns: range
     ) -> Linear:
-        """Cut the adapters' updates down to this rank, and place them in the fused matrix."""
-        updates = []
-        first_output = 0
-        for part in parts:
-            for whole in self.adapters.take(self.prefix + part.module, part.outputs, inputs):
-                a = whole.a[:, columns]
-                b = part.select(whole.b)
-                updates.append(LoraUpdate(whole.adapter, a, b, first_output))
-            first_output += part.height
-        return Linear(self.ops, self.ops.pack_lora(weight, updates))
+        linear = Linear(self.ops, weight)
+        self.adapters.attach(AdaptedMatrix(linear, self.prefix, parts, inputs, columns))
+        return linear

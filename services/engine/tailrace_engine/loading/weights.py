@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -286,6 +287,35 @@ class EmptyWeights(WeightSource):
 
     def leave_out(self, module: str) -> None:
         """There are no stored tensors to account for."""
+
+
+class DummyWeights(EmptyWeights):
+    """Random matrices, which are the same on every rank and at every start."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype, torch.device("cpu"))
+
+    def matrix(
+        self,
+        name: str,
+        height: int,
+        width: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        *,
+        slot: Slot | None = None,
+        transposed: bool = False,
+    ) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(repr((name, slot)).encode()))
+        bound = width**-0.5
+        whole = super().matrix(name, height, width).uniform_(-bound, bound, generator=generator)
+        return whole[as_slice(rows), as_slice(columns)]
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A router is random too, or else every token would go to the same experts."""
+        if len(shape) == 2:
+            return self.matrix(name, shape[0], shape[1]).float()
+        return super().floats(name, *shape)
 
 
 def are_equal(a: StoredTensor, b: StoredTensor) -> bool:

@@ -36,3 +36,6 @@ class Model(Protocol):
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """Return float32 logits over the whole vocabulary, on every rank."""
+
+    def set_adapter(self, number: int, source: str | None) -> None:
+        """Load an adapter, or with no `source` unload it. A captured pass is stale afterwards."""

@@ -37,17 +37,17 @@ def parse_config(checkpoint: Checkpoint, raw: dict[str, Any]) -> Any:
     check_no_custom_code(raw, trust_remote_code=checkpoint.trust_remote_code)
     find_scheme(checkpoint, raw)  # refuses one that is not supported
     try:
-        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(checkpoint.config_path.parent, trust_remote_code=False)
     except Exception as error:  # config validators raise classes of their own
         one_line = " ".join(str(error).split())
         raise StartupError(f"config.json is not valid: {one_line}") from error
 
 
 def raw_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    raw = read_json(checkpoint.folder / "config.json")
+    raw = read_json(checkpoint.config_path)
     if "configuration_files" in raw:  # it lists other configs, for certain releases of Transformers
         try:
-            raw, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
+            raw, _ = PreTrainedConfig.get_config_dict(checkpoint.config_path.parent)
         except (OSError, ValueError, TypeError) as error:
             raise StartupError(f"cannot read configuration_files: {first_line(error)}") from error
     return raw

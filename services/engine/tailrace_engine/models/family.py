@@ -59,6 +59,7 @@ class CausalLM(ABC):
         self.shard = loader.shard
         self.vocab_size: int = config.vocab_size
         self.max_positions = max_positions
+        self._adapters = loader.adapters
 
     @classmethod
     def check_config(cls, config: Any) -> None:
@@ -82,6 +83,12 @@ class CausalLM(ABC):
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
+
+    def set_adapter(self, number: int, source: str | None) -> None:
+        if source:
+            self._adapters.load(number, source)
+        else:
+            self._adapters.unload(number)
 
 
 def check_layer_types(config: Any, allowed: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Loads a checkpoint as a model. The config is checked before any weights are downloaded."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from tailrace_engine.loading.files.weight_cache import open_cache
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.quantized.scheme import find_scheme, rounding_method
 from tailrace_engine.loading.rounding import Rounding
-from tailrace_engine.loading.weights import Weights
+from tailrace_engine.loading.weights import DummyWeights, Weights
 from tailrace_engine.models.base import Model
 from tailrace_engine.models.config import load_config, raw_config, warn_of_config
 from tailrace_engine.models.footprint import Footprint, measure_footprint
@@ -22,6 +23,8 @@ from tailrace_engine.models.registry import family_of
 from tailrace_kernels.ops import Ops
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 GIB = 2**30
 
@@ -52,6 +55,20 @@ def load_model(
     check_no_bundled_adapter(checkpoint, served=adapters)
     lora_adapters = Adapters(adapters)
     family = family_of(config.model_type)
+    max_positions = context_length(config, max_model_len)
+    if checkpoint.is_dummy:
+        if scheme:
+            raise StartupError(
+                "--load-format dummy cannot make a quantized checkpoint: name the model's 16-bit "
+                "release, and add --quantization"
+            )
+        dummy = DummyWeights(dtype or config.dtype or torch.float32)
+        loader = LayerLoader(ops, dummy, shard, lora_adapters, Rounding(method), show_progress=True)
+        model = family(config, loader, max_positions)
+        lora_adapters.check_all_taken()
+        log.warning("The weights are random (--load-format dummy), so answers mean nothing.")
+        return model
+
     weights = Weights(find_tensors(checkpoint), dtype, family.tensor_renames, scheme)
     weight_bytes = footprint.weight_bytes(weights.dtype)
     check_fits(weight_bytes, ops.device)
@@ -61,7 +78,7 @@ def load_model(
         loader = LayerLoader(
             ops, weights, shard, lora_adapters, Rounding(method), cache, show_progress=True
         )
-        model = family(config, loader, context_length(config, max_model_len))
+        model = family(config, loader, max_positions)
         if not cache.is_hit:  # which skips most tensors, but was stored only after this check
             weights.check_all_read()
     lora_adapters.check_all_taken()

@@ -11,8 +11,8 @@ from tailrace_engine.messages import AddRequest, Pooling, Sampling
 from tailrace_engine.pooling.encoder import load_encoder, padded, padded_inputs
 from tailrace_engine.pooling.modules import named_activation
 from tailrace_shared.checkpoint import Checkpoint
+from tailrace_shared.configs.sentences import CrossEncoderConfig
 from tailrace_shared.errors import StartupError, first_line
-from tailrace_shared.sentence_config import CrossEncoderConfig
 
 
 class Classifier:

@@ -17,8 +17,8 @@ from tailrace_engine.pooling.modules import (
     load_vector_module,
 )
 from tailrace_shared.checkpoint import Checkpoint
+from tailrace_shared.configs.sentences import SentenceConfig
 from tailrace_shared.errors import StartupError, first_line
-from tailrace_shared.sentence_config import SentenceConfig
 
 
 class Embedder:

@@ -45,7 +45,7 @@ POSITION_TABLE = re.compile(r"(.*\.)?(position_embeddings?|embed_positions|wpe)"
 
 
 def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    raw = read_json(checkpoint.folder / "config.json")
+    raw = read_json(checkpoint.config_path)
     model_type = str(raw.get("model_type"))
     classifies = checkpoint.task == "classify"
     auto_class = "AutoModelForSequenceClassification" if classifies else "AutoModel"
@@ -56,8 +56,14 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     class_name = auto_class if classifies else ENCODER_CLASSES.get(model_type, auto_class)
     model_class = getattr(transformers, class_name)
     try:
+        config = None
+        if checkpoint.other_config_folder:
+            config = transformers.AutoConfig.from_pretrained(
+                checkpoint.other_config_folder, trust_remote_code=False
+            )
         loaded = model_class.from_pretrained(
             checkpoint.folder,
+            config=config,
             dtype=dtype,
             trust_remote_code=checkpoint.trust_remote_code,
             output_loading_info=True,
@@ -78,6 +84,20 @@ def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         )
     model.config.use_cache = False  # or a decoder would keep its keys and values for nothing
     return model.eval()
+
+
+def count_parameters(checkpoint: Checkpoint) -> int:
+    """Count from the config alone. A head or a Dense module is too small to matter."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            checkpoint.config_path.parent, trust_remote_code=False
+        )
+        model_class = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
+        with torch.device("meta"):
+            model = getattr(model_class, "from_config", model_class)(config)
+    except Exception as error:  # config validators raise classes of their own
+        raise StartupError(f"cannot measure {checkpoint.source}: {first_line(error)}") from error
+    return int(model.num_parameters())
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The loop that a core runs for an embedding model or a classifier."""
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -8,7 +9,14 @@ from typing import Any, Protocol
 import torch
 
 from tailrace_engine.loading.context_length import check_max_model_len
-from tailrace_engine.messages import AddRequest, Command, CoreOutput, EngineInfo, StepOutput
+from tailrace_engine.messages import (
+    AbortRequest,
+    AddRequest,
+    Command,
+    CoreOutput,
+    EngineInfo,
+    StepOutput,
+)
 from tailrace_engine.pooling.encoder import position_table, trained_context
 from tailrace_engine.settings import EngineSettings
 
@@ -58,10 +66,11 @@ class PoolingLoop:
 
     @torch.inference_mode()
     def step(self, commands: Iterable[Command]) -> StepOutput:
+        began = time.perf_counter()
         for command in commands:
             if isinstance(command, AddRequest):
                 self._waiting[command.id] = command
-            else:
+            elif isinstance(command, AbortRequest):
                 self._waiting.pop(command.id, None)
         requests = self._take_requests()
         outputs = [
@@ -75,6 +84,7 @@ class PoolingLoop:
             waiting=len(self._waiting),
             kv_cache_usage=0,
             started=[request.id for request in requests],
+            seconds=time.perf_counter() - began,
         )
 
     def _take_requests(self) -> list[AddRequest]:

@@ -12,8 +12,8 @@ from torch.nn import functional
 from tailrace_engine.loading.files.stored import read_safetensors
 from tailrace_engine.loading.weights import Weights
 from tailrace_shared.checkpoint import WEIGHTS, Checkpoint, Module
+from tailrace_shared.configs.sentences import check_known, check_value, count
 from tailrace_shared.errors import StartupError
-from tailrace_shared.sentence_config import check_known, check_value, count
 
 SUPPORTED_ORDER = re.compile(r"Transformer Pooling( Dense| Normalize)*")
 # A module after the pooling. It maps [texts, width] to [texts, its own width].

@@ -70,6 +70,7 @@ class RunnerBuilder:
             kv_cache_bytes=size.num_blocks * block_bytes + size.max_num_seqs * state_bytes,
             kv_bytes_per_token=len(config.windows) * block_bytes // config.block_size,
             state_bytes=size.max_num_seqs * state_bytes,
+            num_blocks=size.num_blocks,
             note=self._describe_cuts(size),
         )
         return runner, info
@@ -91,6 +92,9 @@ class RunnerBuilder:
     def _pool_bytes(self) -> int:
         """All ranks get the same number, because they share the scheduler's block ids."""
         model = self._model
+        if self._settings.num_gpu_blocks_override:
+            block_bytes = self._layout.block_bytes(self._kv_dtype.itemsize)
+            return self._settings.num_gpu_blocks_override * block_bytes
         if self._settings.kv_cache_memory_bytes:
             return self._settings.kv_cache_memory_bytes
         if self._gpu_free_at_start is not None:
@@ -101,7 +105,8 @@ class RunnerBuilder:
                 model, make_runner, config, self._settings, self._gpu_free_at_start, self._share
             )
         for_all_pools = system_limits.available_memory() * KV_SHARE_OF_CPU_MEMORY
-        own = for_all_pools / self._share.num_pools / model.shard.size
+        num_pools = self._share.num_pools * self._settings.data_parallel_size
+        own = for_all_pools / num_pools / model.shard.size
         return model.shard.min_over_ranks(int(own), model.ops.device)
 
     def _scheduler_config(self, size: PoolSize) -> SchedulerConfig:

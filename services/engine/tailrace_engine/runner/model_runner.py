@@ -41,15 +41,8 @@ class ModelRunner:
         self._next_tokens = self._state.tokens[:, 1:]  # at each position, the token that follows
         self._sampler = Sampler(model.ops, self._state.tokens, model.vocab_size)
 
-        forward = partial(model.forward, caches=self.caches)
-        self._run_model: Callable[[int], Tensor]
-        if eager or not (model.can_capture and model.ops.can_capture):
-            self._inputs = InputBatch(self._state, config.max_num_batched_tokens, lambda size: size)
-            batch = self._inputs.batch
-            self._run_model = lambda num_tokens: forward(batch.first(num_tokens))
-        else:
-            self._inputs = InputBatch(self._state, config.max_num_batched_tokens, model.ops.padded)
-            self._run_model = model.ops.capture(forward, self._inputs.batch)
+        self._is_eager = eager or not (model.can_capture and model.ops.can_capture)
+        self._inputs, self._run_model = self._prepare_pass()
 
         # What `forward` leaves for `sample`.
         self._is_one_draw_each = False
@@ -105,6 +98,22 @@ class ModelRunner:
             return SamplerOutput(by_chunk, logprobs, of_prompts)
 
         return wait_for_results
+
+    def set_adapter(self, number: int, source: str | None) -> None:
+        self.model.set_adapter(number, source)
+        del self._run_model  # frees the old pass's memory for the new one
+        self._inputs, self._run_model = self._prepare_pass()
+
+    def _prepare_pass(self) -> tuple[InputBatch, Callable[[int], Tensor]]:
+        """A new batch is all padding, so capturing a pass on it touches no request's cache."""
+        ops = self.model.ops
+        max_tokens = self.config.max_num_batched_tokens
+        forward = partial(self.model.forward, caches=self.caches)
+        if self._is_eager:
+            inputs = InputBatch(self._state, max_tokens, lambda size: size)
+            return inputs, lambda num_tokens: forward(inputs.batch.first(num_tokens))
+        inputs = InputBatch(self._state, max_tokens, ops.padded)
+        return inputs, ops.capture(forward, inputs.batch)
 
     def _select_draws(self, hidden: Tensor, tokens: StepTokens) -> Tensor:
         """Return the hidden states to sample from, and put their places on the device."""

@@ -77,3 +77,6 @@ class Runner(Protocol[Logits]):
 
         The returned function waits for the device, and gives the step's result.
         """
+
+    def set_adapter(self, number: int, source: str | None) -> None:
+        """Load or unload an adapter between steps. After a StartupError, nothing has changed."""

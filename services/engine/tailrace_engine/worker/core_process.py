@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from functools import partial
 from typing import Any
@@ -19,7 +20,8 @@ class CoreProcess:
     def __init__(
         self, build: CoreFactory, previous: EngineInfo | None = None, spare: Child | None = None
     ) -> None:
-        self._process, self._socket = spawn(partial(run_core, build, previous), spare)
+        task = partial(run_core, build, previous, logging.root.level)
+        self._process, self._socket = spawn(task, spare)
         self._messages = ipc.MessageReader()
         self._inbox: deque[Any] = deque()
         self._outbox: list[Command] = []

@@ -42,7 +42,7 @@ def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprin
     sizes = Counter[str]()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.size
-    dtype = DTYPES.get(settings.dtype) or max(sizes, key=sizes.__getitem__)
+    dtype = DTYPES.get(settings.dtype) or max(sizes, key=sizes.__getitem__, default="dummy")
     modules = [
         json.loads(path.read_bytes())
         for pattern in (EMBEDDER_FILES if checkpoint.has_modules else ())
@@ -54,15 +54,16 @@ def fingerprints(checkpoint: Checkpoint, settings: EngineSettings) -> Fingerprin
     quantization = settings.quantization if is_rounded else None
     base = short_hash([tensors, dtype, quantization, rounds_cache, modules])
     adapters = {
-        name: short_hash([base, describe_adapter(fetch_adapter(source))])
-        for name, source in settings.adapters.items()
+        name: adapter_fingerprint(base, source) for name, source in settings.adapters.items()
     }
     return Fingerprints(base, adapters)
 
 
-def describe_adapter(folder: Path) -> object:
+def adapter_fingerprint(base: str, source: str) -> str:
+    folder = fetch_adapter(source)
     config = read_json(folder / "adapter_config.json")
-    return config, sorted(read_tensors(folder / "adapter_model.safetensors"))
+    tensors = sorted(read_tensors(folder / "adapter_model.safetensors"))
+    return short_hash([base, [config, tensors]])
 
 
 def read_tensors(path: Path) -> list[TensorSummary]:

@@ -1,17 +1,19 @@
 """The engine's metrics, and each request's spans."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from tailrace_engine.messages import CoreOutput
+from tailrace_engine.messages import CoreOutput, EngineInfo
+from tailrace_engine.settings import EngineSettings
 from tailrace_shared.telemetry import tracing
-from tailrace_shared.telemetry.metrics import SECONDS, watch
-from tailrace_shared.v1.events_pb2 import Load, Request
+from tailrace_shared.telemetry.metrics import SECONDS, CallbackMetric, watch
+from tailrace_shared.v1.events_pb2 import Load, ModelCard, Request
 
 
 @dataclass(slots=True)
@@ -25,6 +27,35 @@ class Timeline:
     num_inherited_tokens: int = 0  # output that the request arrived with
     num_cached_tokens: int = 0
 
+    @property
+    def queue_seconds(self) -> float:
+        return max(0, self.started - self.arrived)
+
+
+@dataclass
+class Totals:
+    """Counts since the engine started, under the names that they have in its `Load`."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    failovers: int = 0
+    core_restarts: int = 0
+
+
+# For each counter, its field of Totals and its description.
+COUNTERS = {
+    "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens, including cached ones."),
+    "vllm:generation_tokens": ("generated_tokens", "Output tokens."),
+    "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens sought in the prefix cache."),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
+    # production-stack's router reads these older names.
+    "vllm:gpu_prefix_cache_queries": ("prompt_tokens", "The same as prefix_cache_queries."),
+    "vllm:gpu_prefix_cache_hits": ("cached_tokens", "The same as prefix_cache_hits."),
+    "tailrace:failovers": ("failovers", "Requests taken over from another engine."),
+    "tailrace:core_restarts": ("core_restarts", "Restarts of a core that died or hung."),
+}
+
 
 class Phase(NamedTuple):
     name: str
@@ -34,22 +65,22 @@ class Phase(NamedTuple):
 
 class EngineMetrics:
     def __init__(self, registry: CollectorRegistry, model: str) -> None:
-        def counter(name: str, about: str) -> Counter:
-            return Counter(name, about, ["model_name"], registry=registry).labels(model)
-
         def histogram(name: str, about: str) -> Histogram:
             family = Histogram(name, about, ["model_name"], registry=registry, buckets=SECONDS)
             return family.labels(model)
 
         self._registry = registry
         self._model = model
-        self.generated = counter("vllm:generation_tokens", "Output tokens.")
-        self.preemptions = counter("vllm:num_preemptions", "Times that a request was preempted.")
-        self.failovers = counter("tailrace:failovers", "Requests taken over from another engine.")
-        self.restarts = counter("tailrace:core_restarts", "Restarts of a core that died or hung.")
-        self._prompt = counter("vllm:prompt_tokens", "Prompt tokens, including cached ones.")
-        self._queries = counter("vllm:prefix_cache_queries", "Tokens sought in the prefix cache.")
-        self._hits = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
+        self.totals = Totals()
+        for name, (total, about) in COUNTERS.items():
+            read = partial(getattr, self.totals, total)
+            watch(registry, f"{name}_total", about, read, model_name=model)
+        self.preemptions = Counter(
+            "vllm:num_preemptions",
+            "Times that a request was preempted.",
+            ["model_name"],
+            registry=registry,
+        ).labels(model)
         self._inter_token = histogram(
             "vllm:inter_token_latency_seconds", "Time between two outputs of a request."
         )
@@ -67,7 +98,7 @@ class EngineMetrics:
             ),
         }
 
-    def watch_load(self, load: Callable[[], Load], backlog: Callable[[], int]) -> None:
+    def watch_load(self, load: Callable[[], Load]) -> None:
         def gauge(name: str, about: str, read: Callable[[], float]) -> None:
             watch(self._registry, name, about, read, model_name=self._model)
 
@@ -75,13 +106,57 @@ class EngineMetrics:
         gauge(
             "vllm:num_requests_waiting",
             "Requests that wait in this engine or in its Kafka partitions.",
-            lambda: load().waiting + backlog(),
+            lambda: load().waiting + load().backlog,
         )
         gauge(
             "vllm:kv_cache_usage_perc",
             "Share of the KV pool in use, from 0 to 1.",
             lambda: load().kv_cache_usage,
         )
+        # production-stack's router reads these older names.
+        gauge(
+            "vllm:gpu_cache_usage_perc",
+            "The same as kv_cache_usage_perc.",
+            lambda: load().kv_cache_usage,
+        )
+        gauge(
+            "vllm:gpu_prefix_cache_hit_rate",
+            "Share of all prompt tokens that were found in the prefix cache.",
+            lambda: self.totals.cached_tokens / max(1, self.totals.prompt_tokens),
+        )
+
+    def describe_cache(self, info: EngineInfo, settings: EngineSettings) -> None:
+        watch(
+            self._registry,
+            "vllm:cache_config_info",
+            "The KV pool's size and settings, as labels.",
+            lambda: 1,
+            model_name=self._model,
+            block_size=str(settings.block_size),
+            num_gpu_blocks=str(info.num_blocks),
+            cache_dtype=settings.kv_cache_dtype,
+            enable_prefix_caching=str(settings.enable_prefix_caching),
+            gpu_memory_utilization=str(settings.gpu_memory_utilization),
+        )
+
+    def watch_adapters(
+        self, card: ModelCard, open_requests: Callable[[], Iterable[tuple[Request, Timeline]]]
+    ) -> None:
+        def labels() -> dict[str, str]:
+            running: set[str] = set()
+            waiting: set[str] = set()
+            for request, timeline in open_requests():
+                if request.adapter:
+                    (running if timeline.started else waiting).add(request.adapter)
+            return {
+                "model_name": self._model,
+                "max_lora": str(max(1, len(card.adapters))),  # all can be in one batch
+                "running_lora_adapters": ",".join(sorted(running)),
+                "waiting_lora_adapters": ",".join(sorted(waiting)),
+            }
+
+        about = "The adapters that requests use, as labels. Its value is the Unix time."
+        self._registry.register(CallbackMetric("vllm:lora_requests_info", about, time.time, labels))
 
     def on_output(
         self, request: Request, timeline: Timeline, output: CoreOutput, now: float
@@ -92,9 +167,8 @@ class EngineMetrics:
             timeline.first_token = now
             timeline.num_cached_tokens = output.num_cached_tokens
             if not timeline.num_inherited_tokens:  # or else another engine has counted them
-                self._prompt.inc(len(request.prompt))
-                self._queries.inc(len(request.prompt))
-                self._hits.inc(output.num_cached_tokens)
+                self.totals.prompt_tokens += len(request.prompt)
+                self.totals.cached_tokens += output.num_cached_tokens
         timeline.last_token = now
 
     def on_end(self, request: Request, timeline: Timeline, num_tokens: int, status: int) -> None:

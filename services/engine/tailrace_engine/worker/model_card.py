@@ -21,7 +21,7 @@ GENERATION_CONFIG = "generation_config.json"
 def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     """Return all of the card that is known before the model loads."""
     check_settings(checkpoint, settings)
-    model_config = read_json(checkpoint.folder / "config.json")
+    model_config = read_json(checkpoint.config_path)
     text_config = model_config.get("text_config")  # of a model with a vision tower
     if not isinstance(text_config, dict):
         text_config = model_config
@@ -34,6 +34,10 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
         chosen = {}
     else:
         chosen = read_json(Path(settings.generation_config) / GENERATION_CONFIG)
+    overrides = settings.json_object("override_generation_config")
+    if "temperature" in overrides:
+        chosen = chosen | {"do_sample": True}  # or else the file's do_sample would undo it
+    chosen = chosen | overrides
     context = text_config.get("max_position_embeddings") or text_config.get("n_positions")
     warn_of_unapplied(chosen, context)
     # An EOS token ends a request even if the sampling defaults come from elsewhere.
@@ -50,7 +54,7 @@ def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     except (TypeError, ValueError) as error:
         raise StartupError(
             f"{GENERATION_CONFIG} has a bad value ({error}): "
-            "correct it, or pass --generation-config vllm"
+            "correct it or --override-generation-config, or pass --generation-config vllm"
         ) from error
 
 
@@ -63,6 +67,10 @@ def check_settings(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     for name in "attention_backend", "lora_modules", "quantization", "speculative_config":
         if getattr(settings, name) != getattr(EngineSettings(), name):
             raise StartupError(f"{flag(name)} does not apply to an embedding model or a classifier")
+    if checkpoint.is_dummy:
+        raise StartupError(
+            "--load-format dummy does not apply to an embedding model or a classifier"
+        )
     if settings.tensor_parallel_size > 1:
         raise StartupError(
             "--tensor-parallel-size does not apply to an embedding model or a classifier"

@@ -1,11 +1,12 @@
 """A request as the worker holds it, with all that a new core would need to go on with it."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tailrace_engine.messages import AddRequest, CoreOutput, Pooling, Sampling
+from tailrace_engine.worker.adapters import LoadedAdapter
 from tailrace_engine.worker.metrics import Timeline
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import History, error_event
@@ -50,21 +51,23 @@ class TrackedRequest:
     expiry: asyncio.TimerHandle
     history: History
     timeline: Timeline
+    adapter: LoadedAdapter | None = None
     # It gets a new one each time that it enters the core, so that stale output is recognised.
     core_id: int | None = None
 
-    def to_command(self, adapters: Sequence[str], *, use_priority: bool) -> AddRequest:
+    def to_command(self, *, use_priority: bool, cache_generation: int) -> AddRequest:
+        """Requests share cached blocks only within one `cache_generation`."""
         assert self.core_id is not None
         request = self.request
         pooling = request.pooling
-        adapter = list(adapters).index(request.adapter) + 1 if request.adapter else 0
+        adapter = self.adapter.number if self.adapter else 0
         return AddRequest(
             self.core_id,
             list(request.prompt),
             sampling_from_proto(request.sampling, adapter),
             generated=list(self.history.tokens),
             priority=request.priority if use_priority else 0,
-            namespace=repr((request.tenant, request.adapter, request.cache_salt)),
+            namespace=repr((request.tenant, adapter, request.cache_salt, cache_generation)),
             resumed=bool(self.history.tokens or self.history.deaths),
             tenant=request.tenant,
             is_job=request.is_job,
@@ -88,6 +91,7 @@ class TrackedRequest:
             event.tokens.scores.add(**logprobs._asdict())
         if start == 0:
             event.tokens.num_cached_tokens = output.num_cached_tokens
+            event.tokens.queue_seconds = self.timeline.queue_seconds
         if output.embedding:
             event.embedding.values.extend(output.embedding)
         if output.finish_reason:

@@ -17,6 +17,7 @@ from tailrace_engine.core.main import CoreFactory
 from tailrace_engine.core.process import Child
 from tailrace_engine.messages import AbortRequest, CoreOutput, EngineInfo, StepOutput
 from tailrace_engine.settings import EngineSettings
+from tailrace_engine.worker.adapters import AdapterTable
 from tailrace_engine.worker.core_process import CoreProcess
 from tailrace_engine.worker.fingerprint import Fingerprints
 from tailrace_engine.worker.metrics import EngineMetrics, Timeline
@@ -24,7 +25,7 @@ from tailrace_engine.worker.model_card import complete_card
 from tailrace_engine.worker.quarantine import Quarantine
 from tailrace_engine.worker.tracked_request import TrackedRequest
 from tailrace_shared.bus.interface import EngineBus
-from tailrace_shared.errors import RequestError, StartupError
+from tailrace_shared.errors import RequestError, StartupError, UnavailableError
 from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
 from tailrace_shared.fleet import FEATURES
 from tailrace_shared.v1.events_pb2 import Event, Load, ModelCard, Request
@@ -65,7 +66,8 @@ class EngineWorker:
         self._last_progress = 0.0
         model_name = draft.names[0] if draft.names else ""
         self._metrics = EngineMetrics(registry or CollectorRegistry(), model_name)
-        self._metrics.watch_load(lambda: self.load, bus.backlog)
+        self._metrics.watch_load(lambda: self.load)
+        self._cache_generation = 0
 
     @property
     def silent_seconds(self) -> float:
@@ -81,6 +83,8 @@ class EngineWorker:
         running = min(self._last_step.running, len(self._in_core))
         is_slow = self.silent_seconds > self._settings.step_timeout * STALLED_SHARE
         return Load(
+            **vars(self._metrics.totals),
+            backlog=self._bus.backlog(),
             running=running,
             waiting=len(self._requests) - running,
             kv_cache_usage=self._last_step.kv_cache_usage,
@@ -95,6 +99,13 @@ class EngineWorker:
         self.card.fingerprint = self.fingerprints.base
         self.card.adapter_fingerprints.update(self.fingerprints.adapters)
         self.card.features.extend(FEATURES)
+        self.adapters = AdapterTable(
+            self.card, self._settings.adapters, self.fingerprints, lambda each: self.core.send(each)
+        )
+        self._metrics.describe_cache(self._info, self._settings)
+        self._metrics.watch_adapters(
+            self.card, lambda: ((each.request, each.timeline) for each in self._requests.values())
+        )
         self._core_is_up = True
         return self._info
 
@@ -115,6 +126,10 @@ class EngineWorker:
         for tracked in self._requests.values():
             tracked.expiry.cancel()
 
+    def reset_prefix_cache(self) -> None:
+        """Later requests find none of the blocks that are cached now, which are then evicted."""
+        self._cache_generation += 1
+
     def start(self, request: Request, history: History) -> None:
         """Take a request from the bus. It is checked again, so that a bad one fails alone."""
         seconds_left = (request.deadline_ms - now_ms()) / 1000
@@ -131,10 +146,12 @@ class EngineWorker:
         )
         timeline = Timeline(num_inherited_tokens=len(history.tokens))
         tracked = TrackedRequest(request, expiry, history, timeline)
+        if request.adapter:
+            tracked.adapter = self.adapters.hold(request.adapter)
         self._requests[request.id] = tracked
         self._held_back[tracked] = None
         if history.deaths or len(history.tokens) > len(request.generated):
-            self._metrics.failovers.inc()
+            self._metrics.totals.failovers += 1
         self._screen(tracked)
         self._feed_core()
 
@@ -161,6 +178,8 @@ class EngineWorker:
         del self._requests[tracked.request.id]
         self._held_back.pop(tracked, None)
         self._quarantine.clear(tracked)
+        if tracked.adapter:
+            self.adapters.release(tracked.adapter)
 
     def _screen(self, tracked: TrackedRequest) -> None:
         try:
@@ -198,8 +217,11 @@ class EngineWorker:
         del self._held_back[tracked]
         tracked.core_id = next(self._core_ids)
         self._in_core[tracked.core_id] = tracked
-        use_priority = self._settings.scheduling_policy == "priority"
-        self.core.send(tracked.to_command(self.card.adapters, use_priority=use_priority))
+        command = tracked.to_command(
+            use_priority=self._settings.scheduling_policy == "priority",
+            cache_generation=self._cache_generation,
+        )
+        self.core.send(command)
 
     def _withdraw(self, tracked: TrackedRequest) -> None:
         if tracked.core_id is not None:
@@ -211,13 +233,14 @@ class EngineWorker:
     def _record(self, step: StepOutput) -> None:
         self._last_progress = time.monotonic()
         self._last_step = step
+        self.adapters.on_results(step.adapter_results)
         now = time.time()
         for core_id in step.started:
             tracked = self._in_core.get(core_id)
             if tracked and not tracked.timeline.started:
                 tracked.timeline.started = now - step.seconds
         self._metrics.preemptions.inc(step.preemptions)
-        self._metrics.generated.inc(sum(len(output.tokens) for output in step.outputs))
+        self._metrics.totals.generated_tokens += sum(len(each.tokens) for each in step.outputs)
         events: list[Event] = []
         for output in step.outputs:
             if output.id in self._in_core:  # or else it was withdrawn while the step ran
@@ -242,7 +265,8 @@ class EngineWorker:
         log.error("the core died; restarting it", status=status, requests=len(self._requests))
         self._core_is_up = False
         self._last_step = NO_STEP
-        self._metrics.restarts.inc()
+        self._metrics.totals.core_restarts += 1
+        self.adapters.on_core_died()
         ran_alone = self._quarantine.running_alone
         self._quarantine.running_alone = None
         for tracked in list(self._in_core.values()):
@@ -259,6 +283,13 @@ class EngineWorker:
                 "the weights changed on disk while the engine ran, so its requests cannot go on "
                 "here: start it again"
             )
+        lost = await self.adapters.restore()
+        for tracked in list(self._requests.values()):
+            if tracked.adapter in lost:
+                error = UnavailableError(
+                    "the engine restarted, and the adapter's files had changed"
+                )
+                self._end(error_event(tracked.request.id, error))
         self._core_is_up = True
         self._feed_core()
 

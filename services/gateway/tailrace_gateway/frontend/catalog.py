@@ -16,7 +16,7 @@ from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.fleet import differences
-from tailrace_shared.v1.events_pb2 import EngineStatus, ModelCard
+from tailrace_shared.v1.events_pb2 import EngineStatus, Load, ModelCard
 
 log = structlog.get_logger()
 
@@ -88,7 +88,7 @@ class Catalog:
             for model in self.models:
                 if any(name in card.adapters for card in cards_of(model)):
                     return model, name
-        raise self._unknown_name_error(name)
+        raise self.unknown_name_error(name)
 
     def engines(self, model: Model, adapter: str = "") -> Sequence[EngineStatus]:
         """Return the live engines, or raise UnavailableError with the reason why there are none."""
@@ -131,6 +131,13 @@ class Catalog:
     def is_ready(self, model: Model, adapter: str = "") -> bool:
         return any(not engine.load.stalled for engine in self._live_engines(model, adapter))
 
+    def loads(self) -> dict[str, dict[str, Load]]:
+        """By the model's name, and then by the engine's id."""
+        return {
+            model.names[0]: {each.engine_id: each.load for each in self._live_engines(model)}
+            for model in self.models
+        }
+
     def listings(self) -> list[Listing]:
         listings = []
         for model in self.models:
@@ -146,7 +153,7 @@ class Catalog:
     def _known_names(self) -> str:
         return ", ".join(listing.name for listing in self.listings())
 
-    def _unknown_name_error(self, name: str) -> RequestError:
+    def unknown_name_error(self, name: str) -> RequestError:
         """Only engines know the adapters, so the name may be right if a model has no engine."""
         for model in self.models:
             try:

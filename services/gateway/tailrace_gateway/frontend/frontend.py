@@ -58,7 +58,7 @@ class Frontend:
         self.catalog = Catalog(bus, models)
         self.limits = settings.limits
         self._bus = bus
-        self._settings = settings
+        self.settings = settings
         self._lifetime = lifetime
         self._seeds = random.Random(settings.seed)
         self._admission = Admission(self.catalog, self.limits)
@@ -82,7 +82,7 @@ class Frontend:
         It returns once the bus has accepted the call. An API sends nothing before that, so it
         can report any refusal with a proper status.
         """
-        observer = CallObserver(self._metrics, request, caller, logs=self._settings.log_requests)
+        observer = CallObserver(self._metrics, request, caller, logs=self.settings.log_requests)
         try:
             call, reservation = await self._prepare(request, caller)
         except RequestError as error:

@@ -1,9 +1,9 @@
 """A call's span, metrics and log line, as its client saw it. None of them holds its text."""
 
+import os
 import time
 from http import HTTPStatus
 
-import structlog
 from opentelemetry import trace
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -13,9 +13,10 @@ from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST
 from tailrace_shared.errors import RequestError
 from tailrace_shared.telemetry import tracing
+from tailrace_shared.telemetry.logs import log_request
 from tailrace_shared.telemetry.metrics import SECONDS, TOKENS
 
-log = structlog.get_logger()
+MAX_LOGGED_NAME = 200
 
 
 class GatewayMetrics:
@@ -31,6 +32,11 @@ class GatewayMetrics:
         self.latency = histogram(
             "vllm:e2e_request_latency_seconds",
             "Time from a call's arrival to the end of each sequence.",
+            SECONDS,
+        )
+        self.time_per_output_token = histogram(
+            "vllm:request_time_per_output_token_seconds",
+            "Mean time between the tokens of each finished sequence.",
             SECONDS,
         )
         self.prompt_tokens = histogram(
@@ -73,6 +79,12 @@ class CallObserver:
         self._arrival_time = time.monotonic()
         self._call: Call | None = None
         self._model_name = ""
+        self._asked_model = request.options.model
+        self._request_id = (
+            request.options.request_id or caller.public_id.hex() or os.urandom(8).hex()
+        )
+        self._num_cached_tokens = 0
+        self._first_token_seconds: dict[int, float] = {}  # by choice index
         self._num_output_tokens: dict[int, int] = {}  # by choice index
         self._finish_reasons: list[str] = []
         self.span = tracing.tracer.start_span(
@@ -85,6 +97,7 @@ class CallObserver:
     def on_accepted(self, call: Call) -> None:
         self._call = call
         self._model_name = call.model.names[0]
+        self._request_id = call.response_options.request_id
         if not self.span.is_recording():
             return
         sampling = call.requests[0].sampling
@@ -105,7 +118,11 @@ class CallObserver:
     def on_delta(self, delta: Delta) -> None:
         if delta.index not in self._num_output_tokens:
             self._num_output_tokens[delta.index] = 0
-            self._metrics.time_to_first_token.labels(self._model_name).observe(self._elapsed())
+            elapsed = self._elapsed()
+            self._first_token_seconds[delta.index] = elapsed
+            self._metrics.time_to_first_token.labels(self._model_name).observe(elapsed)
+            if self._call and delta.index % self._call.n == 0:
+                self._num_cached_tokens += delta.num_cached_tokens
         self._num_output_tokens[delta.index] += len(delta.token_ids)
         if delta.finish_reason and self._call:
             self._finish_reasons.append(delta.finish_reason)
@@ -125,14 +142,20 @@ class CallObserver:
         self.span.set_attribute("gen_ai.response.finish_reasons", self._finish_reasons)
         tracing.finish(self.span, status)
         if self._logs:
-            log.info(
-                "request ended",
-                request_id=call.response_options.request_id if call else None,
-                trace_id=tracing.trace_id(self.span),
+            log_request(
+                status,
+                None if is_complete else error,
+                request_id=self._request_id,
                 door=self._caller.transport,
+                route=self._caller.route,
+                trace_id=tracing.trace_id(self.span),
                 tenant=self._caller.tenant,
-                status=status,
+                key_name=self._caller.key_name,
+                model=(self._asked_model or self._model_name)[:MAX_LOGGED_NAME] or None,
+                prompt_tokens=call.num_prompt_tokens if call else 0,
+                cached_tokens=self._num_cached_tokens,
                 output_tokens=num_output_tokens,
+                finish_reason=",".join(sorted(set(self._finish_reasons))) or None,
                 seconds=round(self._elapsed(), 3),
             )
 
@@ -144,7 +167,11 @@ class CallObserver:
         metrics.finished_sequences.labels(model_name, reason).inc()
         metrics.latency.labels(model_name).observe(self._elapsed())
         metrics.prompt_tokens.labels(model_name).observe(len(call.requests[delta.index].prompt))
-        metrics.generation_tokens.labels(model_name).observe(self._num_output_tokens[delta.index])
+        num_tokens = self._num_output_tokens[delta.index]
+        metrics.generation_tokens.labels(model_name).observe(num_tokens)
+        if num_tokens > 1:
+            seconds = self._elapsed() - self._first_token_seconds[delta.index]
+            metrics.time_per_output_token.labels(model_name).observe(seconds / (num_tokens - 1))
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._arrival_time

@@ -20,6 +20,12 @@ class Caller:
     is_job: bool = False  # It can wait, so it yields to interactive requests.
     shares_gateway: bool = False  # There are other tenants, so the limits for each one apply.
     seconds_left: float | None = None  # until the client's own deadline
+    # These three are for the log.
+    route: str | None = None
+    key_name: str | None = None
+    public_id: bytes = (
+        b""  # It begins the id of the call's first request, so it suits one call only.
+    )
 
 
 @dataclass(frozen=True)

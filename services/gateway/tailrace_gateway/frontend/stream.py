@@ -188,4 +188,5 @@ def error_of(event: Event) -> RequestError:
         return cancelled()
     error = event.error
     status = error.status if 400 <= error.status < 600 else HTTPStatus.INTERNAL_SERVER_ERROR
-    return RequestError(error.message, error.param or None, status)
+    cause, _, _ = error.message.partition(": ")  # What follows may quote a grammar.
+    return RequestError(error.message, error.param or None, status, cause=cause)

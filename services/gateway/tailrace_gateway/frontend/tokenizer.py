@@ -13,7 +13,7 @@ from tailrace_gateway.frontend.templates.pairs import PairTemplate
 from tailrace_gateway.frontend.templates.sentences import SentenceTemplate
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.checkpoint import Checkpoint
-from tailrace_shared.sentence_config import SentenceConfig
+from tailrace_shared.configs.sentences import SentenceConfig
 
 MAX_CHARACTERS_ON_LOOP = 4096  # Longer text goes to a thread, so that it holds up no stream.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -81,6 +81,11 @@ class Tokenizer:
         """The text of every template that a conversation, or a text to embed, may go through."""
         around_sentences = self._sentence_template.empty if self._sentence_template else ""
         return self._templates.source + around_sentences
+
+    @property
+    def shows_tools(self) -> bool:
+        """Whether a chat's tools reach its prompt."""
+        return self._templates.shows_tools
 
     @cached_property
     def pair_template(self) -> PairTemplate:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,12 @@ async def serve_grpc(
         ("grpc.server_handshake_timeout_ms", timeout_ms),
         ("grpc.max_connection_idle_ms", timeout_ms),  # A channel reconnects when it is next used.
     ]
+    logs = frontend.settings.log_requests
     server = grpc.aio.server(
-        interceptors=[KeyCheck(access), RequestReader(clients.client_timeout)],
+        interceptors=[
+            KeyCheck(access, logs=logs),
+            RequestReader(clients.client_timeout, logs=logs),
+        ],
         options=OPTIONS + limits,
         maximum_concurrent_rpcs=clients.max_connections,
     )
@@ -90,8 +95,16 @@ def tls_credentials(access: Access) -> grpc.ServerCredentials | None:
     chain = access.settings.ssl_certfile
     if not chain:
         return None
-    key = access.settings.ssl_keyfile or chain
-    return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(chain).read_bytes())])
+    settings = access.settings
+    if settings.ssl_ciphers or settings.ssl_cert_reqs == ssl.CERT_OPTIONAL:
+        raise StartupError("--grpc-port cannot be used with --ssl-ciphers or --ssl-cert-reqs 1")
+    key = settings.ssl_keyfile or chain
+    authorities = Path(settings.ssl_ca_certs).read_bytes() if settings.ssl_ca_certs else None
+    return grpc.ssl_server_credentials(
+        [(Path(key).read_bytes(), Path(chain).read_bytes())],
+        root_certificates=authorities,
+        require_client_auth=settings.ssl_cert_reqs == ssl.CERT_REQUIRED,
+    )
 
 
 async def report_health(frontend: Frontend, health_service: Any) -> None:

@@ -12,6 +12,7 @@ from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.limits.budget import Claim, MemoryBudget
 from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import Stream
+from tailrace_gateway.grpc.callers import log_refusal
 from tailrace_gateway.grpc.responses import status_of, stream_responses
 from tailrace_gateway.grpc.streams import claim_memory_to_parse, open_stream, resume_stream
 from tailrace_gateway.grpc.timeouts import write
@@ -76,6 +77,7 @@ class Session:
                 try:
                     self._start(request, tasks)
                 except RequestError as refusal:
+                    self._log(refusal)
                     await self._write(end_message(request.tag, refusal))
 
     def _start(self, request: SessionRequest, tasks: asyncio.TaskGroup) -> None:
@@ -96,6 +98,10 @@ class Session:
         self._open_requests[request.tag] = OpenRequest(claim)
         task = tasks.create_task(self._answer(request))
         task.add_done_callback(lambda _: claim.release())
+
+    def _log(self, error: RequestError) -> None:
+        if self._frontend.settings.log_requests:
+            log_refusal(error, self._caller.route)
 
     def _cancel(self, tag: str) -> None:
         opened = self._open_requests.get(tag)
@@ -118,6 +124,7 @@ class Session:
             async for response in responses:
                 await self._write(SessionResponse(tag=request.tag, response=response))
         except RequestError as error:
+            self._log(error)
             failure = error
         except Exception:
             if self._context.done():  # A write failed because the client has left.

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import grpc
 from grpc.aio import ServerInterceptor
 
-from tailrace_gateway.grpc.callers import Context
+from tailrace_gateway.grpc.callers import Context, current_method, log_refusal
 from tailrace_gateway.grpc.responses import status_of
 from tailrace_shared.errors import RequestError
 
@@ -42,8 +42,9 @@ class RequestReader(ServerInterceptor):
     its requests, which is the same on the wire, and the request is read here.
     """
 
-    def __init__(self, client_timeout: float) -> None:
+    def __init__(self, client_timeout: float, *, logs: bool) -> None:
         self._client_timeout = client_timeout
+        self._logs = logs
         self._reads_by_peer = WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def intercept_service(
@@ -54,12 +55,15 @@ class RequestReader(ServerInterceptor):
             return handler  # Reflection streams its requests, and raises no RequestError.
 
         async def serve(requests: Any, context: Any) -> Any:
+            current_method.set(handler_call_details.method)
             try:
                 if handler.request_streaming:
                     return await handler.stream_stream(requests, context)
                 method = handler.unary_unary or handler.unary_stream
                 return await method(await self._read(context), context)
             except RequestError as error:
+                if self._logs:
+                    log_refusal(error, handler_call_details.method)
                 code, details = status_of(error)
             # Aborting waits for the client to read. Out here, the error and its frames are freed.
             return await context.abort(code, details)

@@ -1,7 +1,6 @@
 """The gateway's HTTP routes."""
 
 import time
-from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -9,10 +8,12 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.apis import shapes
 from tailrace_gateway.apis.anthropic.requests import CountTokensBody
-from tailrace_gateway.apis.encoding import parse_json
+from tailrace_gateway.apis.encoding import Json, parse_json
 from tailrace_gateway.apis.registry import APIS, Registry
 from tailrace_gateway.apis.responses.store import ResponseStore
+from tailrace_gateway.frontend.catalog import Listing
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.input.chat import Chat
@@ -25,7 +26,9 @@ from tailrace_gateway.frontend.limits.sizes import parsed_json_size, parsed_size
 from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.frontend.stream import cancelled
 from tailrace_gateway.http.event_stream import EventStreamResponse
-from tailrace_gateway.http.responses import WholeResponse, error_response, json_response
+from tailrace_gateway.http.openapi import add_post, described
+from tailrace_gateway.http.request_log import log_entry
+from tailrace_gateway.http.responses import ErrorResponse, WholeResponse, json_response
 from tailrace_shared.errors import RequestError
 from tailrace_shared.validation import check_token_ids
 
@@ -58,19 +61,25 @@ class Routes:
         self._apis = apis
         self._start_time = int(time.time())
         self.router = APIRouter()
+        router = self.router
         for path, route in apis.routes.items():
-            self._add_post(path, route.body, self.generate)
-        self._add_post("/tokenize", TokenizeBody, self.tokenize)
-        self._add_post("/detokenize", DetokenizeBody, self.detokenize)
-        self._add_post("/v1/messages/count_tokens", CountTokensBody, self.count_tokens)
-        self.router.get("/v1/responses/{response_id}")(self.get_response)
+            add_post(router, path, route.body, self.generate)
+        add_post(router, "/tokenize", TokenizeBody, self.tokenize)
+        add_post(router, "/detokenize", DetokenizeBody, self.detokenize)
+        add_post(router, "/v1/messages/count_tokens", CountTokensBody, self.count_tokens)
+        stored = described(shapes.ResponseObject)
+        router.get("/v1/responses/{response_id}", responses=stored)(self.get_response)
         stream_path = "/v1/streams/{stream_id}"
-        self.router.get(stream_path)(self.resume)
-        self.router.delete(stream_path, status_code=HTTPStatus.NO_CONTENT)(self.cancel)
-        self.router.get("/v1/models")(self.models)
+        events = described(None, streams=True)
+        router.get(stream_path, responses=events, response_class=Response)(self.resume)
+        router.delete(stream_path, status_code=HTTPStatus.NO_CONTENT)(self.cancel)
+        router.get("/v1/models", responses=described(shapes.ModelList))(self.models)
+        # A model's name may have slashes.
+        router.get("/v1/models/{model:path}", responses=described(shapes.Model))(self.model)
 
     async def generate(self, request: Request) -> Response:
         route = self._apis.routes[request.scope["route"].path]
+        entry = log_entry(request.scope)
         claim = self._claim(request)
         try:
             data = await self._read_json(request, claim)
@@ -78,10 +87,12 @@ class Routes:
             if request_id and isinstance(data, dict):
                 data["request_id"] = request_id
             parsed = await route.body.parse(data).resolve(self._frontend, claim.caller)
+            entry.clients_id = parsed.options.request_id
+            entry.is_call = True
             stream = await self._frontend.open(parsed, claim.caller)
             claim.follow(stream)
         except RequestError as error:
-            return error_response(error, route.api)
+            return ErrorResponse(error, route.api)
         if parsed.options.stream:
             return EventStreamResponse(stream, route.api, claim)
         return WholeResponse(stream, route.api)
@@ -157,31 +168,31 @@ class Routes:
         return response
 
     async def models(self) -> Response:
-        data = [
-            {
-                "id": listing.name,
-                "object": "model",
-                "created": self._start_time,
-                "owned_by": "tailrace",
-                "max_model_len": listing.max_model_len,
-                "parent": listing.parent,
-            }
-            for listing in self._catalog.listings()
-        ]
+        data = [self._describe(listing) for listing in self._catalog.listings()]
         return json_response({"object": "list", "data": data})
 
-    def _add_post(
-        self, path: str, body: type[Body], handler: Callable[[Request], Awaitable[Response]]
-    ) -> None:
-        """Handlers parse their own bodies, so the OpenAPI spec must be given each body's schema."""
-        escaped_path = path.replace("/", "~1")  # as a JSON pointer spells it
-        pointer = f"#/paths/{escaped_path}/post/requestBody/content/application~1json/schema"
-        schema = body.model_json_schema(ref_template=f"{pointer}/$defs/{{model}}")
-        request_body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        self.router.post(path, openapi_extra={"requestBody": request_body})(handler)
+    async def model(self, model: str) -> Response:
+        for listing in self._catalog.listings():
+            if listing.name == model:
+                return json_response(self._describe(listing))
+        raise self._catalog.unknown_name_error(model)
+
+    def _describe(self, listing: Listing) -> Json:
+        return {
+            "id": listing.name,
+            "object": "model",
+            "created": self._start_time,
+            "owned_by": "tailrace",
+            "max_model_len": listing.max_model_len,
+            "parent": listing.parent,
+        }
 
     def _caller(self, request: Request) -> Caller:
+        entry = log_entry(request.scope)
         return Caller(
+            route=entry.route,
+            key_name=entry.key_name,
+            public_id=entry.public_id,
             transport="http",
             tenant=request.scope["tenant"],
             traceparent=request.headers.get("traceparent"),
@@ -209,6 +220,8 @@ class Routes:
         claim.resize(parsed_json_size(body))
         data = parse_json(bytes(body))
         check_json_shape(data, limits)
+        if isinstance(data, dict) and isinstance(data.get("model"), str):
+            log_entry(request.scope).model = data["model"]
         return data
 
 

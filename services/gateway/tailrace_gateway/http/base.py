@@ -1,26 +1,33 @@
 """What the gateway's and the engine's HTTP apps share: keys, errors, metrics and probes."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tailrace_gateway.access import Access
+from tailrace_gateway.apis import shapes
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.apis.registry import APIS
-from tailrace_gateway.http.responses import error_response, json_response
+from tailrace_gateway.http.openapi import described
+from tailrace_gateway.http.request_log import log_entry, route_path
+from tailrace_gateway.http.responses import ErrorResponse, json_response
 from tailrace_shared.errors import RequestError, internal_error
 from tailrace_shared.version import VERSION
 
 # FastAPI's own telemetry is off, because it would record URLs, and those hold stream ids.
 NO_TELEMETRY: Any = dict.fromkeys(["auto_configure", "logs", "metrics", "tracing"], False)
 PROBE_PATHS = ("/health", "/health/ready", "/health/live")
+# The console's files hold no data, and a browser must load them before it can ask for a key.
+CONSOLE_PATHS = re.compile(r"/|/console/[\w.-]+")
 
 
 class Readiness(NamedTuple):
@@ -29,7 +36,7 @@ class Readiness(NamedTuple):
 
 
 class KeyCheck:
-    """Sets scope["tenant"] from the API key. Without a valid key, only probes are answered."""
+    """Sets scope["tenant"] from the API key. Without a valid key, only public paths answer."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
@@ -41,9 +48,11 @@ class KeyCheck:
             scope["tenant"] = self._access.tenant(
                 headers.get("authorization"), headers.get("x-api-key")
             )
+            log_entry(scope).key_name = self._access.key_names.get(scope["tenant"])
         except RequestError as error:
-            if scope["path"] not in PROBE_PATHS:
-                await error_response(error, APIS.api_for_path(scope["path"]))(scope, receive, send)
+            path = route_path(scope)
+            if path not in PROBE_PATHS and not CONSOLE_PATHS.fullmatch(path):
+                await ErrorResponse(error, APIS.api_for_path(path))(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
@@ -66,10 +75,14 @@ def base_app(
     *,
     check_readiness: Callable[[], Readiness],
     is_alive: Callable[[], bool],
+    root_path: str = "",
+    has_spec: bool = True,
 ) -> FastAPI:
     app = FastAPI(
         title="Tailrace",
         version=VERSION,
+        root_path=root_path.rstrip("/"),
+        openapi_url="/openapi.json" if has_spec else None,
         docs_url=None,
         redoc_url=None,
         telemetry=NO_TELEMETRY,
@@ -77,23 +90,23 @@ def base_app(
     app.add_middleware(Cleanup)
     app.add_middleware(KeyCheck, access)
 
-    @app.get("/health")
-    @app.get("/health/ready")
+    @app.get("/health", responses=described(shapes.Health))
+    @app.get("/health/ready", responses=described(shapes.Health))
     async def readiness(request: Request) -> Response:
         is_ready, report = check_readiness()
         if "tenant" not in request.scope:
             report = {"status": report["status"]}
         return json_response(report, probe_status(is_ready))
 
-    @app.get("/health/live")
+    @app.get("/health/live", response_class=Response)
     async def liveness() -> Response:
         return Response(status_code=probe_status(is_alive()))
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/version")
+    @app.get("/version", responses=described(shapes.Version))
     async def show_version() -> Response:
         return json_response({"version": app.version})
 
@@ -107,11 +120,11 @@ def probe_status(is_healthy: bool) -> HTTPStatus:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    api = APIS.api_for_path(request.scope["path"])
+    api = APIS.api_for_path(route_path(request.scope))
     if isinstance(error, HTTPException):
-        response = error_response(RequestError(error.detail, status=error.status_code), api)
+        response = ErrorResponse(RequestError(error.detail, status=error.status_code), api)
         response.headers.update(error.headers or {})
         return response
     if not isinstance(error, RequestError):
         error = internal_error()
-    return error_response(error, api)
+    return ErrorResponse(error, api)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 from http import HTTPStatus
 from typing import Any
@@ -12,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tailrace_gateway.apis.openai.errors import error_body
 from tailrace_gateway.settings import ClientSettings
 from tailrace_shared.errors import RequestError, UnavailableError
+from tailrace_shared.telemetry.logs import log_request
 
 CHECKS_PER_TIMEOUT = 4
 # A body must grow by this much within each timeout, so that a trickle cannot hold it open.
@@ -24,9 +26,12 @@ KERNEL_QUEUE_BYTES = 128 << 10
 class Connection(HttpToolsProtocol):
     """A timer ends the connection once it has waited --client-timeout for the client."""
 
-    def __init__(self, settings: ClientSettings, *arguments: Any, **keywords: Any) -> None:
+    def __init__(
+        self, settings: ClientSettings, logs: bool, *arguments: Any, **keywords: Any
+    ) -> None:
         super().__init__(*arguments, **keywords)
         self._settings = settings
+        self._logs = logs
         self._last_progress = self.loop.time()
         self._in_request = False  # true from a request's first byte to its last
         self._header_bytes = 0
@@ -90,6 +95,9 @@ class Connection(HttpToolsProtocol):
         super().pause_writing()
         self._note_progress()
 
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(RequestError("the request is not valid HTTP"))
+
     def _note_progress(self) -> None:
         self._last_progress = self.loop.time()
         self._body_bytes = 0
@@ -137,11 +145,15 @@ class Connection(HttpToolsProtocol):
         if self.pipeline or self._response_is_under_way():
             self.transport.close()
             return
+        request_id = os.urandom(8).hex()
+        if self._logs:
+            log_request(error.status, error, request_id=request_id, door="http")
         body = orjson.dumps(error_body(error))
         lines = [
             f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}",
             "content-type: application/json",
             f"content-length: {len(body)}",
+            f"x-request-id: {request_id}",
             "connection: close",
         ]
         if isinstance(error, UnavailableError):

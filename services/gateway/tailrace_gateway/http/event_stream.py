@@ -10,7 +10,7 @@ from tailrace_gateway.apis.base import JsonAPI
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.limits.budget import Claim
 from tailrace_gateway.frontend.stream import Stream
-from tailrace_gateway.http.responses import CallResponse, error_response, write
+from tailrace_gateway.http.responses import CallResponse, ErrorResponse, write
 from tailrace_shared.errors import RequestError
 
 SSE_HEADERS = [
@@ -66,7 +66,7 @@ class EventStreamResponse(CallResponse):
             chunks = writer.failure(error) or [api.error_body(error)]
             closing = b"".join(map(api.encode_event, chunks))
             if error.status != HTTPStatus.SERVICE_UNAVAILABLE:  # after that one it should resume
-                instead = error_response(error, api)
+                instead = ErrorResponse(error, api)
         finally:
             keeping_alive.cancel()
         if instead and not self._has_begun:

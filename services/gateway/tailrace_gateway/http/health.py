@@ -31,6 +31,7 @@ def model_health(catalog: Catalog, model: Model) -> Json:
     except UnavailableError as error:
         return {"engines": [], "error": error.message}
     return {
+        "generates": not any(engine.card.embeds for engine in engines),
         "engines": [
             {
                 "id": engine.engine_id,
@@ -38,6 +39,12 @@ def model_health(catalog: Catalog, model: Model) -> Json:
                 "stalled": engine.load.stalled,
                 "running": engine.load.running,
                 "waiting": engine.load.waiting,
+                "backlog": engine.load.backlog,
+                "prompt_tokens": engine.load.prompt_tokens,
+                "cached_tokens": engine.load.cached_tokens,
+                "generated_tokens": engine.load.generated_tokens,
+                "failovers": engine.load.failovers,
+                "core_restarts": engine.load.core_restarts,
                 "kv_cache_usage": engine.load.kv_cache_usage,
                 "fingerprint": engine.card.fingerprint or None,
                 "max_model_len": engine.card.max_model_len,

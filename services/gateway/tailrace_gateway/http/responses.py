@@ -12,10 +12,10 @@ from starlette.types import Receive, Scope, Send
 from tailrace_gateway.apis.base import JsonAPI
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.stream import Stream
+from tailrace_gateway.http.request_log import log_entry
 from tailrace_shared.errors import RequestError
 
 MAX_WRITE_BYTES = 128 << 10
-HEADER_SAFE_CHARACTERS = "".join(map(chr, range(0x21, 0x7F)))
 ERROR_HEADERS: dict[int, dict[str, str]] = {
     HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
     HTTPStatus.SERVICE_UNAVAILABLE: {"retry-after": "1"},
@@ -36,10 +36,16 @@ def json_response(content: Json, status: int = 200) -> Response:
     return PacedResponse(orjson.dumps(content), status, media_type="application/json")
 
 
-def error_response(error: RequestError, api: JsonAPI) -> Response:
-    response = json_response(api.error_body(error), error.status)
-    response.headers.update(ERROR_HEADERS.get(error.status, {}))
-    return response
+class ErrorResponse(PacedResponse):
+    def __init__(self, error: RequestError, api: JsonAPI) -> None:
+        body = orjson.dumps(api.error_body(error))
+        super().__init__(body, error.status, ERROR_HEADERS.get(error.status), "application/json")
+        # A copy has no traceback, whose frames would keep the request's body in memory.
+        self._error = RequestError(error.cause)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        log_entry(scope).error = self._error
+        await super().__call__(scope, receive, send)
 
 
 class CallResponse(Response, ABC):
@@ -53,12 +59,12 @@ class CallResponse(Response, ABC):
         self._stream = stream
         self._api = api
         self.background = None
-        request_id = stream.call.response_options.request_id
-        self.raw_headers = [(b"x-request-id", quote(request_id, HEADER_SAFE_CHARACTERS).encode())]
+        self.raw_headers = []
         if stream.id:
             self.raw_headers.append((b"x-stream-id", quote(stream.id).encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        log_entry(scope).clients_id = self._stream.call.response_options.request_id
         watcher = asyncio.create_task(self._leave_on_disconnect(receive))
         try:
             await self._send(scope, receive, send)
@@ -81,7 +87,7 @@ class WholeResponse(CallResponse):
         try:
             response = json_response(writer.whole(await self._stream.collect()))
         except RequestError as error:
-            response = error_response(error, self._api)
+            response = ErrorResponse(error, self._api)
         response.raw_headers += self.raw_headers
         await response(scope, receive, send)
 

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
 
 from tailrace_gateway.http.connection import Connection
+from tailrace_gateway.http.request_log import RequestLog
 from tailrace_gateway.ports import address_of, port_errors
 from tailrace_gateway.settings import AccessSettings, ClientSettings
 
@@ -32,17 +32,19 @@ class Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    app: FastAPI, listener: socket.socket, access: AccessSettings, clients: ClientSettings
+    app: RequestLog, listener: socket.socket, access: AccessSettings, clients: ClientSettings
 ) -> AsyncIterator[str]:
     """Serve until the body ends. Yields the server's base URL."""
     host, port = listener.getsockname()[:2]
     with port_errors(host, port, "--port"):
         listener.listen(BACKLOG)
-    protocol: Any = functools.partial(Connection, clients)
+    protocol: Any = functools.partial(Connection, clients, app.logs)
     config = uvicorn.Config(
         app,
         ssl_certfile=access.ssl_certfile,
         ssl_keyfile=access.ssl_keyfile,
+        ssl_ca_certs=access.ssl_ca_certs,
+        ssl_cert_reqs=access.ssl_cert_reqs,
         http=protocol,
         ws="none",
         lifespan="off",
@@ -53,6 +55,8 @@ async def serve_http(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=FLUSH_SECONDS,
     )
+    if access.ssl_ciphers:
+        config.ssl_ciphers = access.ssl_ciphers
     server = Server(config)
     listeners = [listener] + [listener.dup() for _ in range(NUM_LISTENERS - 1)]
     task = asyncio.create_task(server.serve(listeners))

@@ -1,4 +1,4 @@
-"""Chooses an engine for a request: by its prompt's prefix, or by load if that engine is busy.
+"""Follows the engines' heartbeats, and chooses a live engine's partition for each request.
 
 Time is counted in heartbeats: those that this service sent to the control topic and read back. So
 when the service itself stalls or loses Kafka, it does not take the engines for dead.
@@ -6,22 +6,15 @@ when the service itself stalls or loses Kafka, it does not take the engines for 
 
 import itertools
 import random
-from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
+from tailrace_shared.bus.balancer import Balancer
 from tailrace_shared.fleet import context_needed, fingerprint_for, shortfall
 from tailrace_shared.v1.events_pb2 import EngineStatus, Request
 
 HEARTBEATS_UNTIL_SUSPECT = 3  # an engine that is silent for so long may be frozen or dead
 HEARTBEATS_UNTIL_DEAD = 10
-SHORTEST_PREFIX_TOKENS = 16
-MAX_REMEMBERED_PREFIXES = 100_000
-# An engine is busy when its load is above BUSY_RATIO times the lowest load, plus BUSY_MARGIN.
-BUSY_RATIO = 1.25
-BUSY_MARGIN = 4
 
 
 @dataclass(slots=True)
@@ -43,7 +36,7 @@ class Router:
     def __init__(self) -> None:
         self.heartbeats = 0  # the owner adds 1 for each of its own heartbeats that it reads back
         self._engines: dict[str, KnownEngine] = {}
-        self._engine_id_by_prefix: OrderedDict[bytes, str] = OrderedDict()
+        self._balancer = Balancer()
         self._round_robin = itertools.count(random.randrange(1000))
 
     def update(self, status: EngineStatus) -> None:
@@ -123,41 +116,6 @@ class Router:
         return progressing or responsive or engines
 
     def _choose(self, engines: list[KnownEngine], request: Request) -> KnownEngine:
-        if len(engines) == 1:
-            return engines[0]
-        prefixes = prefix_hashes(request)
-        max_load = min(engine.load for engine in engines) * BUSY_RATIO + BUSY_MARGIN
-        not_busy = {each.status.engine_id: each for each in engines if each.load <= max_load}
-        for prefix in reversed(prefixes):
-            engine_id = self._engine_id_by_prefix.get(prefix)
-            if engine_id in not_busy:
-                break
-        else:
-            # For a new prefix, rendezvous hashing makes every gateway pick the same engine.
-            engine_id = max(
-                not_busy, key=lambda name: blake2b(name.encode(), key=prefixes[0]).digest()
-            )
-        self._remember(prefixes, engine_id)
-        return not_busy[engine_id]
-
-    def _remember(self, prefixes: list[bytes], engine_id: str) -> None:
-        for prefix in prefixes:
-            self._engine_id_by_prefix[prefix] = engine_id
-            self._engine_id_by_prefix.move_to_end(prefix)
-        while len(self._engine_id_by_prefix) > MAX_REMEMBERED_PREFIXES:
-            self._engine_id_by_prefix.popitem(last=False)
-
-
-def prefix_hashes(request: Request) -> list[bytes]:
-    """Hashes of the prompt's first 16, 32, 64... tokens. A shorter prompt is hashed whole."""
-    tokens = array("i", request.prompt)
-    digest = blake2b(request.cache_salt.encode(), digest_size=8)
-    hashes: list[bytes] = []
-    start = 0
-    end = SHORTEST_PREFIX_TOKENS
-    while not hashes or end <= len(tokens):
-        digest.update(tokens[start:end].tobytes())
-        hashes.append(digest.digest())
-        start = end
-        end *= 2
-    return hashes
+        by_id = {engine.status.engine_id: engine for engine in engines}
+        loads = {engine_id: engine.load for engine_id, engine in by_id.items()}
+        return by_id[self._balancer.choose(loads, request)]

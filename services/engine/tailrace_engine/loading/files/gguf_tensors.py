@@ -69,7 +69,7 @@ class GgufTensor:
 
 
 def read_gguf(checkpoint: Checkpoint) -> list[StoredTensor]:
-    config = read_json(checkpoint.folder / "config.json")
+    config = read_json(checkpoint.config_path)
     infos = read_headers(checkpoint.gguf_files).tensors
     infos.pop("rope_freqs.weight", None)  # it is in the config
     tensors: list[StoredTensor] = []

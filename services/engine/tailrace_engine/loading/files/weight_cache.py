@@ -30,7 +30,7 @@ from tailrace_engine.kv_cache.system_limits import WEIGHTS_SUFFIX
 from tailrace_kernels.memory import CACHE_LINE, HUGE_PAGE
 from tailrace_kernels.ops import Layout, Ops, dtype_name
 from tailrace_shared.checkpoint import Checkpoint
-from tailrace_shared.settings import cache_folder
+from tailrace_shared.derived_files import cache_folder
 
 log = logging.getLogger(__name__)
 

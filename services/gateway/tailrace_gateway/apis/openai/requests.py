@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tailrace_gateway.apis.base import RequestBody
+from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.body import Body, Unsupported, one_of
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import (
@@ -15,7 +16,7 @@ from tailrace_gateway.frontend.input.options import (
     Prompt,
     StructuredOutputs,
 )
-from tailrace_gateway.frontend.request import FrontendRequest, WriterSpec
+from tailrace_gateway.frontend.request import Caller, FrontendRequest, WriterSpec
 from tailrace_shared.errors import RequestError
 
 API_NAME = "openai"
@@ -70,6 +71,14 @@ class GenerationBody(OpenAIBody):
 
     response_format: ResponseFormat | None = None
     return_tokens_as_token_ids: bool = False
+
+    async def resolve(self, frontend: Frontend, caller: Caller) -> FrontendRequest:
+        settings = frontend.settings
+        if "return_tokens_as_token_ids" not in self.model_fields_set:
+            self.return_tokens_as_token_ids = settings.return_tokens_as_token_ids
+        if settings.enable_force_include_usage:
+            self.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        return self.to_request()
 
     def writer_spec(self) -> WriterSpec:
         final_usage = self.stream_options.include_usage

@@ -64,7 +64,8 @@ class GrammarBuilder:
         except (ValueError, RecursionError) as error:
             reason = " ".join(str(error).split())[:500]
             param = self._param
-            raise RequestError(f"{param} is invalid or unsupported: {reason}", param) from None
+            cause = f"{param} is invalid or unsupported"
+            raise RequestError(f"{cause}: {reason}", param, cause=cause) from None
         if grammar.text and options.min_tokens:
             raise RequestError(f"min_tokens cannot be combined with {self._param}", "min_tokens")
         return grammar

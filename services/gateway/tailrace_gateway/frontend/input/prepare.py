@@ -134,6 +134,8 @@ class CallBuilder:
                 request.MergeFrom(template)
                 request.sampling.seed = (seed + sample) % 2**64
                 requests.append(request)
+        public_id = self._caller.public_id
+        requests[0].id = public_id + requests[0].id[len(public_id) :]
         return requests
 
     def _common_fields(self, timeout: float) -> Request:

@@ -25,6 +25,7 @@ from tailrace_shared.validation import check_prompt, context_exceeded
 MAX_CHARACTERS_PER_TOKEN = 128  # more than any real text has
 USUAL_CHARACTERS_PER_TOKEN = 8  # more than most texts have
 TEMPLATE_CHARACTERS_PER_MESSAGE = 64  # a guess at what a template adds
+HOW_TO_CUT = "shorten it, or set truncate_prompt_tokens to -1 to have it cut"
 
 
 class TokenizedPrompt(NamedTuple):
@@ -110,7 +111,7 @@ class PromptTokenizer:
         """Raise RequestError at the first prompt that does not fit."""
         if isinstance(prompts, Chat):
             prompts = [await render(self._tokenizer, prompts)]
-        tokenized = []
+        tokenized: list[TokenizedPrompt] = []
         for batch in split_into_batches(prompts):
             shortened = [await self._shorten(prompt) for prompt in batch]
             encoded = await self._encode(shortened)
@@ -120,7 +121,7 @@ class PromptTokenizer:
                 if isinstance(given, str) and len(short) < len(given) and not was_truncated:
                     # The tokens to keep reach into the text that was left out.
                     check_text_size(utf8_length(given), self._limits, self._param)
-                self._check_tokens(kept)
+                self._check_tokens(kept, given)
                 tokenized.append(TokenizedPrompt(kept, was_truncated))
         return tokenized
 
@@ -143,7 +144,7 @@ class PromptTokenizer:
                 first = self._cut(first, first_length)
                 second = self._cut(second, second_length)
             token_ids, type_ids = template.apply(first, second)
-            self._check_tokens(token_ids)
+            self._check_tokens(token_ids, pair)
             tokenized.append(TokenizedPrompt(token_ids, False, type_ids if any(type_ids) else ()))
         return tokenized
 
@@ -173,7 +174,7 @@ class PromptTokenizer:
         if is_suspect and not is_too_long:
             is_too_long = await surely_has_more_tokens(self._tokenizer, text, context)
         if is_too_long:
-            reason = f"{self._param} has {len(text)} characters"
+            reason = f"{self._place_of(text)} has {len(text)} characters; {HOW_TO_CUT}"
             raise context_exceeded(self._card, reason, self._param)
 
     async def _encode(self, prompts: Sequence[Prompt], *, is_bare: bool = False) -> list[list[int]]:
@@ -204,6 +205,23 @@ class PromptTokenizer:
         opening = [each for each in token_ids[:1] if each in self._tokenizer.special_ids]
         return opening + token_ids[len(token_ids) - num_kept + len(opening) :]
 
-    def _check_tokens(self, token_ids: list[int]) -> None:
+    def _check_tokens(self, token_ids: list[int], given: Prompt | Pair) -> None:
+        """A prompt must leave room in the context for one output token."""
         generates = not self._card.embeds and self._request.options.max_tokens != 0
-        check_prompt(token_ids, self._card, self._param, generates=generates)
+        max_tokens = self._card.max_model_len - 1 if generates else self._card.max_model_len
+        if len(token_ids) > max_tokens:
+            reason = f"{self._place_of(given)} has {len(token_ids)}; {HOW_TO_CUT}"
+            raise context_exceeded(self._card, reason, self._param)
+        check_prompt(token_ids, self._card, self._param)
+
+    def _place_of(self, given: Prompt | Pair) -> str:
+        """Name one of several inputs by its index, such as input[3]."""
+        request = self._request
+        if isinstance(request.inputs, Chat) or request.num_prompts == 1:
+            return self._param
+        for index, pair in enumerate(request.pairs):
+            if given in (pair, pair.document):
+                return f"documents[{index}]"
+        if request.pairs or isinstance(given, Pair):
+            return "the query"
+        return f"{self._param}[{list(request.inputs).index(given)}]"

@@ -90,6 +90,8 @@ def check_counts(request: FrontendRequest, limits: LimitSettings) -> None:
     num_sequences = request.num_prompts * options.n
     check(options.n, setting="max_n", param="n", subject="n")
     check(num_sequences, setting="max_prompts", param="prompt", subject="prompts times n")
+    for param in "logprobs", "prompt_logprobs":
+        check(getattr(options, param) or 0, setting="max_logprobs", param=param, subject=param)
     check(
         len(options.stop),
         setting="max_stop_strings",

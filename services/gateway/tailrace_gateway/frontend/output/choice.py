@@ -34,6 +34,7 @@ class OpenChoice:
         delta = self._detokenizer.feed(token_ids, is_last=is_last)
         self.token_ids.extend(delta.token_ids)
         delta.num_cached_tokens = tokens.num_cached_tokens
+        delta.queue_seconds = tokens.queue_seconds
         if tokens.scores:
             # A stop string may have cut the event's tokens short.
             delta.scores = tokens.scores[: len(delta.token_ids)]

@@ -54,9 +54,11 @@ class Delta:
     parts: list[Part] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)  # one for each token, if they were asked for
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    # Only AsyncLLM reports "abort". To every other API, a cancel is an error.
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None = None
     stop_reason: str | int | None = None  # the stop string or token; None for the model's own EOS
     num_cached_tokens: int = 0
+    queue_seconds: float = field(default=0, compare=False)  # in the first delta only
     num_reasoning_tokens: int = 0  # how many of `token_ids` belong to a thought
     prompt_scores: Sequence[Score] = ()  # in the first delta only; the first prompt token has none
     embedding: Sequence[float] = ()
@@ -96,6 +98,7 @@ class Delta:
         self.finish_reason = later.finish_reason
         self.stop_reason = later.stop_reason
         self.num_cached_tokens += later.num_cached_tokens
+        self.queue_seconds += later.queue_seconds
         self.num_reasoning_tokens += later.num_reasoning_tokens
         self.prompt_scores = self.prompt_scores or later.prompt_scores
         self.embedding = later.embedding

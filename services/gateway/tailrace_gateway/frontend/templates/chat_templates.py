@@ -45,6 +45,11 @@ class ChatTemplates:
 
     def __init__(self, tokenizer: Any, override: str | None, settings: FrontendSettings) -> None:
         self._tokenizer = tokenizer
+        self._default_variables = settings.json_object("default_chat_template_kwargs")
+        self._hides_unusable_tools = settings.exclude_tools_when_tool_choice_none
+        reserved = RESERVED_ARGUMENTS & self._default_variables.keys()
+        if reserved:
+            raise StartupError(f"--default-chat-template-kwargs may not set {min(reserved)}")
         templates = override or tokenizer.chat_template or {}
         if not isinstance(templates, dict):
             templates = {DEFAULT: templates}
@@ -64,7 +69,7 @@ class ChatTemplates:
         self._histories: dict[bool, Histories] = {}
         for tools in None, [PROBE_TOOL]:
             render = partial(self.apply, tools=tools)
-            self._forms[bool(tools)] = ContentForms(render)
+            self._forms[bool(tools)] = ContentForms(render, settings.chat_template_content_format)
             self._histories[bool(tools)] = Histories(
                 render, self._forms[bool(tools)], call_form or PLAIN_LIST
             )
@@ -73,6 +78,10 @@ class ChatTemplates:
     @property
     def source(self) -> str:
         return "\n".join(self._sources.values())
+
+    @property
+    def shows_tools(self) -> bool:
+        return self._tools.are_shown
 
     def forms(self, *, with_tools: bool = False) -> ContentForms:
         return self._forms[with_tools]
@@ -96,15 +105,18 @@ class ChatTemplates:
                 "documents",
             )
         tools = [self._tools.for_template(tool) for tool in chat.tools]
+        if self._hides_unusable_tools and chat.tool_choice == "none":
+            tools = []
         if tools:
             messages = self._tools.show_if_hidden(messages, tools)
+        variables = self._default_variables | effort_variables(chat.reasoning_effort)
         return self.apply(
             self._histories[bool(tools)].adapt(messages),
             documents=chat.documents or None,
             tools=tools or None,
             add_generation_prompt=opens_reply,
             continue_final_message=chat.continue_final_message,
-            **effort_variables(chat.reasoning_effort) | chat.chat_template_kwargs,
+            **variables | chat.chat_template_kwargs,
         )
 
     def apply(self, conversation: Conversation, /, **arguments: Any) -> str:
@@ -120,9 +132,8 @@ class ChatTemplates:
                 conversation, chat_template=self._sources[name], tokenize=False, **arguments
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(
-                f"the chat template refused the messages: {first_line(error)}", "messages"
-            ) from error
+            cause = "the chat template refused the messages"
+            raise RequestError(f"{cause}: {first_line(error)}", "messages", cause=cause) from error
         return text
 
 

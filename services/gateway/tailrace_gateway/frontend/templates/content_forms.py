@@ -1,7 +1,7 @@
 """Finds out whether a chat template reads a message's content as a string or as a list of parts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Conversation = list[dict[str, Any]]
@@ -38,17 +38,19 @@ class ContentForm:
 
 STRING_FORM = ContentForm()
 ONE_PART_FORM = ContentForm(reads_string=False, reads_one_part=True)
+CHOSEN_FORMS = {"string": STRING_FORM, "openai": replace(ONE_PART_FORM, reads_many_parts=True)}
 
 
 class ContentForms:
     """Renders test conversations, since a template's source can read content in too many ways."""
 
-    def __init__(self, render: Callable[[Conversation], str]) -> None:
+    def __init__(self, render: Callable[[Conversation], str], chosen: str = "auto") -> None:
+        """`chosen` is --chat-template-content-format, which takes the place of the tests."""
         self._render = render
         self._forms: dict[str, ContentForm] = {}
         for role, conversations in CONVERSATIONS_BY_ROLE.items():
             for roles in conversations:
-                form = self._probe(role, roles.split())
+                form = CHOSEN_FORMS.get(chosen) or self._probe(role, roles.split())
                 if form:
                     self._forms[role] = form
                     break

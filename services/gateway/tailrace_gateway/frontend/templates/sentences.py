@@ -4,8 +4,8 @@ from typing import Any
 
 from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates
 from tailrace_gateway.frontend.templates.content_forms import as_parts
+from tailrace_shared.configs.sentences import SentenceConfig
 from tailrace_shared.errors import RequestError, StartupError
-from tailrace_shared.sentence_config import SentenceConfig
 
 
 class SentenceTemplate:

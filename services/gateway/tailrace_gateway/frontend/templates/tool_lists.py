@@ -32,6 +32,10 @@ class ToolLists:
         self._forms = forms
         self._call_form = call_form
 
+    @property
+    def are_shown(self) -> bool:
+        return bool(self._call_form) or self._shows_tools
+
     def for_template(self, tool: Tool) -> dict[str, Any]:
         fields = tool.model_dump(exclude_none=True)
         if not self._takes_bare_tools:

@@ -1,0 +1,1 @@
+"""Reads and changes the configs that come with a checkpoint."""

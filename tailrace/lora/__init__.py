@@ -1,0 +1,1 @@
+"""`LoRARequest`, under the module path that vLLM uses."""

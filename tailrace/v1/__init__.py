@@ -1,0 +1,1 @@
+"""More of the module paths that vLLM uses."""

@@ -1,0 +1,5 @@
+"""`AsyncLLM`, under the module path that vLLM uses."""
+
+from tailrace.engine.async_llm_engine import AsyncLLM
+
+__all__ = ["AsyncLLM"]
