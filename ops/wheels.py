@@ -35,9 +35,13 @@ def environment(name: str, *specs: str) -> Path:
     return prefix / "bin"
 
 
+def python_for(version: str) -> Path:
+    return environment(f"wheel-python-{version}", f"python {version}.*") / "python"
+
+
 def build(python_version: str, folder: Path) -> Path:
     tools = environment("wheel-compiler", *COMPILER)
-    python = environment(f"wheel-python-{python_version}", f"python {python_version}.*") / "python"
+    python = python_for(python_version)
     variables = os.environ | {
         "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
         "CXX": str(tools / f"{MACHINE}-conda-linux-gnu-g++"),

@@ -1,5 +1,6 @@
 """The gateway's tokenizer and the embedder together give sentence-transformers' vectors."""
 
+import itertools
 import json
 import shutil
 from functools import cache
@@ -279,3 +280,9 @@ def test_trusted_code_may_load_its_own_tensors(copy, tmp_path, monkeypatch, capl
     embedder, _ = build_core(find(folder, trust_remote_code=True), EngineSettings())
     np.testing.assert_allclose(embed(embedder, [[5, 6]]), want)
     assert "cannot check them" in caplog.text
+
+
+def test_a_step_reports_its_time_so_that_it_is_not_counted_as_queueing(tmp_path, monkeypatch):
+    embedder = load(save_sentence_model(tmp_path, "bert"))
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
+    assert embedder.step([AddRequest(0, [5, 6], Sampling(0))]).seconds >= 1
