@@ -43,7 +43,7 @@ def check(install, serve, call):
         with Service(*arguments, python=commands / program, launcher=(), **where) as server:
             url = server.url
             assert "native CPU kernels" in server.output or "Triton" in server.output, server.output
-            answer = subprocess.check_output(["bash", "-c", call], text=True, **where)
+            answer = subprocess.check_output(["bash", "-c", call], text=True, timeout=120, **where)
             assert '"finish_reason"' in answer, answer
             page = httpx.get(url).raise_for_status().text
             for path in re.findall(r'"(console/[^"]+)"', page):

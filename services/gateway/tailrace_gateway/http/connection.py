@@ -21,6 +21,8 @@ PROGRESS_BYTES = 16 << 10
 MAX_PIPELINED_REQUESTS = 256
 # By default the kernel queues megabytes of output, which hides that a client has stopped reading.
 KERNEL_QUEUE_BYTES = 128 << 10
+# conda's Python is built against headers too old to have Linux's number for it.
+TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 
 class Connection(HttpToolsProtocol):
@@ -41,7 +43,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         with contextlib.suppress(OSError):
             transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_QUEUE_BYTES
+                socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, KERNEL_QUEUE_BYTES
             )
         self._check_later()
         limit = self._settings.max_connections
