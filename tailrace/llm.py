@@ -4,11 +4,10 @@ import asyncio
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from tailrace.lora.request import LoRARequest
 from tailrace.offline_api import (
     ClassificationWriter,
     EmbeddingWriter,
@@ -18,10 +17,18 @@ from tailrace.offline_api import (
     completion_request,
     generation_request,
     open_timed,
-    option_fields,
     pooling_request,
     python_error,
     tokenization_fields,
+)
+from tailrace.offline_arguments import (
+    Adapters,
+    Params,
+    Pooling,
+    PromptOptions,
+    as_list,
+    one_each,
+    options_of_each,
 )
 from tailrace.outputs import (
     ClassificationRequestOutput,
@@ -44,17 +51,9 @@ from tailrace_shared.errors import RequestError
 
 Output = TypeVar("Output")
 Conversation = list[dict[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
-Pooling = PoolingParams | Sequence[PoolingParams] | None
-Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Progress = bool | Callable[..., Any]  # whether to show a bar, or what makes one in tqdm's place
 
 MAX_OPEN_PROMPTS = 2048
-
-
-class PromptOptions(NamedTuple):
-    fields: dict[str, Any]  # of Options
-    lora_request: LoRARequest | None
 
 
 class LLM:
@@ -308,35 +307,3 @@ class LLM:
         with make_bar(total=count, unit=" prompts", disable=not use_tqdm) as progress:
             self._stack.call(answer_all)
         return [outputs[index] for index in range(count)]
-
-
-def as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
-    return [prompts] if isinstance(prompts, str | dict) else list(prompts)
-
-
-def one_each(given: object, count: int, name: str) -> list[Any]:
-    """Give each of `count` prompts its value of an argument that may be one value for all."""
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise ValueError(f"{len(given)} {name} for {count} prompts: give one, or one each")
-    return list(given)
-
-
-def options_of_each(
-    count: int,
-    sampling_params: Params,
-    adapter: str | None,
-    lora_request: Adapters,
-    priority: Sequence[int] | None,
-) -> list[PromptOptions]:
-    options = []
-    for params, lora, urgency in zip(
-        one_each(sampling_params, count, "sampling_params"),
-        one_each(lora_request, count, "lora_request"),
-        one_each(priority, count, "priority"),
-        strict=True,
-    ):
-        fields = option_fields(params, lora.lora_name if lora else adapter)
-        options.append(PromptOptions(fields | {"priority": urgency}, lora))
-    return options

@@ -67,6 +67,8 @@ async def run(
             ) as stack:
                 describe_engine(checkpoint, stack.engine_info, engine_settings)
                 await run_until_done_or_signalled(batch, stack, frontend_settings)
+        else:
+            results.drop_failures()  # Their lines have been removed from the end of the input.
 
         if results.count < lines.count:
             raise StartupError(

@@ -37,6 +37,8 @@ class CommandLine:
             if argument == "--":
                 self.positional += self._rest
                 self._rest.clear()
+            elif FLAG.match(argument) and argument[1] in short_names and argument[2:]:
+                self.flags[short_names[argument[1]]] = argument[2:].removeprefix("=")  # -iFILE
             elif FLAG.match(argument):
                 self._read_flag(OPTIMIZATION_LEVEL.sub(r"--optimization-level=\1", argument))
             else:

@@ -200,6 +200,12 @@ def test_the_summary_covers_the_file_and_failed_lines_can_be_corrected(tiny, tmp
     assert [result["custom_id"] for result in after] == list("abcd")
     assert (after[0], after[2]) == (before[0], before[2])
 
+    results.write_bytes(
+        results.read_bytes() + json.dumps(before[4], separators=",:").encode() + b"\n"
+    )
+    finish(tiny, lines, results, "--retry-failed")
+    assert load(results) == after
+
 
 def test_a_run_in_which_nothing_succeeds_fails(tiny, tmp_path):
     (tmp_path / "in").write_bytes(job("a", top_p=7))

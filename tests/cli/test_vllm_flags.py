@@ -189,3 +189,9 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding,
 def test_a_bad_config_file_is_explained(tmp_path, content, words):
     (tmp_path / "config.yaml").write_text(content)
     assert words in refusal(f"--config {tmp_path / 'config.yaml'}")
+
+
+def test_a_commands_own_short_flags_take_attached_values():
+    command = typer.main.get_command(app).commands["run-batch"]
+    parsed = command.make_context("run-batch", ["-iin.jsonl", "-o", "out", "-tp", "1"]).params
+    assert (str(parsed["input_file"]), str(parsed["output_file"])) == ("in.jsonl", "out")

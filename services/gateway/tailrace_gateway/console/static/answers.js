@@ -1,6 +1,6 @@
 // Streams one answer into a plain object, which can be saved and later continued.
 
-import { ApiError, errorOf, events, request } from "./api.js";
+import { ApiError, errorOf, events, keyHeader, request } from "./api.js";
 
 const RETRY_MILLISECONDS = 1000;
 const MAX_RETRIES = 30;
@@ -12,6 +12,8 @@ export function newAnswer() {
 
 // With no `body`, it continues the answer's stream. It calls `onChange` whenever there is news.
 export async function streamAnswer(answer, body, signal, onChange) {
+  // Forgetting the key stops the answer, and the cancel still needs that key.
+  const cancel = { method: "DELETE", headers: keyHeader() };
   try {
     if (!body && !answer.streamId) {
       throw new ApiError("The page was reloaded before the answer began.", 400);
@@ -23,7 +25,7 @@ export async function streamAnswer(answer, body, signal, onChange) {
     answer.state = signal.aborted ? "stopped" : "failed";
     answer.problem = signal.aborted ? "" : error.message;
     // A resumable request runs on without its reader.
-    if (answer.streamId) request(streamPath(answer), { method: "DELETE" }).catch(() => {});
+    if (answer.streamId) request(streamPath(answer), cancel).catch(() => {});
   }
 }
 

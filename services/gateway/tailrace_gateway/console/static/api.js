@@ -17,11 +17,14 @@ export const key = {
   set: (value) => sessionStorage.setItem(KEY_ITEM, value),
 };
 
+export function keyHeader() {
+  return key.get() ? { authorization: `Bearer ${key.get()}` } : {};
+}
+
 // Returns the response, whatever its status.
 export async function send(path, { headers = {}, ...options } = {}) {
-  const authorization = key.get() ? { authorization: `Bearer ${key.get()}` } : {};
   try {
-    return await fetch(path, { ...options, headers: { ...authorization, ...headers } });
+    return await fetch(path, { ...options, headers: { ...keyHeader(), ...headers } });
   } catch {
     throw connectionLost();
   }
