@@ -85,6 +85,12 @@ def is_served(bus):
         return bus.engines(KEY)
 
 
+def is_idle(worker):
+    load = worker.load
+    gauges = [load.running, load.waiting, load.backlog, load.kv_cache_usage, load.stalled]
+    return not any(gauges)
+
+
 @contextlib.asynccontextmanager
 async def serving(gateway_bus, engine_bus):
     """Yields the gateway's end of a bus and the worker behind it, once requests can be served."""
@@ -189,13 +195,16 @@ async def test_a_stall_of_the_event_loop_is_not_taken_for_an_outage(
 
 
 async def test_a_cancel_ends_only_its_request(bus, worker):
+    before = worker.load
     call = await Call(bus, request(8000), request(300)).submit()
     await until(call.tokens)
     bus.cancel(call.requests[0], "enough")
     finals = await call.end()
     assert [e.finish for e in finals] == [pb.FINISH_REASON_CANCELLED, pb.FINISH_REASON_LENGTH]
     assert call.tokens(1) == expected(call.requests[1])
-    await until(lambda: worker.load == pb.Load())
+    await until(lambda: is_idle(worker))
+    generated = worker.load.generated_tokens - before.generated_tokens
+    assert len(call.tokens(0)) + 300 <= generated < 8000 + 300
 
 
 async def test_a_cancel_that_arrives_before_its_request_still_ends_it(bus):
