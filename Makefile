@@ -23,6 +23,7 @@ test: install
 
 chaos: install
 	$(BIN)/python -m tests.load.chaos $(ARGS)
+	$(BIN)/python -m tests.load.exactly_once
 
 soak: install
 	$(BIN)/python -m tests.load.soak

@@ -5,7 +5,8 @@ COPY . /source
 # The gateway needs neither torch nor the kernels.
 RUN echo torch > /excluded && uv venv /opt/tailrace \
     && uv pip install --python /opt/tailrace --no-cache --compile-bytecode --excludes /excluded \
-        --constraints /source/constraints.txt --config-setting wheel.cmake=false /source
+        --constraints /source/constraints.txt --config-setting wheel.cmake=false \
+        '/source[msk,registry]'
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace /models

@@ -9,7 +9,7 @@ import typer
 
 from tailrace import __version__
 from tailrace.bench.settings import BenchSettings
-from tailrace.cli import topics
+from tailrace.cli import pipeline, topics
 from tailrace.cli.arguments import (
     ModelArgument,
     ModelOption,
@@ -38,6 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(pipeline.app, name="pipeline")
 app.add_typer(topics.app, name="topics")
 
 

@@ -11,6 +11,7 @@ from tailrace.cli.command import Command
 from tailrace.cli.flags import with_settings
 from tailrace.runtime.config import DeploymentConfig
 from tailrace_gateway.settings import PipelineSettings
+from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.settings import KafkaSettings, ReplySettings
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import LifetimeSettings
@@ -64,15 +65,18 @@ def create(
     Use this where the services themselves are not allowed to create topics.
     """
     from tailrace.runtime.checkpoints import find_checkpoints
+    from tailrace_gateway.pipelines.definition.files import load_files
 
     if not replies.gateway_id:
         raise StartupError("reply topics are named after their gateway: give its --gateway-id")
+    files = load_files(pipelines, TopicNames(deployment.kafka.topic_prefix))
+    outputs = [topic for file in files for topic in file.written_topics.values()]
     checkpoints = find_checkpoints(models, deployment.model)
     keys_by_name = {checkpoint.names[0]: checkpoint.key() for checkpoint in checkpoints}
     run_and_print(
         deployment.kafka,
         deployment.lifetime,
-        lambda admin: admin.create(keys_by_name, replies, pipelines.jobs_topic),
+        lambda admin: admin.create(keys_by_name, replies, pipelines.jobs_topic, outputs),
     )
 
 

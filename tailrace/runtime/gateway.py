@@ -63,11 +63,11 @@ class Gateway:
             "Bytes that open calls hold, out of --max-buffered-bytes.",
             lambda: self._budget.limit - self._budget.free,
         )
-        self._pipelines: Pipelines | None = None
+        self._pipelines = Pipelines(config.pipelines, service.kafka)
         self._pipelines_task: asyncio.Task[None] | None = None
 
     async def connect_to_kafka(self, connection: Connection, models: Sequence[Model]) -> Frontend:
-        """Start a Frontend whose bus is Kafka, and the pipelines unless they are turned off."""
+        """Start a Frontend whose bus is Kafka, and the pipelines and jobs that use it."""
         lifetime = self._service.lifetime
         model_keys = [model.key for model in models]
         pool_size = self._config.replies.pool_size
@@ -76,16 +76,9 @@ class Gateway:
         bus.replies.publish(self._registry)
         await self._exits.enter_async_context(running(bus.run()))
         await self._exits.enter_async_context(running(frontend.catalog.watch()))
-        if self._config.pipelines.pipelines:
-            pipelines = Pipelines(frontend, connection, bus.watch, self._config.pipelines)
-            watch(
-                self._registry,
-                "tailrace:jobs_waiting",
-                "Jobs that wait in Kafka for this gateway.",
-                lambda: pipelines.backlog,
-            )
-            self._pipelines = pipelines
-            self._pipelines_task = await self._exits.enter_async_context(running(pipelines.run()))
+        pipelines = self._pipelines
+        pipelines.connect(frontend, connection, bus.watch, self._registry)
+        self._pipelines_task = await self._exits.enter_async_context(running(pipelines.run()))
         return frontend
 
     async def open(self, frontend: Frontend, engines: Engines | None = None) -> None:
@@ -96,7 +89,7 @@ class Gateway:
         app = base_app(
             access,
             self._registry,
-            check_readiness=lambda: readiness(frontend.catalog, self._pipelines_problem()),
+            check_readiness=lambda: readiness(frontend.catalog, self._pipelines.problem),
             is_alive=engines.is_alive if engines else lambda: True,
             root_path=server.root_path,
             has_spec=not server.disable_fastapi_docs,
@@ -138,9 +131,6 @@ class Gateway:
         host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname())[:64]
         port = self._http_socket.getsockname()[1]
         return f"{host}-{port}"
-
-    def _pipelines_problem(self) -> str | None:
-        return self._pipelines.problem if self._pipelines else None
 
     def _stop_pipelines(self) -> None:
         """Call this before streams are failed, so that jobs move to another gateway instead."""

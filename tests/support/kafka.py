@@ -128,6 +128,49 @@ async def send_unchecked(address, topic, records, partition):
         await stored
 
 
+async def send(address, topic, *records):
+    """Each record is a value, or a dict of arguments for the producer's `send`."""
+    async with producer(address) as client:
+        for record in records:
+            await client.send(topic, **(record if isinstance(record, dict) else {"value": record}))
+
+
+async def lag(address, group, topic):
+    """How many of a topic's records the group has not committed as done."""
+    async with admin(address) as client:
+        [described] = await client.describe_topics([topic])
+        commits = await client.list_consumer_group_offsets(group)
+    partitions = [TopicPartition(topic, each["partition"]) for each in described["partitions"]]
+    async with AIOKafkaConsumer(bootstrap_servers=address) as consumer:
+        ends = await consumer.end_offsets(partitions)
+    total = 0
+    for partition, end in ends.items():
+        offset, metadata = commits.get(partition, (0, ""))
+        open_offsets = [gap for gap in metadata.partition(":")[2].split(",") if gap]
+        total += end - max(offset, 0) + len(open_offsets)
+    return total
+
+
+async def read_all(address, topic):
+    """Every committed record that the topic holds now."""
+    async with admin(address) as client:
+        [described] = await client.describe_topics([topic])
+    partitions = [TopicPartition(topic, each["partition"]) for each in described["partitions"]]
+    records = []
+    async with AIOKafkaConsumer(
+        bootstrap_servers=address,
+        auto_offset_reset="earliest",
+        fetch_max_wait_ms=50,
+        isolation_level="read_committed",
+    ) as consumer:
+        consumer.assign(partitions)
+        for partition, end in (await consumer.end_offsets(partitions)).items():
+            while await consumer.position(partition) < end:
+                for fetched in (await consumer.getmany(timeout_ms=200)).values():
+                    records += fetched
+    return records
+
+
 async def read(address, topic, enough, seconds=60):
     """Read a topic from its start until there are `enough` records: a count, or a predicate."""
     done = enough if callable(enough) else lambda records: len(records) >= enough
@@ -139,7 +182,10 @@ async def read(address, topic, enough, seconds=60):
             await asyncio.sleep(0.1)
         [described] = await client.describe_topics([topic])
     async with AIOKafkaConsumer(
-        bootstrap_servers=address, auto_offset_reset="earliest", fetch_max_wait_ms=50
+        bootstrap_servers=address,
+        auto_offset_reset="earliest",
+        fetch_max_wait_ms=50,
+        isolation_level="read_committed",
     ) as consumer:
         consumer.assign([TopicPartition(topic, p["partition"]) for p in described["partitions"]])
         while not done(records):

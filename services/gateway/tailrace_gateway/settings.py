@@ -285,7 +285,42 @@ class ServerSettings(Settings):
 
 
 @dataclass(frozen=True)
+class RegistrySettings(Settings):
+    schema_registry_url: str | None = setting(
+        None, "URL of the Schema Registry, for pipelines with Avro, Protobuf or JSON Schema."
+    )
+    schema_registry_username: str | None = setting(None, "User name or API key for the registry.")
+    schema_registry_password: str | None = setting(
+        None, "Its password. Prefer the environment variable, which process lists do not show."
+    )
+    schema_registry_ca_file: str | None = setting(
+        None, "PEM file of the CA certificates to trust for the registry."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        url = self.schema_registry_url
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise StartupError("--schema-registry-url must begin with http:// or https://")
+        if (self.schema_registry_username is None) != (self.schema_registry_password is None):
+            raise StartupError(
+                "give both --schema-registry-username and --schema-registry-password, or neither"
+            )
+        for name in "schema_registry_username", "schema_registry_ca_file":
+            if getattr(self, name) and not url:
+                raise StartupError(f"{flag(name)} needs --schema-registry-url")
+
+
+@dataclass(frozen=True)
 class PipelineSettings(Settings):
+    pipeline: tuple[str, ...] = setting(
+        (), "YAML file of a pipeline, which answers each record of a topic. Repeat it for several."
+    )
+    exactly_once: bool = setting(
+        False,
+        "Store the results of pipelines and jobs in Kafka's transactions, so that a read_committed "
+        "reader sees each one once. Give it to every gateway, or to none.",
+    )
     pipelines: bool = setting(
         True, "Answer jobs: the requests that other programs write to the jobs topic in Kafka."
     )
@@ -299,6 +334,8 @@ class PipelineSettings(Settings):
     )
     max_open_jobs: int = setting(
         256,
-        "Most jobs that this gateway runs at once for each model. The rest wait in Kafka.",
+        "Most jobs that this gateway runs at once for each model, and most records for each "
+        "pipeline. The rest wait in Kafka.",
         least=1,
     )
+    registry: RegistrySettings = RegistrySettings()

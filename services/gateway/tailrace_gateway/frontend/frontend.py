@@ -95,6 +95,11 @@ class Frontend:
             raise failure from error
         return await self._submit(call, reservation, observer)
 
+    async def check(self, request: FrontendRequest, caller: Caller) -> None:
+        """Raise the RequestError with which `open` would refuse the request, and send nothing."""
+        _, reservation = await self._prepare(request, caller)
+        self._admission.release(reservation)
+
     async def resume(self, stream_id: str, caller: Caller) -> Stream:
         """Read a resumable call again from its first delta, whichever gateway began it."""
         if self.catalog.draining:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates, read_template
+from tailrace_gateway.frontend.templates.markers import Markers
 from tailrace_gateway.frontend.templates.pairs import PairTemplate
 from tailrace_gateway.frontend.templates.sentences import SentenceTemplate
 from tailrace_gateway.settings import FrontendSettings
@@ -90,6 +91,10 @@ class Tokenizer:
     @cached_property
     def pair_template(self) -> PairTemplate:
         return PairTemplate(self._backend)
+
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers(self._backend)
 
     def render(self, chat: Chat) -> str:
         return self._templates.render(chat)

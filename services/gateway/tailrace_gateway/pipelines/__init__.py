@@ -1,1 +1,1 @@
-"""Runs jobs: batch lines that other programs write to a Kafka topic."""
+"""Answers the records of Kafka topics: users' own topics by pipeline files, and the jobs topic."""

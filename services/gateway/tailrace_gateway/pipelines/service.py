@@ -1,146 +1,88 @@
-"""Runs the jobs topic's records. A job is done once its result or dead letter is stored."""
+"""Runs all that a gateway reads from Kafka: the jobs topic, and each pipeline file."""
 
 import asyncio
-import contextlib
+from collections.abc import Iterator
+from typing import get_args
 
-from tailrace_gateway.apis.batch import LineIdentity, read_line
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.limits.checks import check_body_size
-from tailrace_gateway.pipelines.dispatch import Dispatcher
-from tailrace_gateway.pipelines.job import Job, Reply
-from tailrace_gateway.pipelines.replies import ReplyTopics
-from tailrace_gateway.pipelines.waiting import WaitingTopics
+from tailrace_gateway.pipelines.definition.files import load_files
+from tailrace_gateway.pipelines.jobs.service import Jobs
+from tailrace_gateway.pipelines.pipeline import Outcome, Pipeline
+from tailrace_gateway.pipelines.transform import Transform, open_registry
 from tailrace_gateway.settings import PipelineSettings
 from tailrace_shared.bus.kafka.client.connection import Connection
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
-from tailrace_shared.bus.kafka.client.writer import Writer
-from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
-from tailrace_shared.bus.kafka.queue.consumer import consume
-from tailrace_shared.bus.kafka.queue.work_queue import WorkItem, WorkQueue
-from tailrace_shared.bus.kafka.records import OversizeError, RefusedError
-from tailrace_shared.errors import RequestError, StartupError, TooLargeError
-
-FLUSH_SECONDS = 1
+from tailrace_shared.bus.kafka.names import TopicNames
+from tailrace_shared.bus.kafka.settings import KafkaSettings
+from tailrace_shared.errors import StartupError
+from tailrace_shared.telemetry import metrics
 
 
-def jobs_topic(connection: Connection, settings: PipelineSettings) -> str:
-    topic = settings.jobs_topic or connection.names.jobs
-    if not LEGAL_TOPIC.fullmatch(topic) or topic == connection.names.results:
-        raise StartupError(f"--jobs-topic must be a legal topic name of its own, not {topic!r}")
-    return topic
+class Pipelines(Collector):
+    """The constructor reads the files, so that a wrong one is reported before any model loads."""
 
+    def __init__(self, settings: PipelineSettings, kafka: KafkaSettings) -> None:
+        if not kafka.kafka and (settings.pipeline or settings.exactly_once):
+            raise StartupError("--pipeline and --exactly-once need --kafka")
+        self._settings = settings
+        self._files = load_files(settings, TopicNames(kafka.topic_prefix))
+        self._schema_registry = open_registry(self._files, settings.registry)
+        self._pipelines: list[Pipeline] = []
+        self._readers: list[Jobs | Pipeline] = []
 
-class Pipelines:
-    """Reads the jobs topic and the waiting topics, and runs each job in a task of its own."""
+    @property
+    def problem(self) -> str | None:
+        """What is wrong with a topic, if work cannot finish until an operator fixes it."""
+        return next((each.problem for each in self._readers if each.problem), None)
 
-    def __init__(
+    def connect(
         self,
         frontend: Frontend,
         connection: Connection,
         watch: TopicWatch,
-        settings: PipelineSettings,
+        registry: CollectorRegistry,
     ) -> None:
-        self._frontend = frontend
-        self._connection = connection
-        self._watch = watch
-        self._settings = settings
-        self._topic = jobs_topic(connection, settings)
-        prefix = settings.reply_topic_prefix or connection.names.results
-        self._reply_topics = ReplyTopics(connection, watch.topics, prefix, self._topic)
-        self._writer = Writer(connection, watch)
-        self._waiting = WaitingTopics(watch, self._writer, self._topic, frontend.catalog.models)
-        self._dispatcher = Dispatcher(frontend, self._waiting, settings.max_open_jobs)
-        self._queues: list[WorkQueue] = []
-        self._running: dict[WorkItem, asyncio.Task[None]] = {}
-
-    @property
-    def backlog(self) -> int:
-        return sum(queue.backlog for queue in self._queues)
-
-    @property
-    def problem(self) -> str | None:
-        """What is wrong with a topic, if no job can finish until an operator fixes it."""
-        names = self._connection.names
-        topics = self._topic, names.results, names.dead_letters, *self._waiting.names
-        return self._watch.problem(topics)
+        for file in self._files:
+            transform = Transform(file, frontend, self._schema_registry)
+            self._pipelines.append(Pipeline(file, transform, connection, watch, self._settings))
+        self._readers += self._pipelines
+        if self._pipelines:
+            registry.register(self)
+        if self._settings.pipelines:
+            jobs = Jobs(frontend, connection, watch, self._settings)
+            self._readers.append(jobs)
+            about = "Jobs that wait in Kafka for this gateway."
+            metrics.watch(registry, "tailrace:jobs_waiting", about, lambda: jobs.backlog)
 
     async def run(self) -> None:
-        """Run until cancelled. Open jobs then go to another gateway, which starts them again."""
-        specs = self._watch.topics.for_pipelines(self._topic)
-        await self._connection.keep_trying(lambda: self._watch.keep(specs))
-        async with contextlib.aclosing(self._writer), asyncio.TaskGroup() as self._tasks:
-            group = self._connection.names.jobs_group(self._topic)
-            max_open = self._settings.max_open_jobs * len(self._frontend.catalog.models)
-            self._tasks.create_task(self._consume(self._topic, group=group, max_open=max_open))
-            for topic in self._waiting.names:
-                self._tasks.create_task(self._consume_waiting(topic))
-            try:
-                await asyncio.Future()
-            finally:
-                await self._stop()
+        """Run until cancelled. Open work then goes to another gateway, which starts it again."""
+        async with asyncio.TaskGroup() as tasks:
+            for each in self._readers:
+                tasks.create_task(each.run())
 
-    # A WorkQueue calls the next four methods.
-
-    def begin(self, item: WorkItem) -> None:
-        self._running[item] = self._tasks.create_task(self._work(item))
-
-    def confirm(self, item: WorkItem) -> None:
-        """A job that is redelivered starts again, so nothing waits for this."""
-
-    def abandon(self, item: WorkItem) -> None:
-        self._running.pop(item).cancel()
-
-    def orphan(self, item: WorkItem) -> None:
-        """The job runs on, since this gateway has its only copy."""
-
-    async def _stop(self) -> None:
-        for queue in self._queues:
-            queue.stop_taking()
-        for task in self._running.values():
-            task.cancel()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_SECONDS):
-                for queue in self._queues:
-                    await queue.flush()
-
-    async def _consume(self, topic: str, *, group: str, max_open: int) -> None:
-        queue = WorkQueue(self, max_open)
-        self._queues.append(queue)
-        await consume(self._connection, self._watch.topics, topic, group, queue)
-
-    async def _consume_waiting(self, topic: str) -> None:
-        with self._watch.observing(topic):
-            await self._watch.until(lambda: topic in self._watch.present)
-            await self._connection.keep_trying(lambda: self._waiting.keep(topic))
-        await self._consume(topic, group=topic, max_open=self._settings.max_open_jobs)
-
-    async def _work(self, item: WorkItem) -> None:
-        record = item.record
-        try:
-            has_waited = record.topic != self._topic
-            job = Job.read(record, item.generation, has_waited=has_waited)
-            record = job  # A dead letter names the job's first place, and not a waiting topic.
-            await self._answer(item, job)
-        except RequestError as error:
-            await self._writer.dead_letter(record, error.message)
-        except RefusedError as error:
-            await self._writer.dead_letter(record, f"its result cannot be sent: {error}")
-        self._running.pop(item, None)
-        item.close()
-
-    async def _answer(self, item: WorkItem, job: Job) -> None:
-        """Raise RequestError or RefusedError if not even an error result can be written."""
-        check_body_size(len(job.value or b""), self._frontend.limits)
-        custom_id, line = read_line(job.value)
-        identity = LineIdentity(digest=job.digest, custom_id=custom_id)
-        reply_topic = await self._reply_topics.resolve(job.headers)
-        reply = Reply(self._writer, reply_topic, job, identity)
-        try:
-            response = await self._dispatcher.run(item, job, identity, line, reply)
-            if response is not None:
-                await reply.send(identity.encode_result(response))
-        except RequestError as error:
-            await reply.send(identity.encode_error(error, line))
-        except OversizeError as error:
-            too_large = TooLargeError(f"the result cannot be sent: {error}")
-            await reply.send(identity.encode_error(too_large, line))
+    def collect(self) -> Iterator[Metric]:
+        lag = GaugeMetricFamily(
+            "tailrace:pipeline_lag",
+            "Records of this gateway's partitions of a pipeline's input that are not finished.",
+            labels=["pipeline"],
+        )
+        waiting = GaugeMetricFamily(
+            "tailrace:pipeline_waiting",
+            "1 while a pipeline waits for an engine, the Schema Registry or a topic.",
+            labels=["pipeline"],
+        )
+        records = CounterMetricFamily(
+            "tailrace:pipeline_records",
+            "Records that a pipeline has finished, by their outcome.",
+            labels=["pipeline", "outcome"],
+        )
+        for each in self._pipelines:
+            lag.add_metric([each.name], each.worker.backlog + each.worker.num_open)
+            waiting.add_metric([each.name], each.waits_for is not None)
+            for outcome in get_args(Outcome):
+                records.add_metric([each.name, outcome], each.outcomes[outcome])
+        yield from (lag, waiting, records)

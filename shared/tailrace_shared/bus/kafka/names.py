@@ -41,6 +41,10 @@ class TopicNames:
         """The consumer group in which gateways read a topic of jobs."""
         return topic if topic == self.jobs else f"{self.jobs}.{topic}"
 
+    def pipeline_group(self, name: str) -> str:
+        """The consumer group in which gateways read a pipeline's input."""
+        return f"{self.prefix}.pipeline.{name}"
+
     def waiting(self, jobs_topic: str, model_name: str) -> str:
         """The topic where a model's jobs wait while they cannot run.
 

@@ -1,6 +1,6 @@
 """Kafka's records, partitions and topics as plain types, and how a record is parsed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -44,8 +44,36 @@ class RefusedError(Exception):
     """Kafka will never take a record, however often it is sent. The message says why."""
 
 
-class OversizeError(RefusedError):
+class BadRecordError(RefusedError):
+    """The topic refuses this record, and may take others."""
+
+
+class OversizeError(BadRecordError):
     """The record is larger than its topic allows."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Output:
+    """A record to store, and what to do if Kafka refuses it."""
+
+    topic: str
+    value: bytes | None
+    key: bytes | None = None
+    headers: Headers = ()
+    partition: int | None = None  # By default the key decides.
+    # Gives the record to store in its place, or None to store nothing. Without this function, or
+    # if it raises the error again, the record waits for an operator to fix the topic.
+    instead: Callable[[RefusedError], "Output | None"] | None = None
+    on_stored: Callable[[], None] = lambda: None
+
+
+def is_tombstone(record: Record) -> bool:
+    """Whether the record deletes its key from a compacted topic."""
+    return record.value is None and record.key is not None
+
+
+def source_of(record: Record) -> str:
+    return f"{record.topic}:{record.partition}:{record.offset}"
 
 
 def parse(kind: type[Versioned], value: bytes | None) -> Versioned:

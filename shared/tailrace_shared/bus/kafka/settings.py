@@ -11,6 +11,14 @@ ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
 # No dot is allowed. Dots separate the parts of a topic's name, so two deployments could collide.
 NAME_PART = re.compile(r"[A-Za-z0-9_-]{1,80}")
 
+SaslMechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"]
+FLAGS_OF_ONE_MECHANISM = {
+    "kafka_oauth_token_url": "OAUTHBEARER",
+    "kafka_oauth_parameter": "OAUTHBEARER",
+    "kafka_oauth_extension": "OAUTHBEARER",
+    "kafka_aws_region": "AWS_MSK_IAM",
+}
+
 
 def check_name_part(name: str, value: str | None) -> None:
     if value is not None and not NAME_PART.fullmatch(value):
@@ -54,13 +62,29 @@ class KafkaSettings(Settings):
     kafka_key_file: str | None = setting(
         None, "The client's private key, if it is not in --kafka-cert-file."
     )
-    kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = setting(
-        "PLAIN", "SASL mechanism with which --kafka-username logs in."
+    kafka_sasl_mechanism: SaslMechanism = setting(
+        "PLAIN",
+        "SASL mechanism with which --kafka-username logs in. AWS_MSK_IAM uses this machine's AWS "
+        "credentials instead, and needs tailrace[msk].",
     )
-    kafka_username: str | None = setting(None, "User name for logging in to Kafka with SASL.")
+    kafka_username: str | None = setting(
+        None, "User name for logging in to Kafka with SASL. For OAUTHBEARER, the client id."
+    )
     kafka_password: str | None = setting(
-        None, "SASL password. Prefer the environment variable, which process lists do not show."
+        None,
+        "SASL password, or the OAuth client secret. Prefer the environment variable, which "
+        "process lists do not show.",
     )
+    kafka_oauth_token_url: str | None = setting(
+        None, "For OAUTHBEARER, the URL that gives tokens for client credentials."
+    )
+    kafka_oauth_parameter: tuple[str, ...] = setting(
+        (), "NAME=VALUE to add to the request for a token, such as scope=kafka. Repeatable."
+    )
+    kafka_oauth_extension: tuple[str, ...] = setting(
+        (), "NAME=VALUE to send to the broker with a token, such as logicalCluster=ID. Repeatable."
+    )
+    kafka_aws_region: str | None = setting(None, "For AWS_MSK_IAM, the cluster's region.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,6 +97,39 @@ class KafkaSettings(Settings):
             raise StartupError("give both --kafka-username and --kafka-password, or neither")
         if self.kafka_key_file and not self.kafka_cert_file:
             raise StartupError("--kafka-key-file needs --kafka-cert-file")
+        self._check_login()
+
+    def _check_login(self) -> None:
+        mechanism = self.kafka_sasl_mechanism
+        for name, its_mechanism in FLAGS_OF_ONE_MECHANISM.items():
+            if getattr(self, name) and mechanism != its_mechanism:
+                raise StartupError(f"{flag(name)} needs --kafka-sasl-mechanism {its_mechanism}")
+        if mechanism == "AWS_MSK_IAM" and (self.kafka_username or not self.kafka_aws_region):
+            raise StartupError("AWS_MSK_IAM needs --kafka-aws-region, and no --kafka-username")
+        url = self.kafka_oauth_token_url or ""
+        has_url = url.startswith(("http://", "https://"))
+        if mechanism == "OAUTHBEARER" and not (has_url and self.kafka_username):
+            raise StartupError(
+                "OAUTHBEARER needs an http or https --kafka-oauth-token-url, the client id as "
+                "--kafka-username, and its secret as --kafka-password"
+            )
+        self.pairs("kafka_oauth_parameter")
+        self.pairs("kafka_oauth_extension")
+
+    def pairs(self, name: str) -> dict[str, str]:
+        """Parse a repeatable flag whose values are NAME=VALUE."""
+        pairs = {}
+        for text in getattr(self, name):
+            key, _, value = text.partition("=")
+            if not (key and value and text.isprintable()):
+                raise StartupError(f"{flag(name)} takes NAME=VALUE, not {text!r}")
+            pairs[key] = value
+        return pairs
+
+    @property
+    def uses_tls(self) -> bool:
+        has_files = bool(self.kafka_ca_file or self.kafka_cert_file)
+        return self.kafka_tls or has_files or self.kafka_sasl_mechanism == "AWS_MSK_IAM"
 
     @property
     def brokers(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Each of aiokafka's internals that compat.py uses is there, and does what compat.py expects."""
+"""Each of aiokafka's internals that `compat` uses is there, and does what it expects."""
 
 import asyncio
 import contextlib

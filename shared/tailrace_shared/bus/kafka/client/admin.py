@@ -1,6 +1,6 @@
 """The work of `tailrace topics`. Each method returns the lines to print."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tailrace_shared.bus.kafka.client import control, reader
 from tailrace_shared.bus.kafka.client.connection import Connection
@@ -31,14 +31,19 @@ class TopicAdmin:
         ]
 
     async def create(
-        self, models: Mapping[str, str], replies: ReplySettings, jobs_topic: str | None
+        self,
+        models: Mapping[str, str],
+        replies: ReplySettings,
+        jobs_topic: str | None,
+        pipeline_topics: Iterable[str] = (),
     ) -> list[str]:
         """Create the topics that are missing. `models` maps each model's name to its key."""
         topics = self._topics
         jobs_topic = jobs_topic or self._names.jobs
         specs = [
             *topics.for_models(models.values()),
-            *topics.for_pipelines(jobs_topic),
+            *topics.for_jobs(jobs_topic),
+            *topics.for_outputs(set(pipeline_topics) - {self._names.dead_letters}),
             *(topics.for_waiting(jobs_topic, name) for name in models),
             *topics.for_replies(str(replies.gateway_id), [SHARED, *range(replies.pool_size)]),
         ]

@@ -13,6 +13,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from tailrace_shared.bus.kafka.client import compat
+from tailrace_shared.bus.kafka.client.oauth import token_provider
 from tailrace_shared.bus.kafka.client.timeout import loop_timeout
 from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.settings import KafkaSettings
@@ -25,6 +26,7 @@ MAX_RECORD_BYTES = 1 << 30  # so high that each topic's own limit is the one tha
 PROBE_SECONDS = 2
 CLOSE_SECONDS = 2
 RETRY_SECONDS = 0.25
+MAX_IDLE_MS = 180_000  # Azure drops a connection that is idle for 240 s, and tells neither end
 
 
 class TopicError(Exception):
@@ -58,11 +60,12 @@ class Connection:
         defaults = {"enable_auto_commit": False, "auto_offset_reset": "earliest"}
         return started(AIOKafkaConsumer(**self._options(), **(defaults | options)))
 
-    def producer(self, *, idempotent: bool) -> Any:
+    def producer(self, *, idempotent: bool, transactional_id: str | None = None) -> Any:
         return AIOKafkaProducer(
             **self._options(),
             acks="all",
             enable_idempotence=idempotent,
+            transactional_id=transactional_id,
             max_request_size=MAX_RECORD_BYTES,
         )
 
@@ -136,12 +139,13 @@ class Connection:
             "client_id": "tailrace",
             "request_timeout_ms": self._timeout_ms,
             "retry_backoff_ms": 50,
+            "connections_max_idle_ms": MAX_IDLE_MS,
             **self._security,
         }
 
 
 def security_options(settings: KafkaSettings) -> dict[str, Any]:
-    tls = settings.kafka_tls or settings.kafka_ca_file or settings.kafka_cert_file
+    tls = settings.uses_tls
     options: dict[str, Any] = {"security_protocol": "SSL" if tls else "PLAINTEXT"}
     if tls:
         try:
@@ -153,7 +157,14 @@ def security_options(settings: KafkaSettings) -> dict[str, Any]:
                 f"cannot load --kafka-ca-file, --kafka-cert-file or --kafka-key-file: {error}"
             ) from error
         options["ssl_context"] = context
-    if settings.kafka_username is not None:
+    provider = token_provider(settings)
+    if provider:
+        options |= {
+            "security_protocol": f"SASL_{options['security_protocol']}",
+            "sasl_mechanism": "OAUTHBEARER",
+            "sasl_oauth_token_provider": provider,
+        }
+    elif settings.kafka_username is not None:
         options |= {
             "security_protocol": f"SASL_{options['security_protocol']}",
             "sasl_mechanism": settings.kafka_sasl_mechanism,

@@ -13,6 +13,7 @@ from tailrace_shared.bus.kafka.records import MalformedError, Partition, Record,
 log = structlog.get_logger()
 
 POLL_MS = 500
+TAIL_MARGIN = 100
 
 
 @contextlib.asynccontextmanager
@@ -65,6 +66,26 @@ async def read_spans(
                     accept(record)
                     if record.offset >= unfinished[partition].stop - 1:
                         del unfinished[partition]
+
+
+async def last_records(
+    connection: Connection, partitions: Iterable[Partition], count: int
+) -> list[Record]:
+    """The newest `count` committed records of these partitions, oldest first."""
+    records: list[Record] = []
+    options = {"isolation_level": "read_committed", "fetch_max_wait_ms": 10}
+    async with connection.consumer(**options) as consumer:
+        spans = await spans_of(consumer, partitions)
+    # The markers of transactions, and aborted records, have offsets too.
+    tails = {each: span[-count - TAIL_MARGIN :] for each, span in spans.items() if span}
+    if not tails:
+        return []
+    starts = {each: tail.start for each, tail in tails.items()}
+    async with reading(connection, starts, **options) as consumer:
+        for each, tail in tails.items():
+            while await consumer.position(TopicPartition(*each)) < tail.stop:
+                records += await poll(consumer)
+    return sorted(records, key=lambda record: (record.timestamp, record.offset))[-count:]
 
 
 def messages(kind: type[Versioned], record: Record) -> Iterator[Versioned]:

@@ -65,9 +65,19 @@ class Topics:
             for suffix in suffixes
         ]
 
-    def for_pipelines(self, jobs_topic: str) -> list[TopicSpec]:
-        names = jobs_topic, self._names.results
-        return [TopicSpec(name, PIPELINE_PARTITIONS, short_retention=False) for name in names]
+    def for_jobs(self, jobs_topic: str) -> list[TopicSpec]:
+        return self.for_outputs([jobs_topic, self._names.results])
+
+    def for_outputs(self, names: Iterable[str]) -> list[TopicSpec]:
+        """Topics that hold users' own records, and so keep them for the broker's default time."""
+        return [
+            TopicSpec(
+                name,
+                partitions=1 if name == self._names.dead_letters else PIPELINE_PARTITIONS,
+                short_retention=False,
+            )
+            for name in dict.fromkeys(names)
+        ]
 
     def for_waiting(self, jobs_topic: str, model_name: str) -> TopicSpec:
         name = self._names.waiting(jobs_topic, model_name)

@@ -12,6 +12,7 @@ from tailrace_shared.bus.kafka.client.connection import RETRY_SECONDS, TRANSIENT
 from tailrace_shared.bus.kafka.client.reader import POLL_MS, spans_of
 from tailrace_shared.bus.kafka.client.topics import Topics
 from tailrace_shared.bus.kafka.queue.offsets import Commit
+from tailrace_shared.bus.kafka.queue.transactions import Transactions
 from tailrace_shared.bus.kafka.queue.work_queue import WorkQueue
 from tailrace_shared.bus.kafka.records import Partition
 
@@ -30,11 +31,17 @@ OUTDATED_COMMIT = (
 
 
 async def consume(
-    connection: Connection, topics: Topics, topic: str, group: str, queue: WorkQueue
+    connection: Connection,
+    topics: Topics,
+    topic: str,
+    group: str,
+    queue: WorkQueue,
+    transactions: Transactions | None = None,
 ) -> None:
     """Feed `queue` from the topic until cancelled, then leave the group.
 
-    If the topic is missing or gets deleted, this waits until it exists again.
+    If the topic is missing or gets deleted, this waits until it exists again. With `transactions`,
+    every commit is made in a transaction, and the queue's confirmations prove nothing.
     """
     session_ms = round(connection.settings.kafka_session_timeout * 1000)
 
@@ -62,6 +69,7 @@ async def consume(
                 topic_id=found[topic].id,
                 group=group,
                 assignor=assignor,
+                transactions=transactions,
             ).run()
 
     while True:
@@ -84,6 +92,7 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         topic_id: bytes,
         group: str,
         assignor: Any,
+        transactions: Transactions | None = None,
     ) -> None:
         self._connection = connection
         self._consumer = consumer
@@ -92,6 +101,7 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         self._topic_id = topic_id
         self._group = group
         self._assignor = assignor
+        self._transactions = transactions
         self._tasks: asyncio.TaskGroup | None = None  # None once rebalances are to be ignored
         self._topic_deleted = asyncio.Event()
 
@@ -106,11 +116,15 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
                 await self._topic_deleted.wait()
                 fetching.cancel()
                 checking.cancel()
+                if self._transactions:
+                    await self._transactions.forget_topic()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
             self._tasks = None
             self._queue.leave()
+            if self._transactions:
+                self._transactions.keep_only(())
 
     async def _fetch_forever(self) -> None:
         while True:
@@ -126,7 +140,7 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _recover_position(self, partition: int, bad_offset: int) -> None:
         generation = compat.group_generation(self._consumer)
         spans = await self.spans([partition])
-        is_same_topic = await self._connection.keep_trying(self._verify_topic)
+        is_same_topic = await self._connection.keep_trying(self.verify_topic)
         if not is_same_topic or generation != compat.group_generation(self._consumer):
             return
         num_lost = self._queue.restart_at(partition, spans[partition])
@@ -143,13 +157,18 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
             await asyncio.sleep(CHECK_INTERVAL_SECONDS)
             with contextlib.suppress(*TRANSIENT):  # the service's heartbeats report an outage
                 owned = [Partition(self._topic, partition) for partition in self._queue.partitions]
-                if await self._verify_topic() and owned:
+                if await self.verify_topic() and owned:
                     async with asyncio.timeout(CHECK_TIMEOUT_SECONDS):
-                        spans = await spans_of(self._consumer, owned)
-                    for each, span in spans.items():
-                        self._queue.note_span(each.partition, span)
+                        await self._note_spans(owned)
 
-    async def _verify_topic(self) -> bool:
+    async def _note_spans(self, owned: Collection[Partition]) -> None:
+        spans = await spans_of(self._consumer, owned)
+        for each, span in spans.items():
+            # The position is past the markers of transactions, which have offsets but never arrive.
+            position = await self._consumer.position(TopicPartition(*each))
+            self._queue.note_span(each.partition, range(max(position, span.start), span.stop))
+
+    async def verify_topic(self) -> bool:
         """Whether the topic still has the same id. If it has not, this also ends `run`."""
         info = await compat.describe_topic_at_coordinator(self._consumer, self._topic)
         if info and info.id == self._topic_id:
@@ -169,7 +188,7 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         if revoked:
             # A deletion first shows as a rebalance. Its items must be orphaned, not abandoned.
             with contextlib.suppress(*TRANSIENT):
-                await asyncio.wait_for(self._verify_topic(), CHECK_TIMEOUT_SECONDS)
+                await asyncio.wait_for(self.verify_topic(), CHECK_TIMEOUT_SECONDS)
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         if not self._tasks:
@@ -178,10 +197,17 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         compat.tell_assignor_the_generation(self._assignor, generation)
         partitions = sorted(each.partition for each in assigned)
         self._queue.assign(self, generation, partitions, self._tasks)
+        if self._transactions:
+            self._transactions.keep_only(self._queue.partitions)
 
     # The queue calls the rest, which `GroupConsumer` describes.
 
     async def committed(self, partitions: Collection[int]) -> Mapping[int, Commit]:
+        if self._transactions and self._tasks:
+            return await self._transactions.take_over(partitions, self, self._tasks)
+        return await self.read_commits(partitions)
+
+    async def read_commits(self, partitions: Collection[int]) -> Mapping[int, Commit]:
         wanted = [TopicPartition(self._topic, partition) for partition in partitions]
 
         async def attempt() -> Mapping[int, Commit]:
@@ -198,9 +224,13 @@ class QueueConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         return await self._connection.keep_trying(attempt)
 
     async def commit(self, generation: int, commits: Mapping[int, Commit]) -> None:
+        if self._transactions:
+            await self._transactions.commit(commits)
+            return
+
         async def attempt() -> bool:
             # Kafka would apply these offsets to a new topic of the same name, and so skip records.
-            if not await self._verify_topic():
+            if not await self.verify_topic():
                 return False
             try:
                 await compat.commit_in_generation(

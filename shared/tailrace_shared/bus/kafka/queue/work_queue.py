@@ -40,7 +40,10 @@ class GroupConsumer(Protocol):
         """Each partition's last commit, or NO_COMMIT."""
 
     async def commit(self, generation: int, commits: Mapping[int, Commit]) -> None:
-        """Must not return once the group has left `generation`, or the topic was deleted."""
+        """Must not return once the group has left `generation`, or the topic was deleted.
+
+        No item is closed between the making of `commits` and the start of this call.
+        """
 
     async def spans(self, partitions: Collection[int]) -> Mapping[int, range]:
         """The offsets that each partition holds."""

@@ -1,7 +1,7 @@
 """A job's record, the form in which it waits in another topic, and the results that it writes."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
@@ -9,8 +9,15 @@ from pydantic import BaseModel, ValidationError
 from tailrace_gateway.apis.batch import LineIdentity
 from tailrace_gateway.apis.encoding import Json
 from tailrace_shared.bus.kafka.client.writer import Writer
-from tailrace_shared.bus.kafka.records import VERSION_HEADER, Headers, Record
-from tailrace_shared.errors import RequestError
+from tailrace_shared.bus.kafka.records import (
+    VERSION_HEADER,
+    Headers,
+    Output,
+    OversizeError,
+    Record,
+    RefusedError,
+)
+from tailrace_shared.errors import RequestError, TooLargeError
 
 ORIGIN_HEADER = "tailrace-origin"
 
@@ -75,7 +82,7 @@ class Job:
 
 
 class Reply:
-    """Writes a job's records: any chunks, and then its result. They are numbered by `seq`."""
+    """A job's records: any chunks, and then its result. They are numbered by `seq`."""
 
     def __init__(self, writer: Writer, topic: str, job: Job, identity: LineIdentity) -> None:
         self._writer = writer
@@ -91,9 +98,29 @@ class Reply:
             self._num_sent = 0
 
     async def send_chunk(self, chunk: Json) -> None:
-        await self.send(self._identity.encode_result(chunk), final=False)
+        """Chunks are never in a transaction, which would hold them back from their readers."""
+        value = self._identity.encode_result(chunk)
+        output = self._output(value, final=False)
+        await self._writer.append(self._topic, None, value, output.key, output.headers)
+        self._num_sent += 1
 
-    async def send(self, value: bytes, *, final: bool = True) -> None:
+    def result(self, response: Json, line: Json) -> Output:
+        def replace_refused(error: RefusedError) -> Output:
+            if isinstance(error, OversizeError):
+                return self.failure(too_large(error), line)
+            return self._dead_letter(error)
+
+        output = self._output(self._identity.encode_result(response), final=True)
+        return replace(output, instead=replace_refused)
+
+    def failure(self, error: RequestError, line: Json) -> Output:
+        output = self._output(self._identity.encode_error(error, line), final=True)
+        return replace(output, instead=self._dead_letter)
+
+    def _dead_letter(self, error: RefusedError) -> Output:
+        return self._writer.dead_letter_for(self._job, f"its result cannot be sent: {error}")
+
+    def _output(self, value: bytes, *, final: bool) -> Output:
         headers = [
             *self._job.headers,
             VERSION_HEADER,
@@ -102,5 +129,8 @@ class Reply:
             ("final", b"true" if final else b"false"),
         ]
         key = str(self._identity.custom_id).encode()
-        await self._writer.append(self._topic, None, value, key, headers)
-        self._num_sent += 1
+        return Output(topic=self._topic, value=value, key=key, headers=headers)
+
+
+def too_large(error: OversizeError) -> TooLargeError:
+    return TooLargeError(f"the result cannot be sent: {error}")

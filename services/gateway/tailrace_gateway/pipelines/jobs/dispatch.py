@@ -2,28 +2,22 @@
 
 import asyncio
 import contextlib
-from http import HTTPStatus
 
 from tailrace_gateway.apis.batch import LineIdentity, run_line
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.frontend.catalog import Model
 from tailrace_gateway.frontend.frontend import Frontend
-from tailrace_gateway.frontend.request import Caller
-from tailrace_gateway.frontend.stream import CLIENT_CLOSED_REQUEST
-from tailrace_gateway.pipelines.job import Job, Reply
-from tailrace_gateway.pipelines.waiting import WaitingTopics
-from tailrace_shared.bus.kafka.queue.work_queue import WorkItem
-from tailrace_shared.errors import RequestError, UnavailableError
-
-RETRY_SECONDS = 0.5
-MAX_RETRY_SECONDS = 8
-# Failures that are not the job's own fault.
-RETRYABLE_STATUSES = (
-    HTTPStatus.GONE,
-    CLIENT_CLOSED_REQUEST,
-    HTTPStatus.SERVICE_UNAVAILABLE,
-    HTTPStatus.GATEWAY_TIMEOUT,
+from tailrace_gateway.pipelines.calls import (
+    MAX_RETRY_SECONDS,
+    RETRY_SECONDS,
+    RETRYABLE_STATUSES,
+    caller_of,
 )
+from tailrace_gateway.pipelines.jobs.job import Job, Reply
+from tailrace_gateway.pipelines.jobs.waiting import WaitingTopics
+from tailrace_shared.bus.kafka.queue.work_queue import WorkItem
+from tailrace_shared.bus.kafka.records import Output
+from tailrace_shared.errors import RequestError, UnavailableError
 
 
 class Dispatcher:
@@ -37,19 +31,21 @@ class Dispatcher:
 
     async def run(
         self, item: WorkItem, job: Job, identity: LineIdentity, line: Json, reply: Reply
-    ) -> Json | None:
-        """Return the job's response, or None once the job has moved to a waiting topic.
+    ) -> Output:
+        """Return the job's result, or the copy of it that moves it to a waiting topic.
 
         Raise RequestError only for a failure that a retry would not cure.
         """
+        caller = caller_of(job, tenant=f"topic-{job.topic}")
         pause = RETRY_SECONDS
         while True:
             model, is_ready = self._find_model(line)
             if is_ready and await self._take_slot(model, item):
                 try:
-                    return await run_line(
-                        self._frontend, identity, line, caller_of(job), on_chunk=reply.send_chunk
+                    response = await run_line(
+                        self._frontend, identity, line, caller, on_chunk=reply.send_chunk
                     )
+                    return reply.result(response, line)
                 except RequestError as error:
                     if error.status not in RETRYABLE_STATUSES:
                         raise
@@ -63,8 +59,10 @@ class Dispatcher:
                 _, has_become_ready = self._find_model(line)
                 if has_become_ready:
                     continue
-            if self._holds_up_others(item) and await self._waiting.put(job, model):
-                return None
+            if self._holds_up_others(item):
+                copy = await self._waiting.copy_of(job, model)
+                if copy:
+                    return copy
 
     def _find_model(self, line: Json) -> tuple[Model, bool]:
         """The model that a job waits for, and whether an engine could run the job now."""
@@ -96,14 +94,3 @@ class Dispatcher:
             self._catalog.is_ready(model) and not self._slots[model.key].locked()
             for model in models
         )
-
-
-def caller_of(job: Job) -> Caller:
-    headers = {name: value.decode("latin-1") for name, value in job.headers if value}
-    return Caller(
-        transport="kafka",
-        tenant=f"topic-{job.topic}",
-        traceparent=headers.get("traceparent"),
-        tracestate=headers.get("tracestate"),
-        is_job=True,
-    )

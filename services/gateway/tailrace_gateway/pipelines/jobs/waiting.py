@@ -8,17 +8,20 @@ from collections.abc import Sequence
 import structlog
 
 from tailrace_gateway.frontend.catalog import Model
-from tailrace_gateway.pipelines.job import Job
+from tailrace_gateway.pipelines.jobs.job import Job
 from tailrace_shared.bus.kafka.client.connection import TRANSIENT
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.client.writer import Writer
-from tailrace_shared.bus.kafka.records import OversizeError
+from tailrace_shared.bus.kafka.records import Output, RefusedError
 from tailrace_shared.errors import first_line
 
 log = structlog.get_logger()
 
 RETRY_SECONDS = 30
 OVERSIZE_PAUSE_SECONDS = 1  # The caller tries again at once, and must not spin.
+BROKERS_DEFAULT_MAX_BYTES = 1 << 20
+BATCH_OVERHEAD_BYTES = 100
+LENGTH_BYTES = 5
 
 
 class WaitingTopics:
@@ -33,6 +36,7 @@ class WaitingTopics:
             model.key: watch.topics.for_waiting(jobs_topic, model.names[0]) for model in models
         }
         self._model_of = {self._specs[model.key].name: model for model in models}
+        self._max_bytes: dict[str, int] = {}  # of a record, by topic
         self._creating = asyncio.Lock()
         self._failed_at = -math.inf
 
@@ -51,24 +55,43 @@ class WaitingTopics:
     async def keep(self, topic: str) -> None:
         """Create the topic if it is missing, now and whenever it is deleted."""
         async with self._creating:
-            if not self._watch.keeps(topic):
+            if topic not in self._max_bytes:
                 await self._watch.keep([self._specs[self._model_of[topic].key]])
+                limit = await self._watch.topics.max_message_bytes(topic)
+                self._max_bytes[topic] = limit or BROKERS_DEFAULT_MAX_BYTES
 
-    async def put(self, job: Job, model: Model) -> bool:
-        """Move a job to the model's waiting topic. Return False if it must wait where it is."""
+    async def copy_of(self, job: Job, model: Model) -> Output | None:
+        """The record that moves a job to the model's waiting topic. None if it must stay."""
         topic = self._specs[model.key].name
         if not self.is_usable:
-            return False
+            return None
         try:
             await self.keep(topic)
-            headers = job.headers_for_waiting()
-            await self._writer.append(topic, None, job.value or b"", job.key, headers)
-        except OversizeError:
-            await asyncio.sleep(OVERSIZE_PAUSE_SECONDS)
-            return False
         except TRANSIENT as error:
             if self.is_usable:
                 log.warning("jobs that cannot run hold up others", cause=first_line(error))
             self._failed_at = time.monotonic()
-            return False
-        return True
+            return None
+
+        def dead_letter(error: RefusedError) -> Output:
+            return self._writer.dead_letter_for(job, f"it cannot move to wait: {error}")
+
+        copy = Output(
+            topic=topic,
+            value=job.value or b"",
+            key=job.key,
+            headers=job.headers_for_waiting(),
+            instead=dead_letter,
+        )
+        if size_on_the_wire(copy) > self._max_bytes[topic]:
+            await asyncio.sleep(OVERSIZE_PAUSE_SECONDS)
+            return None
+        return copy
+
+
+def size_on_the_wire(output: Output) -> int:
+    """At least the size of a batch that holds only this record."""
+    parts = [output.key, output.value]
+    for name, value in output.headers:
+        parts += [name.encode(), value]
+    return BATCH_OVERHEAD_BYTES + sum(len(part or b"") + LENGTH_BYTES for part in parts)

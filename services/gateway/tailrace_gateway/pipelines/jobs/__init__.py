@@ -1,0 +1,1 @@
+"""Runs jobs: batch lines that other programs write to a Kafka topic."""
