@@ -5,6 +5,7 @@ python examples/pipelines/feed.py BROKER FILE INPUT_TOPIC [OUTPUT_TOPIC COUNT]
 
 import asyncio
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -24,17 +25,20 @@ async def write(broker: str, lines: list[bytes], topic: str) -> None:
 
 async def read(broker: str, topic: str, count: int) -> None:
     async with AIOKafkaConsumer(
-        topic,
         bootstrap_servers=broker,
         auto_offset_reset="earliest",
         isolation_level="read_committed",  # With --exactly-once, this is what hides repeats.
     ) as consumer:
+        while topic not in await consumer.topics():  # noqa: ASYNC110 - the pipeline creates it
+            await asyncio.sleep(0.5)
+        consumer.subscribe([topic])
         for _ in range(count):
             record = await consumer.getone()
             print(record.value.decode()[:300])
 
 
 if __name__ == "__main__":
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs each wait for a new topic.
     broker, path, input_topic, *output = sys.argv[1:]
     asyncio.run(write(broker, Path(path).read_bytes().splitlines(), input_topic))
     if output:

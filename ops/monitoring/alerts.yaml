@@ -54,6 +54,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Records could not be served. Their `reason` header says why.
+      - alert: TailracePipelineWaits
+        expr: tailrace:pipeline_waiting == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A pipeline waits for an engine, the Schema Registry or a topic. See the gateway's log.
       - alert: TailraceReplyPoolFull
         expr: tailrace:reply_topics > 0 and tailrace:reply_topics_leased >= tailrace:reply_topics
         for: 15m

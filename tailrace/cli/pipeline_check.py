@@ -70,7 +70,7 @@ async def run(
     if any(failures):
         raise StartupError(f"{sum(failures)} of {len(records)} records failed")
     if records:
-        print(f"{path} works on these {len(records)} records. Nothing was written or committed.")
+        print(f"{path} works on each record shown. Nothing was written or committed.")
     else:
         print(f"{path} is valid, but {topic} has no records to try it on.")
 

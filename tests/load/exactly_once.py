@@ -6,6 +6,7 @@ computes nothing, so that most faults land in or near a transaction.
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import signal
@@ -13,6 +14,8 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+
+from aiokafka.errors import KafkaError
 
 from ops.kafka.cluster import Cluster, free_ports
 from tests.support import checkpoints, jobs, kafka, pipelines
@@ -78,8 +81,11 @@ class Run:
         groups = {f"{self.fleet.prefix}.pipeline.rows": f"{self.topic}-in"}
         groups[f"{self.fleet.prefix}.jobs"] = f"{self.fleet.prefix}.jobs"
         for group, topic in groups.items():
-            while await kafka.lag(broker, group, topic):  # noqa: ASYNC110
+            lag = None
+            while lag != 0:
                 await asyncio.sleep(0.5)
+                with contextlib.suppress(KafkaError):  # A broker may still be starting.
+                    lag = await kafka.lag(broker, group, topic)
 
     async def send(self, producer, rows, names):
         pieces = 20

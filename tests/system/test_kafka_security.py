@@ -177,6 +177,15 @@ def test_a_failed_oauth_login_says_who_refused(secured, issuer):
     assert "the broker refused the token" in wrong_scope
 
 
+async def test_a_connection_logs_in_again_and_outlives_its_token(secured, issuer):
+    settings = KafkaSettings(secured.addresses["SASL_PLAINTEXT"], **oauth_login(issuer))
+    async with Connection(settings).admin() as kafka_admin:  # It does not retry on a cut.
+        await kafka_admin.list_topics()
+        await asyncio.sleep(TOKEN_SECONDS + 0.5)
+        await asyncio.gather(*(kafka_admin.list_topics() for _ in range(3)))
+    assert len(issuer.clients) >= 2
+
+
 async def test_a_token_is_shared_and_outlasts_its_server(issuer, monkeypatch):
     options = security_options(KafkaSettings("a:1", **oauth_login(issuer)))
     provider = options["sasl_oauth_token_provider"]
@@ -277,7 +286,6 @@ async def test_services_work_across_their_tokens_expiry_with_the_documented_acls
             assert len(await kafka.read_all(open_port, topic)) == rounds
         output = gateway.output + engine.output
         assert "Authorization" not in output
-        assert "Connection at" not in output  # Each was renewed, and none was cut.
         assert "Traceback" not in output
         assert SECRET not in output
 

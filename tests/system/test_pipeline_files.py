@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ops.kafka.cluster import HOST, free_ports
 from tailrace_gateway.pipelines.formats.registry import Registry
 from tailrace_gateway.settings import RegistrySettings
+from tailrace_shared.errors import StartupError
 from tailrace_shared.v1.events_pb2 import Load, Position
 from tests.support import kafka, pipelines
 from tests.support.api import Api
@@ -202,7 +203,9 @@ async def test_each_kind_of_record_goes_where_it_should(shop):
 
 
 async def test_a_pipeline_may_start_late_skip_failures_and_write_text(shop):
-    await until(lambda: not metrics(shop, "lenient")["waiting"])
+    topic = f"{shop.prefix}-lenient-in"
+    while await kafka.lag(shop.broker, f"{shop.prefix}.pipeline.lenient", topic):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
     [output] = await through(shop, "lenient", b"\xff", b"The river")
     assert dict(output.headers)["tailrace-source"].endswith(b":0:2")
     assert output.value.decode()
@@ -223,6 +226,8 @@ async def test_avro_from_and_to_confluent_s_own_code(shop):
     faults = {
         b"{}": b"does not begin with the id",
         b"\0\0\0\x7f\x7f": b"the registry says",
+        b"\0\xff\xff\xff\xff": b"does not begin with the id",
+        b"\1 is how a GUID begins": b"the registry says",
         value[:-3]: b"cannot be decoded as avro",
     }
     records = [{"key": key, "value": each} for each in [*faults, value]]
@@ -254,6 +259,13 @@ async def test_protobuf_from_and_to_confluent_s_own_code(shop):
     assert output.value[5:7] == b"\2\2"  # the second message of its file
     assert place.offset == 7
     assert place.topic
+
+
+async def test_a_wrong_url_is_not_blamed_on_the_record(shop):
+    record = SimpleNamespace(topic="a", value=b"\0\0\0\0\1", headers=())
+    registry = Registry(RegistrySettings(f"http://{HOST}:{shop.port}/apis/wrong"), gives_up=True)
+    with pytest.raises(StartupError, match="the Schema Registry failed"):
+        await registry.decode("avro", record, "value")
 
 
 async def test_a_registry_that_is_down_is_waited_for(shop):
@@ -298,7 +310,7 @@ def test_the_example_that_classifies_tickets(shop):
 def test_the_example_that_embeds_documents(shop):
     quern = feed(shop, "documents", "documents", "documents.embedded")["quern"]
     text = "Quern\n\nA pair of stones for grinding grain by hand."
-    same = shop.api.ask(model="embedder", input=text)
+    same = shop.api.http.post("/v1/embeddings", json={"model": "embedder", "input": text}).json()
     assert quern["embedding"] == pytest.approx(same["data"][0]["embedding"], abs=1e-5)
     assert quern["tokens"] == same["usage"]["prompt_tokens"]
 

@@ -50,6 +50,7 @@ def edited(tmp_path, old, new):
         ("tickets", "tickets\n  format: avro", "line 3: input.format: it needs --schema-registry"),
         ("tickets", "tickets\n  filter: value.a ==", "line 3: input.filter: the template is wrong"),
         ("tickets", "tickets\n  filter: a {{ key }}", "line 3: input.filter: must be one expr"),
+        ("tickets", "tickets\n  filter:", "line 3: input.filter: it is empty"),
         ("tickets", "tailrace.dead-letters", "failures.topic: tailrace.dead-letters is the pipe"),
         ("sorted", "tickets", "line 11: output.topic: tickets is the pipeline's own input"),
         ("sorted", "tailrace.control", "line 11: output.topic: Tailrace or Kafka uses"),

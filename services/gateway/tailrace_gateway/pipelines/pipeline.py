@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Hashable
+from datetime import UTC, datetime
 from typing import Literal
 
 import structlog
@@ -93,22 +94,25 @@ class Pipeline:
 
     async def _commit_start(self) -> None:
         """This comes first, so that `latest` means start-up and not the first engine's arrival."""
-        source = self._spec.input
-        if source.start == "earliest":
+        topic = self._spec.input.topic
+        start = self._spec.input.start
+        if start == "earliest":
             return
-
-        async def attempt() -> None:
-            found = await self._watch.topics.describe([source.topic])
-            if found:  # All the records of a topic that is yet to be created are new.
-                await commit_start(
-                    self._connection,
-                    topic=source.topic,
-                    num_partitions=found[source.topic].partitions,
-                    group=self._group,
-                    start=source.start,
-                )
-
-        await self._connection.keep_trying(attempt)
+        began = datetime.now(UTC)
+        found = await self._connection.keep_trying(lambda: self._watch.topics.describe([topic]))
+        if not found:
+            await self._watch.until(lambda: topic in self._watch.present)
+            found = {topic: self._watch.present[topic]}
+            start = began if start == "latest" else start
+        await self._connection.keep_trying(
+            lambda: commit_start(
+                self._connection,
+                topic=topic,
+                num_partitions=found[topic].partitions,
+                group=self._group,
+                start=start,
+            )
+        )
 
     async def _log_waits(self) -> None:
         logged = None

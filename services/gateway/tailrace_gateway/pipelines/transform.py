@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_REASON_LENGTH = 1000
+MAX_DETAIL_LENGTH = 1000
 
 
 def open_registry(
@@ -209,5 +209,5 @@ def failing_as(cause: str) -> Iterator[None]:
     except StartupError:
         raise
     except Exception as error:
-        detail = " ".join(str(error)[:MAX_REASON_LENGTH].split()) or type(error).__name__
+        detail = " ".join(str(error)[:MAX_DETAIL_LENGTH].split()) or type(error).__name__
         raise RequestError(f"{cause}: {detail}", cause=cause) from error

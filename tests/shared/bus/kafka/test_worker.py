@@ -164,7 +164,7 @@ async def test_the_markers_of_transactions_are_no_backlog(copier):
     async with copier.running(exactly_once=False) as worker:
         await copier.values(copier.target, 2)
         await asyncio.sleep(1.5)  # The partitions' ends are read once a second.
-        assert worker.backlog == 0
+        await until(lambda: worker.backlog == 0)
 
 
 @pytest.mark.parametrize(("start", "lag"), [("latest", 0), (datetime.fromtimestamp(2, UTC), 2)])

@@ -30,6 +30,8 @@ class PipelineFile:
         with self.blaming_lines():
             if not NAME_PART.fullmatch(self.name):
                 raise FieldError(("name",), f"{self.name!r} is not 1 to 80 letters, digits, - or _")
+            if "filter" in self.spec.input.model_fields_set and not self.spec.input.filter:
+                raise FieldError(("input", "filter"), "it is empty")
             self.filter = compile_filter(self.spec.input.filter)
             self.request = RequestTemplate(self.spec.request)
             self.shape = OutputShape(self.spec.output, self.request)

@@ -34,9 +34,9 @@ CODECS: dict[str, Callable[[SchemaText], Codec]] = {
     "PROTOBUF": ProtobufCodec,
     "JSON": JsonSchemaCodec,
 }
-# The registry's own codes for a subject, a version and a schema that it does not have. Any other
-# 404 may come from a proxy or a wrong URL, and says nothing about the record.
-NOT_FOUND_CODES = 40401, 40402, 40403
+# A record's bytes can cause these, and so can a proxy or a wrong URL.
+REFUSALS = HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND, HTTPStatus.UNPROCESSABLE_ENTITY
+MAX_SCHEMA_ID = 2**31 - 1
 TIMEOUT_SECONDS = 10
 RETRY_SECONDS = 1
 
@@ -80,6 +80,8 @@ class Registry:
             payload = dual_schema_id_deserializer(getattr(record, field), context, schema_id)
         except Exception:  # The library raises several kinds for bytes that end too soon.
             raise SchemaError("it does not begin with the id of a schema") from None
+        if (schema_id.id or 0) > MAX_SCHEMA_ID:
+            raise SchemaError("it does not begin with the id of a schema")
         codec = await self._codec_with_id(schema_id)
         return codec.decode(payload.read(), schema_id.message_indexes)
 
@@ -133,18 +135,28 @@ class Registry:
                 found[each.name] = referred.schema_str or ""
 
     async def _ask(self, request: Callable[[], Awaitable[T]]) -> T:
+        """A refusal counts only if the registry has just shown that it works."""
+        is_known_to_work = False
         while True:
             try:
                 answer = await request()
             except Exception as error:  # A proxy's page, for one, fails as bad JSON.
-                if is_not_found(error):
+                if is_refusal(error) and is_known_to_work:
                     self.problem = None
                     raise SchemaError(f"the registry says: {first_line(error)}") from None
-                self._report(f"the Schema Registry failed: {first_line(error)}")
-                await asyncio.sleep(RETRY_SECONDS)
+                is_known_to_work = is_refusal(error) and await self._works()
+                if not is_known_to_work:
+                    self._report(f"the Schema Registry failed: {first_line(error)}")
+                    await asyncio.sleep(RETRY_SECONDS)
             else:
                 self.problem = None
                 return answer
+
+    async def _works(self) -> bool:
+        try:
+            return "AVRO" in await self._client.get_schema_types()
+        except Exception:
+            return False
 
     def _report(self, problem: str) -> None:
         if self._gives_up:
@@ -154,9 +166,5 @@ class Registry:
         self.problem = problem
 
 
-def is_not_found(error: Exception) -> bool:
-    return (
-        isinstance(error, SchemaRegistryError)
-        and error.http_status_code == HTTPStatus.NOT_FOUND
-        and error.error_code in NOT_FOUND_CODES
-    )
+def is_refusal(error: Exception) -> bool:
+    return isinstance(error, SchemaRegistryError) and error.http_status_code in REFUSALS

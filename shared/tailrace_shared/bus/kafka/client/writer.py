@@ -31,6 +31,7 @@ OVERSIZE = errors.MessageSizeTooLargeError, errors.RecordListTooLargeError
 INVALID = errors.CorruptRecordException, compat.InvalidRecordError
 REFUSALS = (*OVERSIZE, *INVALID, errors.TopicAuthorizationFailedError)
 EXCERPT_BYTES = 32 << 10
+MAX_REASON_LENGTH = 2000  # A reason may quote its record, and must fit beside the excerpt.
 REFUSAL_RETRY_SECONDS = 1
 
 
@@ -179,7 +180,7 @@ class Writer:
         a reason that may quote the record.
         """
         source = source_of(record)
-        reason_header = "reason", reason.encode(errors="replace")
+        reason_header = "reason", reason[:MAX_REASON_LENGTH].encode(errors="replace")
         added = [VERSION_HEADER, reason_header, ("source", source.encode()), *more_headers]
         value = record.value or b""
 
