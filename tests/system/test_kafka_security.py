@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qs, parse_qsl, unquote, urlsplit
 
+import httpx
 import pytest
 from confluent_kafka import admin
 
@@ -25,7 +26,7 @@ from tests.support import certificates, kafka, pipelines
 from tests.support.deployment import Deployment, connect, launcher
 from tests.support.jobs import Pipeline
 from tests.support.processes import Service
-from tests.support.streams import Reader, client
+from tests.support.streams import Reader, client, until
 
 ACL_PAGE = Path(__file__).parents[2] / "docs" / "kafka-access.md"
 TOKEN_SECONDS = 5
@@ -281,11 +282,24 @@ async def test_services_work_across_their_tokens_expiry_with_the_documented_acls
             await kafka.send(open_port, source, pipelines.row(rounds), b"{")
             rounds += 1
         await jobs.answers([f"job-{index}" for index in range(rounds)])
+
+        before_denial = gateway.output + engine.output
+        # An output topic that may not be written is waited for.
+        denial = admin.AclBinding("topic", target, "literal", "User:gateway", "*", "write", "deny")
+        acls = admin.AdminClient({"bootstrap.servers": open_port})
+        await kafka.read(open_port, target, rounds)
+        acls.create_acls([denial])[denial].result()
+        await asyncio.sleep(0.5)  # The broker applies an ACL just after it has stored it.
+        await kafka.send(open_port, source, pipelines.row(rounds), b"{")
+        rounds += 1
+        await until(lambda: "refused it" in httpx.get(f"{url}/health").text)
+        by_permission = admin.AclBindingFilter("any", None, "any", None, None, "any", "deny")
+        acls.delete_acls([by_permission])[by_permission].result()
         for topic in target, f"{fleet.prefix}.dead-letters":
             await kafka.read(open_port, topic, rounds)
             assert len(await kafka.read_all(open_port, topic)) == rounds
         output = gateway.output + engine.output
-        assert "Authorization" not in output
+        assert "Authorization" not in before_denial
         assert "Traceback" not in output
         assert SECRET not in output
 

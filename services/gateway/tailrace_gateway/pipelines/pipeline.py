@@ -79,7 +79,12 @@ class Pipeline:
         topic = self._spec.input.topic
         if topic not in self._watch.present:
             return f"its input topic {topic}, which does not exist or may not be read"
-        return self._transform.waits_for or self.problem
+        cause = self._transform.waits_for or self.problem
+        written = self._file.written_topics.values()
+        missing = [name for name in written if name not in self._watch.present]
+        if missing and not cause:
+            return f"the topic {missing[0]}, which it has not been able to create"
+        return cause
 
     async def run(self) -> None:
         """Run until cancelled. Raise StartupError if the model or the registry refuses the file."""
