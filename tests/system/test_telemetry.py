@@ -14,7 +14,7 @@ import pytest
 
 from tailrace_shared.v1 import inference_pb2 as pb
 from tailrace_shared.v1.inference_pb2_grpc import InferenceStub
-from tests.support import kafka
+from tests.support import kafka, pipelines
 from tests.support.deployment import Deployment, connect
 from tests.support.jobs import job
 from tests.support.processes import wait_for
@@ -41,7 +41,7 @@ OPS = Path(__file__).parents[2] / "ops"
 
 
 @pytest.fixture(scope="module")
-def fleet(broker, tiny):
+def fleet(broker, tiny, tmp_path_factory):
     with Collector() as collector, Deployment(broker, tiny, core="fake") as made:
         env = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
         by_http = {
@@ -49,8 +49,13 @@ def fleet(broker, tiny):
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
             "OTEL_SERVICE_NAME": "mill",
         }
+        pipeline = pipelines.save(tmp_path_factory.mktemp("pipeline"), "rows", made.prefix)
         made.gateway_service = made.gateway(
-            "--grpc-port=0", "--otlp-traces-endpoint", collector.grpc_url, env=env
+            f"--pipeline={pipeline}",
+            "--grpc-port=0",
+            "--otlp-traces-endpoint",
+            collector.grpc_url,
+            env=env,
         )
         flags = "--port=0", "--max-num-seqs=2", "--read-ahead=5", "--step-timeout=4"
         made.engine_service = made.engine(*flags, env=env | by_http)

@@ -30,7 +30,11 @@ async def write(context: Context, message: Any, seconds: float) -> None:
     """Once this has raised, nothing more may be written to the RPC."""
     try:
         async with asyncio.timeout(seconds):
-            await context.write(message)
+            try:
+                await context.write(message)
+            except grpc.aio.InternalError:
+                # The client has left. A write can fail a moment before gRPC cancels the RPC's task.
+                await asyncio.Future()
     except TimeoutError:
         raise client_timeout_error("read its answer", seconds) from None
 
