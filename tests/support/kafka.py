@@ -135,12 +135,25 @@ async def send(address, topic, *records):
             await client.send(topic, **(record if isinstance(record, dict) else {"value": record}))
 
 
+async def partitions_of(client, topic):
+    [described] = await client.describe_topics([topic])
+    return [TopicPartition(topic, each["partition"]) for each in described["partitions"]]
+
+
+def committed_reader(address):
+    return AIOKafkaConsumer(
+        bootstrap_servers=address,
+        auto_offset_reset="earliest",
+        fetch_max_wait_ms=50,
+        isolation_level="read_committed",
+    )
+
+
 async def lag(address, group, topic):
     """How many of a topic's records the group has not committed as done."""
     async with admin(address) as client:
-        [described] = await client.describe_topics([topic])
+        partitions = await partitions_of(client, topic)
         commits = await client.list_consumer_group_offsets(group)
-    partitions = [TopicPartition(topic, each["partition"]) for each in described["partitions"]]
     async with AIOKafkaConsumer(bootstrap_servers=address) as consumer:
         ends = await consumer.end_offsets(partitions)
     total = 0
@@ -154,15 +167,9 @@ async def lag(address, group, topic):
 async def read_all(address, topic):
     """Every committed record that the topic holds now."""
     async with admin(address) as client:
-        [described] = await client.describe_topics([topic])
-    partitions = [TopicPartition(topic, each["partition"]) for each in described["partitions"]]
+        partitions = await partitions_of(client, topic)
     records = []
-    async with AIOKafkaConsumer(
-        bootstrap_servers=address,
-        auto_offset_reset="earliest",
-        fetch_max_wait_ms=50,
-        isolation_level="read_committed",
-    ) as consumer:
+    async with committed_reader(address) as consumer:
         consumer.assign(partitions)
         for partition, end in (await consumer.end_offsets(partitions)).items():
             while await consumer.position(partition) < end:
@@ -180,14 +187,9 @@ async def read(address, topic, enough, seconds=60):
         while topic not in await client.list_topics():
             assert time.monotonic() < deadline, f"{topic} does not exist"
             await asyncio.sleep(0.1)
-        [described] = await client.describe_topics([topic])
-    async with AIOKafkaConsumer(
-        bootstrap_servers=address,
-        auto_offset_reset="earliest",
-        fetch_max_wait_ms=50,
-        isolation_level="read_committed",
-    ) as consumer:
-        consumer.assign([TopicPartition(topic, p["partition"]) for p in described["partitions"]])
+        partitions = await partitions_of(client, topic)
+    async with committed_reader(address) as consumer:
+        consumer.assign(partitions)
         while not done(records):
             assert time.monotonic() < deadline, f"{topic} has only {len(records)} records"
             for fetched in (await consumer.getmany(timeout_ms=200)).values():

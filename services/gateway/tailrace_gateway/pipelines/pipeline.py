@@ -15,7 +15,7 @@ from tailrace_gateway.settings import PipelineSettings
 from tailrace_shared.bus.kafka.client.connection import Connection
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.client.writer import Writer
-from tailrace_shared.bus.kafka.queue.start import commit_start
+from tailrace_shared.bus.kafka.queue.start import LaterStart, commit_start
 from tailrace_shared.bus.kafka.queue.work_queue import WorkItem
 from tailrace_shared.bus.kafka.queue.worker import TopicWorker
 from tailrace_shared.bus.kafka.records import (
@@ -100,9 +100,9 @@ class Pipeline:
     async def _commit_start(self) -> None:
         """This comes first, so that `latest` means start-up and not the first engine's arrival."""
         topic = self._spec.input.topic
-        start = self._spec.input.start
-        if start == "earliest":
+        if self._spec.input.start == "earliest":
             return
+        start: LaterStart = self._spec.input.start
         began = datetime.now(UTC)
         found = await self._connection.keep_trying(lambda: self._watch.topics.describe([topic]))
         if not found:

@@ -8,6 +8,7 @@ from tailrace_shared.slugs import slug_with_digest
 
 LEGAL_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 SHARED = "shared"  # ends the name of the reply topic that many calls use at once
+INTERNAL_KINDS = "batch", "control", "replies", "requests", "waiting"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class TopicNames:
         if prefix != self.prefix or not LEGAL_TOPIC.fullmatch(topic):
             return None
         return rest.partition(".")[0]
+
+    def is_internal(self, topic: str) -> bool:
+        """Whether only Tailrace's services, or Kafka itself, have business with the topic."""
+        return self.kind(topic) in INTERNAL_KINDS or topic.startswith("__")
 
     def gateway_of(self, topic: str) -> str | None:
         """The id of the gateway that owns a reply topic. None for any other topic."""

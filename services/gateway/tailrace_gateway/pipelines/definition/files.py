@@ -13,8 +13,6 @@ from tailrace_gateway.settings import PipelineSettings
 from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.settings import NAME_PART
 
-INTERNAL_KINDS = "batch", "control", "replies", "requests", "waiting"
-
 
 class PipelineFile:
     """One file, with its templates compiled. Any fault in it raises StartupError."""
@@ -70,7 +68,7 @@ class PipelineFile:
         if spec.output.topic in (self.failures_topic, names.dead_letters):
             raise FieldError(("output", "topic"), "it is a topic of dead letters")
         for section, topic in {"input": spec.input.topic, **self.written_topics}.items():
-            if names.kind(topic) in INTERNAL_KINDS or topic.startswith("__"):
+            if names.is_internal(topic):
                 raise FieldError((section, "topic"), f"Tailrace or Kafka uses {topic}")
 
 

@@ -77,7 +77,8 @@ class RequestTemplate:
 
         body = {}
         for name, value in self._body.items():
-            if name in ("documents", "input") and isinstance(value, Template):
+            is_expression = isinstance(value, Template) and value.is_expression
+            if name in ("documents", "input") and is_expression:
                 texts = value.value(variables)
                 if isinstance(texts, list):
                     body[name] = [markers.disarm(text) for text in only_texts(name, texts)]

@@ -1,6 +1,5 @@
 """Reads a pipeline file's YAML, and words errors with the line and the field."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from tailrace_gateway.pipelines.definition.spec import PipelineSpec
-from tailrace_shared.errors import StartupError
+from tailrace_shared.errors import StartupError, first_line
 
 Place = Sequence[str | int]  # the keys and indexes that lead to a field
 MAX_FILE_BYTES = 1 << 20
@@ -40,14 +39,13 @@ class Source:
         if len(raw) > MAX_FILE_BYTES:
             raise StartupError(f"{path} is too large to be a pipeline file")
         try:
-            self._root = yaml.compose(io.BytesIO(raw), yaml.SafeLoader)
+            self._root = yaml.compose(raw, yaml.SafeLoader)
             self._refuse_repeated_keys(self._root, ())
             self._data = yaml.safe_load(raw)
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from None
         except (yaml.YAMLError, ValueError, RecursionError) as error:
-            reason = str(error).partition("\n")[0]
-            raise StartupError(f"{path} is not valid YAML: {reason}") from None
+            raise StartupError(f"{path} is not valid YAML: {first_line(error)}") from None
 
     def spec(self) -> PipelineSpec:
         try:

@@ -1,11 +1,12 @@
 """The fields of a pipeline file. docs/pipelines.md describes them."""
 
-from datetime import UTC, date, datetime
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, PlainValidator
 
 from tailrace_gateway.frontend.input.body import one_of
+from tailrace_gateway.pipelines.formats.plain import read_instant
 from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
 from tailrace_shared.bus.kafka.queue.start import Start
 
@@ -20,14 +21,12 @@ def check_topic(name: str) -> str:
 
 
 def read_start(start: Any) -> Any:
-    """A time with no zone is in UTC, so that gateways in two zones agree."""
     if start in ("earliest", "latest"):
         return start
     try:
-        moment = datetime.fromisoformat(start.isoformat() if isinstance(start, date) else start)
+        return read_instant(start.isoformat() if isinstance(start, date) else start)
     except (TypeError, ValueError):
         raise ValueError("must be earliest, latest or a time such as 2026-03-01T09:00Z") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 Topic = Annotated[str, AfterValidator(check_topic)]

@@ -5,7 +5,7 @@ import contextlib
 import io
 import json
 from collections.abc import Callable, Sequence
-from datetime import UTC, date, datetime, time
+from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any, Self
 from uuid import UUID
@@ -17,7 +17,7 @@ from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.pipelines.formats import constraints
 from tailrace_gateway.pipelines.formats.codec import SchemaText
 from tailrace_gateway.pipelines.formats.constraints import DATE, TIME, text_like
-from tailrace_gateway.pipelines.formats.plain import as_json_string
+from tailrace_gateway.pipelines.formats.plain import as_json_string, read_instant
 
 PRIMITIVES = {
     "null": constraints.NULL,
@@ -29,11 +29,6 @@ PRIMITIVES = {
     "string": constraints.STRING,
     "bytes": constraints.base64_text(),
 }
-
-
-def read_instant(text: str) -> datetime:
-    moment = datetime.fromisoformat(text)
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 # For each logical type: its pattern as a string in JSON, and how that string is read.

@@ -1,6 +1,7 @@
 """JSON and text, which need no registry. Every format turns bytes into JSON-like values."""
 
 import base64
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -24,6 +25,12 @@ def as_json_string(value: Any) -> str:
     if isinstance(value, Decimal):
         return format(value, "f")
     raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
+
+def read_instant(text: str) -> datetime:
+    """A time with no zone is in UTC, so that gateways in two zones agree."""
+    moment = datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def load_text(raw: bytes) -> str:

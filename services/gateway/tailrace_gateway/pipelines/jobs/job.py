@@ -16,6 +16,7 @@ from tailrace_shared.bus.kafka.records import (
     OversizeError,
     Record,
     RefusedError,
+    source_of,
 )
 from tailrace_shared.errors import RequestError, TooLargeError
 
@@ -72,7 +73,7 @@ class Job:
 
     @property
     def digest(self) -> bytes:
-        return hashlib.sha256(f"{self.topic}:{self.partition}:{self.offset}".encode()).digest()
+        return hashlib.sha256(source_of(self).encode()).digest()
 
     def headers_for_waiting(self) -> Headers:
         origin = Origin(

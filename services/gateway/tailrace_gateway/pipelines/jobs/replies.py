@@ -11,8 +11,8 @@ from tailrace_shared.bus.kafka.records import Headers
 from tailrace_shared.errors import RequestError
 
 HEADER = "reply-topic"
-# The kinds of Tailrace's own topics, to which no job may send a result.
-RESERVED_KINDS = {"batch", "control", "dead-letters", "jobs", "replies", "requests", "waiting"}
+# The kinds of topics, beside the internal ones, to which no job may send a result.
+RESERVED_KINDS = {"dead-letters", "jobs"}
 CACHE_SECONDS = 5  # for which a topic is trusted to exist still
 # A missing topic that was used this recently is waited for, since it may be being recreated.
 GRACE_SECONDS = 30
@@ -46,7 +46,7 @@ class ReplyTopics:
         if not topic.startswith(self._prefix):
             raise RequestError(f"{HEADER} {topic} is forbidden: it must begin with {self._prefix}")
         is_tailraces = names.kind(topic) in RESERVED_KINDS or topic == self._jobs_topic
-        if is_tailraces or topic.startswith("__"):
+        if is_tailraces or names.is_internal(topic):
             raise RequestError(f"{HEADER} {topic} is forbidden: Tailrace or Kafka uses it")
         while not await self._exists(topic):
             if time.monotonic() > self._used_at.get(topic, -math.inf) + GRACE_SECONDS:

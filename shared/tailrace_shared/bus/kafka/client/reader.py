@@ -43,10 +43,10 @@ async def spans_of(consumer: Any, partitions: Iterable[Partition]) -> dict[Parti
 
 
 async def fetch_spans(
-    connection: Connection, partitions: Iterable[Partition]
+    connection: Connection, partitions: Iterable[Partition], **options: Any
 ) -> dict[Partition, range]:
     """`spans_of` with a new consumer, so that it does not wait behind a long poll."""
-    async with connection.consumer() as consumer:
+    async with connection.consumer(**options) as consumer:
         return await spans_of(consumer, partitions)
 
 
@@ -74,8 +74,7 @@ async def last_records(
     """The newest `count` committed records of these partitions, oldest first."""
     records: list[Record] = []
     options = {"isolation_level": "read_committed", "fetch_max_wait_ms": 10}
-    async with connection.consumer(**options) as consumer:
-        spans = await spans_of(consumer, partitions)
+    spans = await fetch_spans(connection, partitions, **options)
     # The markers of transactions, and aborted records, have offsets too.
     tails = {each: span[-count - TAIL_MARGIN :] for each, span in spans.items() if span}
     if not tails:

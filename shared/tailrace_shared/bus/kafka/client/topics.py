@@ -49,7 +49,7 @@ class Topics:
         partitions = self._connection.settings.request_partitions
         specs = [
             TopicSpec(self._names.control, CONTROL_PARTITIONS),
-            TopicSpec(self._names.dead_letters, partitions=1, short_retention=False),
+            *self.for_outputs([self._names.dead_letters]),
         ]
         for key in model_keys:
             specs.append(TopicSpec(self._names.requests(key), partitions))
@@ -80,8 +80,8 @@ class Topics:
         ]
 
     def for_waiting(self, jobs_topic: str, model_name: str) -> TopicSpec:
-        name = self._names.waiting(jobs_topic, model_name)
-        return TopicSpec(name, PIPELINE_PARTITIONS, short_retention=False)
+        [spec] = self.for_outputs([self._names.waiting(jobs_topic, model_name)])
+        return spec
 
     async def describe(self, names: Collection[str] | None = None) -> dict[str, TopicInfo]:
         """Those of the named topics that exist, or every topic if `names` is None."""

@@ -8,14 +8,13 @@ from aiokafka import TopicPartition, errors
 
 from tailrace_shared.bus.kafka.client.connection import Connection
 
-Start = Literal["earliest", "latest"] | datetime
+LaterStart = Literal["latest"] | datetime
+Start = Literal["earliest"] | LaterStart
 
 
 async def start_offsets(
-    consumer: Any, partitions: list[TopicPartition], start: Start
+    consumer: Any, partitions: list[TopicPartition], start: LaterStart
 ) -> dict[TopicPartition, int]:
-    if start == "earliest":
-        return dict(await consumer.beginning_offsets(partitions))
     offsets: dict[TopicPartition, int] = await consumer.end_offsets(partitions)
     if isinstance(start, datetime):
         since_ms = max(0, round(start.timestamp() * 1000))
@@ -25,7 +24,7 @@ async def start_offsets(
 
 
 async def commit_start(
-    connection: Connection, *, topic: str, num_partitions: int, group: str, start: Start
+    connection: Connection, *, topic: str, num_partitions: int, group: str, start: LaterStart
 ) -> None:
     """Commit for all partitions at once, so that one which is added later is read whole."""
     partitions = [TopicPartition(topic, index) for index in range(num_partitions)]
