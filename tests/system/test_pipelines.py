@@ -91,7 +91,7 @@ async def test_a_job_that_cannot_be_answered_becomes_a_dead_letter(pipeline, val
     if topic:
         headers.append(("reply-topic", topic.format(pipeline.prefix).encode()))
     await pipeline.send(value, headers=headers, partition=0)
-    await pipeline.send(job(marker), partition=0)
+    await pipeline.send(job(marker, min_tokens=16), partition=0)
     letter = await pipeline.dead_letter(marker.encode())
     assert letter.value == (value or b"")
     assert cause in dict(letter.headers)["reason"].decode()
@@ -124,7 +124,8 @@ async def test_an_aborted_transaction_never_runs(pipeline):
 
 async def test_a_header_name_that_is_not_text_blocks_nothing(pipeline):
     invalid = [(kafka.InvalidHeaderName(), b"1")]
-    records = [(job("before"), []), (job("invalid"), invalid), (job("after"), [])]
+    headers = {"before": [], "invalid": invalid, "after": []}
+    records = [(job(name, min_tokens=16), own) for name, own in headers.items()]
     await kafka.send_unchecked(pipeline.broker, pipeline.jobs, records, partition=2)
     answers = await pipeline.answers(["before", "invalid", "after"])
     assert all(answers.values())
