@@ -7,8 +7,8 @@ from pathlib import Path
 from tailrace.runtime.embedded import OFFLINE_LIFETIME, EmbeddedStack, embedded_stack
 from tailrace.runtime.lifecycle import hide_torch, running, until_signalled
 from tailrace.runtime.report import describe_engine, printable, say
+from tailrace_engine.fingerprint import Fingerprints, fingerprints, short_hash
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.fingerprint import Fingerprints, fingerprints, short_hash
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_gateway.batch_files.input_file import InputFile
 from tailrace_gateway.batch_files.results import Results

@@ -52,6 +52,7 @@ class Engines:
         bus = self._make_bus(registry)
         worker = launch(bus, plan.checkpoint, plan.settings, registry, plan.share, spare)
         self._exits.callback(worker.close)
+        self._exits.push_async_callback(worker.drain)
         self._is_loading = True
         self.workers.append(worker)
         return worker

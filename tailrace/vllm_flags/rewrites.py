@@ -84,6 +84,7 @@ RULES: dict[str, Rule] = {
     "enable_log_requests": renamed("log_requests"),
     "h11_max_incomplete_event_size": renamed("max_header_bytes"),
     "hf_token": hf_token,
+    "kv_offloading_size": lambda value: {"kv_store_host_bytes": int(float(value) * 2**30)},
     "load_format": by_value(
         {"auto": {"load_format": "auto"}, "dummy": {"load_format": "dummy"}}
         | dict.fromkeys(SAME_FILE_LOADERS)

@@ -8,8 +8,8 @@ import sqlite3
 import pytest
 
 from tailrace.cli.batch import made_with
+from tailrace_engine.fingerprint import fingerprints
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_gateway.batch_files import input_file
 from tailrace_gateway.batch_files.results import Results

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -99,3 +99,30 @@ def generate(core, adds):
             tokens[output.id] += output.tokens
         adds = []
     return tokens
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    num_cached_tokens: int = 0
+
+    @property
+    def output(self):
+        return self.tokens, self.logprobs
+
+
+def answers(core, adds, counts=None):
+    """Return them in the order of their ids, and add the core's counts to `counts`."""
+    by_id = defaultdict(Answer)
+    while adds or core.busy:
+        step = core.step(adds)
+        adds = []
+        if counts is not None:
+            counts.update(step.counts)
+        for output in step.outputs:
+            assert not output.error
+            by_id[output.id].tokens += output.tokens
+            by_id[output.id].logprobs += output.logprobs
+            by_id[output.id].num_cached_tokens = output.num_cached_tokens
+    return [by_id[each] for each in sorted(by_id)]

@@ -3,10 +3,14 @@
 import os
 import time
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate, product
 
+import numpy as np
+
 from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.kv_cache.copies import BlockLoad, BlockSave
+from tailrace_engine.kv_cache.prefixes import STATES
 from tailrace_engine.messages import EngineInfo, TokenLogprobs
 from tailrace_engine.scheduler.plan import SamplerOutput
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -14,6 +18,7 @@ from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 # A request with one of these seeds does this to the core when its third token is due.
 CRASH_SEED = 666
 HANG_SEED = 777
+SLOT_BYTES = 16
 
 
 def digest(state, token):
@@ -70,7 +75,7 @@ class FakeRunner:
     def state_before(self, row, position):
         return self.slots[self.slot(row, 0, position - 1)][1] if position else 0
 
-    def forward(self, plan):
+    def update(self, plan):
         assert sum(chunk.size for chunk in plan.chunks) <= self.config.max_num_batched_tokens
         assert len({chunk.row for chunk in plan.chunks}) == len(plan.chunks)
         for request in plan.new_requests:
@@ -82,6 +87,12 @@ class FakeRunner:
             self.tokens[row][start:] = ids
         for row, group, first, ids in plan.block_updates:
             self.tables[row][group][first : first + len(ids)] = ids
+        self.saved = []
+        for copy in plan.copies:
+            self.copy(copy)
+
+    def forward(self, plan):
+        self.update(plan)
         if self.config.blocks_per_state:
             self.advance_states(plan)
         for row, start, size, _ in plan.chunks:
@@ -96,16 +107,30 @@ class FakeRunner:
         if self.delay:
             time.sleep(self.delay)
 
-    def advance_states(self, plan):
+    def copy(self, copy):
+        offsets = range(self.config.block_size)
+        if isinstance(copy, BlockSave):
+            for block in copy.blocks:
+                slots = [self.slots[block, offset] for offset in offsets]
+                self.saved.append(np.array(slots, np.int64).view(np.uint8).ravel())
+        elif isinstance(copy, BlockLoad):
+            for block, data in zip(*copy, strict=True):
+                for offset, slot in enumerate(data.view(np.int64).reshape(-1, 2).tolist()):
+                    self.slots[block, offset] = tuple(slot)
+        else:
+            self.copy_state(*copy)
+
+    def copy_state(self, row, blocks, is_save):
         """A snapshot fills every slot of its blocks, so any other use of them shows."""
-        for row, blocks, is_save in plan.state_copies:
-            assert len(blocks) == self.config.blocks_per_state
-            slots = list(product(blocks, range(self.config.block_size)))
-            if is_save:
-                self.slots.update(dict.fromkeys(slots, ("snapshot", self.states[row])))
-            else:
-                [(kind, self.states[row])] = {self.slots[slot] for slot in slots}
-                assert kind == "snapshot"
+        assert len(blocks) == self.config.blocks_per_state
+        slots = list(product(blocks, range(self.config.block_size)))
+        if is_save:
+            self.slots.update(dict.fromkeys(slots, (STATES, self.states[row])))
+        else:
+            [(kind, self.states[row])] = {self.slots[slot] for slot in slots}
+            assert kind == STATES
+
+    def advance_states(self, plan):
         draft_starts = {draft.row: draft.start for draft in plan.drafts}
         for row, start, size, _ in plan.chunks:
             state = self.states[row] if start else 0
@@ -135,7 +160,7 @@ class FakeRunner:
             row: [TokenLogprobs(position, 1, [], []) for position in positions]
             for row, positions in plan.prompt_logprobs.items()
         }
-        return lambda: SamplerOutput(tokens, {}, prompt_logprobs)
+        return partial(SamplerOutput, tokens, {}, prompt_logprobs, self.saved)
 
     def draw(self, row, length):
         request = self.requests[row]

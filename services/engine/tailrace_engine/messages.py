@@ -1,6 +1,6 @@
 """Plain data that passes between the worker and the core."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -80,7 +80,11 @@ class AdapterResult(NamedTuple):
     error: str  # empty if the SetAdapter took effect
 
 
-Command = AddRequest | AbortRequest | SetAdapter
+class Drain(NamedTuple):
+    """The engine is stopping: drop every request, and save what the KV store lacks."""
+
+
+Command = AddRequest | AbortRequest | SetAdapter | Drain
 
 
 class TokenLogprobs(NamedTuple):
@@ -117,6 +121,8 @@ class StepOutput(NamedTuple):
     preemptions: int = 0
     seconds: float = 0  # that the step took
     adapter_results: Sequence[AdapterResult] = ()
+    counts: Mapping[str, int] = {}  # what to add to each of the worker's `CORE_COUNTERS`
+    is_drained: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Its outputs are pickled as columns, since each named tuple would cost a Python call."""

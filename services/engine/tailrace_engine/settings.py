@@ -83,6 +83,21 @@ class EngineSettings(Settings):
     num_gpu_blocks_override: int | None = setting(
         None, "Size of the KV pool in blocks, in place of --kv-cache-memory-bytes.", least=1
     )
+    kv_store: str | None = setting(
+        None,
+        "A folder in which the prefix cache outlives the KV pool and the engine. Engines may share "
+        "it. Its files reveal the prompts.",
+    )
+    kv_store_bytes: int = setting(
+        32 << 30, "Disk space that --kv-store may use.", least=1, size=True
+    )
+    kv_store_host_bytes: int | None = setting(
+        None,
+        "Host memory for KV blocks that have left the pool, with or without --kv-store. With "
+        "--kv-store on a GPU, the default is 16 GiB or a quarter of the available memory.",
+        least=0,
+        size=True,
+    )
     gpu_memory_utilization: float = setting(
         0.9, "Share of each GPU's memory to use; the KV pool gets what is left.", least=0.01, most=1
     )
@@ -166,6 +181,11 @@ class EngineSettings(Settings):
             )
         if self.speculative_config:
             SpeculativeConfig.parse(self.speculative_config)
+        if self.has_kv_store and not self.enable_prefix_caching:
+            raise StartupError(
+                "--kv-store and --kv-store-host-bytes extend the prefix cache: leave out "
+                "--no-enable-prefix-caching"
+            )
         if self.deterministic and self.attention_library:
             raise StartupError(
                 "--deterministic needs --attention-backend TRITON_ATTN, not "
@@ -173,6 +193,10 @@ class EngineSettings(Settings):
             )
         if len(self.adapters) < len(self.lora_modules):
             raise StartupError("--lora-modules: each adapter needs a name of its own")
+
+    @property
+    def has_kv_store(self) -> bool:
+        return bool(self.kv_store or self.kv_store_host_bytes)
 
     @property
     def attention_library(self) -> str | None:

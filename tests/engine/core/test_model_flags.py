@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tailrace_engine.core.devices import select_gpus
+from tailrace_engine.fingerprint import fingerprints
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError

@@ -88,7 +88,7 @@ def test_without_prefix_caching_no_state_is_copied():
     core = make(replace(CONFIG, prefix_caching=False))
     prompt = random_tokens(100, 1000)
     assert [answer(core, prompt, 40)[1] for _ in range(2)] == [100, 100]
-    assert not any(plan.state_copies for plan in core.runner.plans)
+    assert not any(plan.copies for plan in core.runner.plans)
 
 
 def test_states_take_at_most_half_of_the_pool_and_leave_room_for_the_context():

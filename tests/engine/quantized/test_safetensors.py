@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tailrace_engine.core.build import build_core
+from tailrace_engine.fingerprint import fingerprints
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.loading.files.find import find_tensors
 from tailrace_engine.loading.quantized.scheme import find_scheme
@@ -13,7 +14,6 @@ from tailrace_engine.loading.weights import Weights
 from tailrace_engine.models.config import raw_config
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError
 from tests.engine.quantized import packers

@@ -17,6 +17,7 @@ from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_engine.speculation.ngram import SpeculativeConfig
 from tests.support.engines import audit_blocks
 from tests.support.fakes import FakeRunner, expected_output
+from tests.support.stores import SteppedStore
 
 
 def make(config, vocab=1000, overlap=0, audit=True, drafts=False):
@@ -53,6 +54,7 @@ def random_request(rng, request_id, max_len):
     mode=st.sampled_from([{}, {"overlap": 1}, {"drafts": True}]),
     state=st.sampled_from([0, 0, 1, 3]),
     spare=st.sampled_from([0, 0, 2, 30]),
+    stored_blocks=st.sampled_from([0, 0, 10, 1000]),
 )
 def test_random_traffic(
     seed,
@@ -66,6 +68,7 @@ def test_random_traffic(
     mode,
     state,
     spare,
+    stored_blocks,
 ):
     """Without `spare` blocks, the pool is as small as the longest request allows."""
     rng = random.Random(seed)
@@ -79,11 +82,14 @@ def test_random_traffic(
         num_blocks, block_size, seqs, budget, caching, chunked, tuple(windows), state
     )
     core = make(config, vocab=2, **mode)
+    store = SteppedStore(rng, stored_blocks)
+    if caching and stored_blocks:
+        core.scheduler.connect(store, seconds_per_token=1e6)
     want = {}
     got = {}
     pending_logprobs = {}
     ends = Counter()
-    for number in range(30 * 3 * max_len + 100):  # enough for each request alone, a token a step
+    for number in range(30 * 5 * max_len + 100):  # enough for each request alone, a token a step
         commands = []
         while len(want) < 30 and rng.random() < 0.4:
             add, want[add.id] = random_request(rng, len(want), max_len)
@@ -94,6 +100,7 @@ def test_random_traffic(
         if core.scheduler.requests and rng.random() < 0.05:
             commands.append(AbortRequest(rng.choice(sorted(core.scheduler.requests))))
             ends[commands[-1].id] += 1
+        store.step()
         for output in core.step(commands).outputs:
             assert not ends[output.id]
             got[output.id] += output.tokens

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
+from tailrace_engine.fingerprint import fingerprints
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_engine.worker.worker import EngineWorker
 from tailrace_shared.bus.memory import MemoryBus
 from tailrace_shared.errors import StartupError

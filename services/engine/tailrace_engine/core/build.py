@@ -9,6 +9,7 @@ import torch
 
 from tailrace_engine.core.devices import select_gpus
 from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.core.store_setup import open_store, run_probe
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.layers.shard import Shard
@@ -54,8 +55,12 @@ def build_core(
     # Steps cannot overlap under speculation, because a draft needs the previous step's tokens.
     overlap = 1 if on_gpu and not speculation else 0
     constraints = Constraints(GrammarCompiler(checkpoint, info.vocab_size), info.vocab_size)
-    core = EngineCore(Scheduler(runner.config, speculation), runner, overlap, constraints)
-    return core, info
+    scheduler = Scheduler(runner.config, speculation)
+    if settings.has_kv_store:
+        probe = run_probe(runner, runner.config, info)
+        store = open_store(checkpoint, settings, runner.config, probe, on_gpu=on_gpu)
+        scheduler.connect(store, probe.seconds_per_token)
+    return EngineCore(scheduler, runner, overlap, constraints), info
 
 
 def build_pooling_loop(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, EngineInfo]:

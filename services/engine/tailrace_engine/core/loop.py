@@ -10,6 +10,7 @@ from tailrace_engine.messages import (
     AdapterResult,
     Command,
     CoreOutput,
+    Drain,
     SetAdapter,
     StepOutput,
 )
@@ -41,9 +42,12 @@ class EngineCore:
         self._in_flight: deque[StepInFlight] = deque()
         self._outputs: list[CoreOutput] = []
         self._adapter_results: list[AdapterResult] = []
+        self._is_drained = False
 
     @property
     def busy(self) -> bool:
+        if self.scheduler.connector and self.scheduler.connector.has_unsaved:
+            return True
         return bool(self.scheduler.requests or self._in_flight or self._constraints.num_new)
 
     def step(self, commands: Iterable[Command] = ()) -> StepOutput:
@@ -54,15 +58,32 @@ class EngineCore:
         self._take_ready_masks()
 
         step = self.scheduler.schedule()
-        if step.requests:
+        if not step.is_empty:
             self._run(step)
             self._record(keep_in_flight=self._overlap)
         elif self._in_flight or self._outputs:
             self._record(keep_in_flight=0)
         else:
             self._constraints.wait_for_any()
+            if self.scheduler.connector:
+                self.scheduler.connector.wait_for_fetch()
 
         return self._make_output(step, began, preemptions_before)
+
+    def _drain(self) -> None:
+        """Drop every request, and return once the store holds all that the pool has for it."""
+        for request_id in list(self.scheduler.requests):
+            self._remove(request_id)
+        connector = self.scheduler.connector
+        while connector and (connector.has_unsaved or self._in_flight):
+            step = self.scheduler.schedule()
+            if not step.is_empty:
+                self._run(step)
+            self._record(keep_in_flight=0)
+            connector.flush()
+        if connector:
+            connector.flush()
+        self._is_drained = True
 
     def _handle(self, commands: Iterable[Command]) -> None:
         for command in commands:
@@ -70,6 +91,8 @@ class EngineCore:
                 self._remove(command.id)
             elif isinstance(command, SetAdapter):
                 self._set_adapter(command)
+            elif isinstance(command, Drain):
+                self._drain()
             elif command.sampling.is_constrained:
                 self._constraints.add(command)  # the scheduler gets it once it has a mask
             else:
@@ -157,6 +180,12 @@ class EngineCore:
         self._outputs = []
         adapter_results = self._adapter_results
         self._adapter_results = []
+        seconds = time.perf_counter() - began
+        counts = {}
+        if scheduler.connector:
+            num_tokens = scheduler.config.max_num_batched_tokens - step.budget
+            scheduler.connector.observe_step(num_tokens, seconds)
+            counts = scheduler.connector.take_counts()
         return StepOutput(
             outputs,
             running=len(scheduler.running),
@@ -164,8 +193,10 @@ class EngineCore:
             kv_cache_usage=pool.num_used / pool.num_blocks,
             started=step.started,
             preemptions=scheduler.num_preemptions - preemptions_before,
-            seconds=time.perf_counter() - began,
+            seconds=seconds,
             adapter_results=adapter_results,
+            counts=counts,
+            is_drained=self._is_drained,
         )
 
 

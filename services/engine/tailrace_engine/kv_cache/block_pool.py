@@ -48,8 +48,16 @@ class BlockPool:
         self._num_used += 1
         return block
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._block_by_key
+
     def find(self, key: Hashable) -> int | None:
         return self._block_by_key.get(key)
+
+    def blocks_of(self, key: Hashable) -> list[int]:
+        """Return the block, or the blocks of the snapshot, that a key is cached with."""
+        first = self._block_by_key[key]
+        return self._snapshots.get(first, [first])
 
     def count_free(self, blocks: Iterable[int]) -> int:
         """Return by how much sharing these blocks would lower `num_free`."""

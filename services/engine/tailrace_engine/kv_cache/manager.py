@@ -1,11 +1,14 @@
 """Decides which blocks each request holds: prefix hits, allocation and release."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tailrace_engine.kv_cache.block_hashes import BlockHashes
 from tailrace_engine.kv_cache.block_pool import BlockPool
+from tailrace_engine.kv_cache.copies import BlockData, BlockLoad, Copy
 from tailrace_engine.kv_cache.layout import Windows, count_blocks, peak_group_blocks
+from tailrace_engine.kv_cache.prefixes import STATES, Key, PrefixFinder
 from tailrace_engine.kv_cache.snapshots import StateSnapshots
 
 
@@ -80,23 +83,78 @@ class KVCacheManager:
         self._sliding_groups = [group for group, window in enumerate(windows) if window]
         self._chunk_size = chunk_size
         self._prefix_caching = prefix_caching
+        self._blocks_per_state = blocks_per_state
+        self.finder = PrefixFinder(block_size, windows, needs_snapshot=blocks_per_state > 0)
+        self.copies: list[Copy] = []  # for the next step to run
+        # It hears of each block that is computed in full, and of each snapshot that is kept.
+        self.on_cached: Callable[[Key], None] = lambda key: None
         self.snapshots: StateSnapshots | None = None
         if prefix_caching and blocks_per_state:
             self.snapshots = StateSnapshots(
-                self.pool, block_size=block_size, blocks_per_state=blocks_per_state
+                self.pool,
+                self.copies,
+                lambda key: self.on_cached(key),
+                block_size=block_size,
+                blocks_per_state=blocks_per_state,
             )
 
     def find_hit(self, hashes: BlockHashes, max_tokens: int) -> KVCacheBlocks:
         """Return the longest prefix that every layer can go on from. Its blocks are not held."""
-        hit = self._find_blocks(hashes, max_tokens if self._prefix_caching else 0)
-        branch_point = hit.num_slots
-        while self.snapshots:
-            position = self.snapshots.find(hashes, hit.num_slots)
-            if position == hit.num_slots:
-                break
-            hit = self._find_blocks(hashes, position)
-        hit.branch_point = branch_point
-        return hit
+        max_length = max_tokens // self._block_size if self._prefix_caching else 0
+        length, branch_point = self.finder.find(hashes, max_length, self.pool.__contains__)
+        tables = []
+        for group, window in enumerate(self._windows):
+            first = self.finder.first_needed(window, length)
+            ids = [self.null_block] * first
+            for index in range(first, length):
+                ids += self.pool.blocks_of((group, hashes[index]))
+            tables.append(BlockTable(window, ids, num_behind_window=first))
+        return KVCacheBlocks(
+            tables,
+            num_slots=length * self._block_size,
+            num_cached_blocks=length,
+            branch_point=branch_point * self._block_size,
+        )
+
+    def size_of(self, key: Key) -> int:
+        """Return the number of blocks that are cached under a key."""
+        group, _ = key
+        return self._blocks_per_state if group == STATES else 1
+
+    def load(self, keys: list[Key], data: Mapping[Key, list[BlockData]]) -> bool:
+        """Cache all of a prefix, with `data` for the keys that the pool lacks, if there is room."""
+        snapshot = keys[-1] if self.snapshots else None
+        block_keys = keys[:-1] if snapshot else keys
+        present = [self.pool.blocks_of(key)[0] for key in block_keys if key in self.pool]
+        num_missing = len(block_keys) - len(present)
+        if (
+            self.pool.count_free(present) + num_missing + self._blocks_per_state
+            > self.pool.num_free
+        ):
+            return False
+
+        # What is here already must not be evicted for the rest.
+        self.pool.share(present)
+        if snapshot and snapshot in self.pool:
+            self.pool.use_snapshot(snapshot)
+        load = BlockLoad([], [])
+        for key in keys:
+            if key in self.pool:
+                continue
+            if key == snapshot:
+                self.pool.add_snapshot(key, self._blocks_per_state)
+            else:
+                self.pool.cache(self.pool.allocate(), key)
+            load.blocks.extend(self.pool.blocks_of(key))
+            load.data.extend(data[key])
+        self.copies.append(load)
+        self.pool.release([self.pool.blocks_of(key)[0] for key in block_keys])
+        return True
+
+    def take_copies(self) -> list[Copy]:
+        copies = self.copies.copy()
+        self.copies.clear()
+        return copies
 
     def blocks_to_admit(self, hit: KVCacheBlocks, num_tokens: int) -> int:
         """Return the free blocks that it takes to claim a hit and go on to `num_tokens`."""
@@ -130,7 +188,7 @@ class KVCacheManager:
         for group in self._sliding_groups:
             table = blocks.tables[group]
             start = table.num_behind_window
-            end = self._first_visible_block(table.window, position)
+            end = self.finder.first_visible(table.window, position)
             if end > start:
                 self.pool.release(table.ids[start:end])
                 table.ids[start:end] = [self.null_block] * (end - start)
@@ -175,7 +233,9 @@ class KVCacheManager:
             return
         for group, table in enumerate(blocks.tables):
             for index in range(max(blocks.num_cached_blocks, table.num_behind_window), num_full):
-                self.pool.cache(table.ids[index], (group, hashes[index]))
+                key = group, hashes[index]
+                self.pool.cache(table.ids[index], key)
+                self.on_cached(key)
         blocks.num_cached_blocks = num_full
 
     def free(self, blocks: KVCacheBlocks) -> None:
@@ -183,42 +243,3 @@ class KVCacheManager:
         by_position = zip(*(table.ids for table in blocks.tables), strict=True)
         held = [block for ids in by_position for block in ids if block != self.null_block]
         self.pool.release(held)
-
-    def _find_blocks(self, hashes: BlockHashes, max_tokens: int) -> KVCacheBlocks:
-        length = max_tokens // self._block_size
-        tables: list[BlockTable] = []
-        while len(tables) < len(self._windows):
-            table = self._find_group_hit(len(tables), hashes, length)
-            if tables and len(table.ids) < length:
-                tables.clear()  # a shorter hit needs other blocks in each window, so ask again
-            else:
-                tables.append(table)
-            length = len(table.ids)
-        return KVCacheBlocks(tables, num_slots=length * self._block_size, num_cached_blocks=length)
-
-    def _find_group_hit(self, group: int, hashes: BlockHashes, length: int) -> BlockTable:
-        """Return the longest prefix, of at most `length` blocks, that a group can go on from."""
-        window = self._windows[group]
-        while True:
-            first = self._first_visible_block(window, length * self._block_size)
-            # A window of one token needs no block, but only a prefix that was computed is a hit.
-            first = max(0, min(first, length - 1))
-            run = self._cached_run(group, hashes, first, length)
-            if first == 0 or first + len(run) == length:
-                return BlockTable(window, [self.null_block] * first + run, num_behind_window=first)
-            length = first + len(run)  # every length in between needs the missing block too
-
-    def _cached_run(self, group: int, hashes: BlockHashes, start: int, end: int) -> list[int]:
-        """Return the cached blocks from index `start` on, up to the first that is missing."""
-        ids = []
-        for index in range(start, end):
-            block = self.pool.find((group, hashes[index]))
-            if block is None:
-                break
-            ids.append(block)
-        return ids
-
-    def _first_visible_block(self, window: int | None, position: int) -> int:
-        if window is None:
-            return 0
-        return max(0, position - window + 1) // self._block_size

@@ -12,22 +12,16 @@ snapshot can be loaded as soon as its save is planned, and evicted as soon as it
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tailrace_engine.kv_cache.block_hashes import BlockHashes
 from tailrace_engine.kv_cache.block_pool import BlockPool
+from tailrace_engine.kv_cache.copies import Copy, StateCopy
+from tailrace_engine.kv_cache.prefixes import STATES, Key
 
 # A chat template may end a prompt with a few tokens, such as <think>, that the next turn drops.
 TEMPLATE_TAIL = 4
-
-
-class StateCopy(NamedTuple):
-    """Copy a row's recurrent states to these blocks, or from them."""
-
-    row: int
-    blocks: list[int]
-    is_save: bool
 
 
 @dataclass(slots=True)
@@ -38,8 +32,8 @@ class SnapshotPlan:
     stops: list[int]  # a chunk must end at each of these, in ascending order
     kept: set[int]  # the stops whose snapshots stay once the request has moved on
     last_position: int  # of its hit or its latest snapshot
-    used: list[bytes] = field(default_factory=list)  # the snapshots that it loaded or kept
-    rolling: bytes | None = None  # its latest snapshot, if the next one is to replace it
+    used: list[Key] = field(default_factory=list)  # the snapshots that it loaded or kept
+    rolling: Key | None = None  # its latest snapshot, if the next one is to replace it
 
     def chunk_end(self, start: int, end: int) -> int:
         """Return `end`, or the first stop on the way to it."""
@@ -47,23 +41,25 @@ class SnapshotPlan:
 
 
 class StateSnapshots:
-    def __init__(self, pool: BlockPool, *, block_size: int, blocks_per_state: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        copies: list[Copy],
+        on_kept: Callable[[Key], None],
+        *,
+        block_size: int,
+        blocks_per_state: int,
+    ) -> None:
+        """It appends to `copies`, which the next step to run must make."""
         self._pool = pool
+        self._copies = copies
+        self._on_kept = on_kept
         self._block_size = block_size
         self._blocks_per_state = blocks_per_state
-        self._copies: list[StateCopy] = []
-        self._num_rolling = Counter[bytes]()  # by snapshot that nobody keeps: the requests at it
+        self._num_rolling = Counter[Key]()  # by snapshot that nobody keeps: the requests at it
 
-    def key(self, hashes: BlockHashes, position: int) -> bytes:
-        """A KV block's key is a tuple, so the hash alone cannot be mistaken for one."""
-        return hashes[position // self._block_size - 1]
-
-    def find(self, hashes: BlockHashes, max_position: int) -> int:
-        """Return the last position with a snapshot, up to a block border, or 0."""
-        for position in range(max_position, 0, -self._block_size):
-            if self._pool.find(self.key(hashes, position)) is not None:
-                return position
-        return 0
+    def key(self, hashes: BlockHashes, position: int) -> Key:
+        return STATES, hashes[position // self._block_size - 1]
 
     def start(
         self,
@@ -75,7 +71,7 @@ class StateSnapshots:
         num_prompt_tokens: int,
         num_tokens: int,
     ) -> SnapshotPlan:
-        """Load the snapshot that `find` returned. No block may be allocated since then."""
+        """Load the snapshot at the end of a hit. No block may be allocated since it was found."""
         kept = {branch_point, self._border(num_prompt_tokens - TEMPLATE_TAIL)}
         stops = sorted(stop for stop in {*kept, self._border(num_tokens - 1)} if stop > hit)
         plan = SnapshotPlan(hashes, stops, kept, last_position=hit)
@@ -100,6 +96,7 @@ class StateSnapshots:
             self._copies.append(StateCopy(row, blocks, is_save=True))
         if position in plan.kept:
             self._keep(plan, key)
+            self._on_kept(key)
         elif is_new or key in self._num_rolling:
             self._num_rolling[key] += 1
             plan.rolling = key
@@ -112,20 +109,15 @@ class StateSnapshots:
         """
         if plan.rolling:
             self._keep(plan, plan.rolling)
+            self._on_kept(plan.rolling)
         for key in reversed(plan.used):
             if self._pool.find(key) is not None:
                 self._pool.use_snapshot(key)
 
-    def take_copies(self) -> list[StateCopy]:
-        """Return the copies that the next step to run must make."""
-        copies = self._copies
-        self._copies = []
-        return copies
-
     def _border(self, position: int) -> int:
         return position // self._block_size * self._block_size
 
-    def _keep(self, plan: SnapshotPlan, key: bytes) -> None:
+    def _keep(self, plan: SnapshotPlan, key: Key) -> None:
         self._num_rolling.pop(key, None)
         plan.used.append(key)
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace_engine.kv_cache.copies import BlockLoad, BlockSave, Copy, StateCopy
 from tailrace_engine.kv_cache.layout import FLOAT32_BYTES, KVCacheLayout
-from tailrace_engine.kv_cache.snapshots import StateCopy
 from tailrace_engine.kv_cache.spec import AttentionSpec, StateSpec
 from tailrace_engine.models.base import Model
+from tailrace_engine.runner.block_transfer import BlockTransfer
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import upload
 from tailrace_kernels.memory import lazy_zeros
@@ -40,6 +41,7 @@ class CacheTensors:
         self._device = model.ops.device
         pool_shape = config.num_blocks + 1, layout.page_size
         self._pool = [zeros(pool_shape, kv_dtype, self._device) for _ in range(layout.num_tensors)]
+        self.transfer = BlockTransfer(self._pool, model.shard)
         # A row is padded to whole blocks, so that a snapshot is a copy of whole pages.
         row_size = config.blocks_per_state * layout.block_bytes(itemsize) // FLOAT32_BYTES
         states_shape = 1 if share_states else config.max_num_seqs, row_size
@@ -56,7 +58,15 @@ class CacheTensors:
             blocks = self._pool[tensor].narrow(1, offset, math.prod(shape)).unflatten(1, shape)
             self.layers.append(PagedCache(blocks, block_tables[group]))
 
-    def copy_state(self, copy: StateCopy) -> None:
+    def copy(self, copy: Copy) -> None:
+        if isinstance(copy, BlockLoad):
+            self.transfer.load(copy)
+        elif isinstance(copy, BlockSave):
+            self.transfer.save(copy.blocks)
+        else:
+            self._copy_state(copy)
+
+    def _copy_state(self, copy: StateCopy) -> None:
         blocks = upload(copy.blocks, self._device, np.int64)
         # Only bits are moved, and torch moves the widest type fastest.
         state = self._states[copy.row].view(torch.int64).view(len(self._pool), len(blocks), -1)

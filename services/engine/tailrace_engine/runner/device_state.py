@@ -81,5 +81,5 @@ class DeviceState:
             self._buffer.index_copy_(
                 0, upload(indexes, self._device, np.int64), upload(values, self._device)
             )
-        for copy in plan.state_copies:
-            self.caches.copy_state(copy)
+        for copy in plan.copies:
+            self.caches.copy(copy)

@@ -56,6 +56,10 @@ class ModelRunner:
         self._state.update(plan)
         for request in plan.new_requests:
             self._sampler.add_request(request)
+        if not plan.chunks:
+            self._prompt_logprobs = {}
+            self._draws = NO_DRAWS
+            return None
 
         tokens = self._inputs.fill(plan)
         self._is_one_draw_each = tokens.is_all_decodes
@@ -78,6 +82,7 @@ class ModelRunner:
         is_one_draw_each = self._is_one_draw_each
         wait_for_tokens: Callable[[], list[int]] = list
         wait_for_logprobs: PendingLogprobs = list
+        wait_for_saved = self._state.caches.transfer.take_saved()
         if logits is not None:
             wait_for_tokens, wait_for_logprobs = self._sample_tokens(logits, masks, scored_draws)
 
@@ -95,7 +100,7 @@ class ModelRunner:
                 row: [each for wait in pieces for each in wait()]
                 for row, pieces in prompt_logprobs.items()
             }
-            return SamplerOutput(by_chunk, logprobs, of_prompts)
+            return SamplerOutput(by_chunk, logprobs, of_prompts, wait_for_saved())
 
         return wait_for_results
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
-from tailrace_engine.kv_cache.snapshots import StateCopy
+from tailrace_engine.kv_cache.copies import BlockData, Copy
 from tailrace_engine.messages import Sampling, TokenLogprobs
 
 Logits = TypeVar("Logits")
@@ -52,17 +52,21 @@ class SamplerOutput(NamedTuple):
     tokens: list[list[int]]  # for each chunk, `num_logits` of them
     logprobs: Mapping[int, Sequence[TokenLogprobs]]
     prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]]
+    saved: Sequence[BlockData] = ()  # for each block of the plan's saves
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """A row has at most one chunk, and no entry of a block table is written twice."""
+    """A row has at most one chunk, and no entry of a block table is written twice.
+
+    A plan may have copies and no chunks.
+    """
 
     new_requests: list[NewRequest] = field(default_factory=list)
     block_updates: list[BlockTableUpdate] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     drafts: list[DraftTokens] = field(default_factory=list)
-    state_copies: list[StateCopy] = field(default_factory=list)  # made in order, before the chunks
+    copies: list[Copy] = field(default_factory=list)  # made in order, before the chunks
     # By row: the positions whose logits give the log-probability of the next prompt token.
     prompt_logprobs: dict[int, range] = field(default_factory=dict)
 

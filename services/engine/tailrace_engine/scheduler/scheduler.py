@@ -23,6 +23,8 @@ from operator import attrgetter
 
 from tailrace_engine.kv_cache.layout import Windows
 from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
+from tailrace_engine.kv_store.connector import KVConnector
+from tailrace_engine.kv_store.fetch import Store
 from tailrace_engine.messages import AddRequest, CoreOutput
 from tailrace_engine.scheduler.plan import (
     BlockTableUpdate,
@@ -69,6 +71,7 @@ class Scheduler:
         self.running: list[Request] = []  # most urgent first
         self.waiting = WaitingQueue()  # a paused request is never in it
         self.num_preemptions = 0
+        self.connector: KVConnector | None = None
         self._speculation = speculation
         self._snapshots = self.kv_cache.snapshots
         self._is_recurrent = config.blocks_per_state > 0
@@ -76,6 +79,11 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._step_number = 0
         self._paused_since: dict[int, int] = {}  # step numbers, by request id
+
+    def connect(self, store: Store, seconds_per_token: float) -> None:
+        """Put a store behind the prefix cache. Call it before the first request."""
+        self.connector = KVConnector(store, self.kv_cache, seconds_per_token)
+        self.kv_cache.on_cached = self.connector.offer
 
     def add(self, add: AddRequest) -> list[CoreOutput]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
@@ -103,6 +111,8 @@ class Scheduler:
         elif request_id not in self._paused_since:
             self.waiting.remove(request)
         self._paused_since.pop(request_id, None)
+        if self.connector:
+            self.connector.forget(request_id)
 
     def pause(self, request_id: int) -> None:
         """Leave a request out of every step until it is resumed."""
@@ -136,11 +146,13 @@ class Scheduler:
             allocation.num_unread_tokens -= 1
 
     def schedule(self) -> Step:
-        """Plan the next step. If it has any request, it must be run and recorded."""
+        """Plan the next step. Unless it is empty, it must be run and recorded."""
         step = Step(budget=self.config.max_num_batched_tokens)
         policy = self._make_policy()
         self._step_number += 1
         self._save_snapshots()
+        if self.connector:
+            step.saved_keys = self.connector.plan_saves(self._max_saved_blocks())
         for request in policy:
             allocation = request.allocation
             if allocation is None:
@@ -155,12 +167,13 @@ class Scheduler:
                 policy.on_no_room(request)
             if not step.budget:
                 break
-        if self._snapshots and step.requests:
-            step.plan.state_copies = self._snapshots.take_copies()
+        step.plan.copies = self.kv_cache.take_copies()
         return step
 
     def record(self, step: Step, result: SamplerOutput) -> list[CoreOutput]:
         """Append a step's tokens to their requests, and free the requests that they end."""
+        if self.connector:
+            self.connector.record_saves(step.saved_keys, result.saved)
         outputs = []
         block_size = self.config.block_size
         for (request, allocation), tokens in zip(step.requests, result.tokens, strict=True):
@@ -196,6 +209,12 @@ class Scheduler:
                 active.append(request)
         return FairPolicy(active, long_paused, self.waiting, self._step_number)
 
+    def _max_saved_blocks(self) -> int:
+        """A step can fill this many blocks and snapshots, so saving keeps up with computing."""
+        config = self.config
+        num_blocks = config.max_num_batched_tokens // config.block_size + config.max_num_seqs
+        return num_blocks * len(config.windows) + config.blocks_per_state
+
     def _save_snapshots(self) -> None:
         if not self._snapshots:
             return
@@ -220,15 +239,29 @@ class Scheduler:
             return False
         if self._awaits_snapshot(request, hit, step):
             return False
-        while not self._has_room_to_admit(hit, num_tokens):
+        if not self._make_room_to_admit(request, hit, policy):
+            return False
+        if self.connector:
+            lookup = request.id, request.block_hashes, hit.num_slots, max_hit
+            if not self.connector.is_fetched(*lookup):
+                return False
+            if self.connector.load(*lookup):
+                hit = self.kv_cache.find_hit(request.block_hashes, max_hit)
+        self._start(request, hit, step)
+        policy.on_admitted(request)
+        return self._advance(request, step, policy)
+
+    def _make_room_to_admit(self, request: Request, hit: KVCacheBlocks, policy: FairPolicy) -> bool:
+        while not self._has_room_to_admit(hit, len(request.token_ids)):
             victim = policy.pick_preemption_victim(request)
             if victim is None:
                 return False
             self._preempt(victim)
+        return True
 
+    def _start(self, request: Request, hit: KVCacheBlocks, step: Step) -> None:
         self.waiting.remove(request)
         insort(self.running, request, key=attrgetter("urgency"))
-        policy.on_admitted(request)
         self.kv_cache.claim(hit)
         row = self._free_rows.pop()
         request.allocation = Allocation(row, hit, num_computed_tokens=hit.num_slots)
@@ -239,7 +272,7 @@ class Scheduler:
                 hit=hit.num_slots,
                 branch_point=hit.branch_point,
                 num_prompt_tokens=request.num_prompt_tokens,
-                num_tokens=num_tokens,
+                num_tokens=len(request.token_ids),
             )
         if request.num_cached_tokens is None:
             step.started.append(request.id)
@@ -247,7 +280,6 @@ class Scheduler:
         step.plan.new_requests.append(
             NewRequest(row, list(request.token_ids), request.num_prompt_tokens, request.sampling)
         )
-        return self._advance(request, step, policy)
 
     def _awaits_snapshot(self, request: Request, hit: KVCacheBlocks, step: Step) -> bool:
         """Whether a request in this step is computing the state that would make the hit longer."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tailrace_engine.kv_cache.prefixes import Key
 from tailrace_engine.scheduler.plan import Chunk, StepPlan
 from tailrace_engine.scheduler.request import Allocation, Request
 
@@ -18,7 +19,12 @@ class Step:
     requests: list[ScheduledRequest] = field(default_factory=list)  # one for each chunk
     started: list[int] = field(default_factory=list)  # requests admitted for the first time
     discarded_rows: set[int] = field(default_factory=set)
-    coming_snapshots: set[bytes] = field(default_factory=set)  # that its requests are on the way to
+    coming_snapshots: set[Key] = field(default_factory=set)  # that its requests are on the way to
+    saved_keys: list[Key] = field(default_factory=list)  # of the blocks that its plan saves
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.requests or self.plan.copies)
 
     def add(self, request: Request, allocation: Allocation, chunk: Chunk) -> None:
         self.plan.chunks.append(chunk)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import structlog
 
+from tailrace_engine.fingerprint import Fingerprints, adapter_fingerprint
 from tailrace_engine.messages import AdapterResult, SetAdapter
-from tailrace_engine.worker.fingerprint import Fingerprints, adapter_fingerprint
 from tailrace_shared.checkpoint import fetch_adapter
 from tailrace_shared.errors import RequestError, StartupError, UnavailableError
 from tailrace_shared.v1.events_pb2 import ModelCard

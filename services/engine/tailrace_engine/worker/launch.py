@@ -6,9 +6,9 @@ from functools import partial
 from prometheus_client import CollectorRegistry
 
 from tailrace_engine.core.process import Child
+from tailrace_engine.fingerprint import fingerprints
 from tailrace_engine.messages import EngineInfo, Loop
 from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
-from tailrace_engine.worker.fingerprint import fingerprints
 from tailrace_engine.worker.model_card import draft_card
 from tailrace_engine.worker.worker import EngineWorker
 from tailrace_shared.bus.interface import EngineBus

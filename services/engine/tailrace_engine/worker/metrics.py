@@ -1,5 +1,6 @@
 """The engine's metrics, and each request's spans."""
 
+import collections
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -56,6 +57,28 @@ COUNTERS = {
     "tailrace:core_restarts": ("core_restarts", "Restarts of a core that died or hung."),
 }
 
+# For each count that a core reports, its counter's name and description.
+CORE_COUNTERS = {
+    "store_queried_tokens": (
+        "vllm:external_prefix_cache_queries",
+        "Tokens that the KV pool lacked, and that were sought in the KV store.",
+    ),
+    "store_hit_tokens": ("vllm:external_prefix_cache_hits", "Tokens loaded from the KV store."),
+    "store_timeouts": (
+        "tailrace:kv_store_timeouts",
+        "Loads that were given up because computing was quicker.",
+    ),
+    "store_written_bytes": ("tailrace:kv_store_written_bytes", "Bytes written to --kv-store."),
+    "store_dropped_entries": (
+        "tailrace:kv_store_dropped_entries",
+        "Entries that were not written because the disk had fallen behind.",
+    ),
+    "store_errors": (
+        "tailrace:kv_store_errors",
+        "Entries that were damaged, or could not be read or written.",
+    ),
+}
+
 
 class Phase(NamedTuple):
     name: str
@@ -74,6 +97,10 @@ class EngineMetrics:
         self.totals = Totals()
         for name, (total, about) in COUNTERS.items():
             read = partial(getattr, self.totals, total)
+            watch(registry, f"{name}_total", about, read, model_name=model)
+        self.core_counts = collections.Counter[str]()
+        for count, (name, about) in CORE_COUNTERS.items():
+            read = partial(self.core_counts.__getitem__, count)
             watch(registry, f"{name}_total", about, read, model_name=model)
         self.preemptions = Counter(
             "vllm:num_preemptions",

@@ -55,19 +55,25 @@ class TrackedRequest:
     # It gets a new one each time that it enters the core, so that stale output is recognised.
     core_id: int | None = None
 
-    def to_command(self, *, use_priority: bool, cache_generation: int) -> AddRequest:
-        """Requests share cached blocks only within one `cache_generation`."""
+    def to_command(
+        self, *, use_priority: bool, cache_generation: str, is_stored: bool
+    ) -> AddRequest:
+        """Requests share cached blocks only within one `cache_generation`.
+
+        If blocks are stored, other engines see them, and those number their adapters differently.
+        """
         assert self.core_id is not None
         request = self.request
         pooling = request.pooling
         adapter = self.adapter.number if self.adapter else 0
+        weights = self.adapter.fingerprint if self.adapter and is_stored else adapter
         return AddRequest(
             self.core_id,
             list(request.prompt),
             sampling_from_proto(request.sampling, adapter),
             generated=list(self.history.tokens),
             priority=request.priority if use_priority else 0,
-            namespace=repr((request.tenant, adapter, request.cache_salt, cache_generation)),
+            namespace=repr((request.tenant, weights, request.cache_salt, cache_generation)),
             resumed=bool(self.history.tokens or self.history.deaths),
             tenant=request.tenant,
             is_job=request.is_job,

@@ -6,6 +6,7 @@ same requests, and their callers see only a delay.
 
 import asyncio
 import itertools
+import secrets
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -15,11 +16,11 @@ from prometheus_client import CollectorRegistry
 
 from tailrace_engine.core.main import CoreFactory
 from tailrace_engine.core.process import Child
-from tailrace_engine.messages import AbortRequest, CoreOutput, EngineInfo, StepOutput
+from tailrace_engine.fingerprint import Fingerprints
+from tailrace_engine.messages import AbortRequest, CoreOutput, Drain, EngineInfo, StepOutput
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.adapters import AdapterTable
 from tailrace_engine.worker.core_process import CoreProcess
-from tailrace_engine.worker.fingerprint import Fingerprints
 from tailrace_engine.worker.metrics import EngineMetrics, Timeline
 from tailrace_engine.worker.model_card import complete_card
 from tailrace_engine.worker.quarantine import Quarantine
@@ -34,6 +35,7 @@ from tailrace_shared.validation import check_request, check_token_ids
 log = structlog.get_logger()
 
 STALLED_SHARE = 0.25  # of --step-timeout; a core that is silent for longer counts as stalled
+DRAIN_SECONDS = 10
 NO_STEP = StepOutput([], running=0, waiting=0, kv_cache_usage=0)
 
 
@@ -67,7 +69,7 @@ class EngineWorker:
         model_name = draft.names[0] if draft.names else ""
         self._metrics = EngineMetrics(registry or CollectorRegistry(), model_name)
         self._metrics.watch_load(lambda: self.load)
-        self._cache_generation = 0
+        self._cache_generation = ""
 
     @property
     def silent_seconds(self) -> float:
@@ -121,6 +123,19 @@ class EngineWorker:
                 else:
                     self._record(step)
 
+    async def drain(self) -> None:
+        """Let the core finish its saves to the KV store. Call it between `run` and `close`."""
+        if not (self._settings.kv_store and self._core_is_up) or self.card.embeds:
+            return
+        self.core.send(Drain())
+        try:
+            async with asyncio.timeout(DRAIN_SECONDS):
+                step = await self.core.receive()
+                while step and not step.is_drained:
+                    step = await self.core.receive()
+        except TimeoutError:
+            log.warning("stopped before the KV store had saved all its entries")
+
     def close(self) -> None:
         self.core.kill()
         for tracked in self._requests.values():
@@ -128,7 +143,7 @@ class EngineWorker:
 
     def reset_prefix_cache(self) -> None:
         """Later requests find none of the blocks that are cached now, which are then evicted."""
-        self._cache_generation += 1
+        self._cache_generation = secrets.token_hex(8)  # a count would repeat after a restart
 
     def start(self, request: Request, history: History) -> None:
         """Take a request from the bus. It is checked again, so that a bad one fails alone."""
@@ -220,6 +235,7 @@ class EngineWorker:
         command = tracked.to_command(
             use_priority=self._settings.scheduling_policy == "priority",
             cache_generation=self._cache_generation,
+            is_stored=self._settings.has_kv_store,
         )
         self.core.send(command)
 
@@ -240,6 +256,7 @@ class EngineWorker:
             if tracked and not tracked.timeline.started:
                 tracked.timeline.started = now - step.seconds
         self._metrics.preemptions.inc(step.preemptions)
+        self._metrics.core_counts.update(step.counts)
         self._metrics.totals.generated_tokens += sum(len(each.tokens) for each in step.outputs)
         events: list[Event] = []
         for output in step.outputs:
