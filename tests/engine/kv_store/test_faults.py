@@ -15,7 +15,7 @@ import pytest
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.kv_store import folder as folder_module
 from tailrace_engine.kv_store import store as store_module
-from tailrace_engine.kv_store.folder import HEADER, Folder
+from tailrace_engine.kv_store.folder import HEADER, SECTOR_BYTES, Folder
 from tailrace_engine.kv_store.store import KVStore
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -25,7 +25,7 @@ from tests.support.stores import drain
 
 CONFIG = SchedulerConfig(num_blocks=30, block_size=4, max_num_seqs=4, max_num_batched_tokens=32)
 BLOCK_BYTES = CONFIG.block_size * SLOT_BYTES
-FILE_BYTES = HEADER.size + BLOCK_BYTES
+FILE_BYTES = SECTOR_BYTES
 PROMPT = random_tokens(41, 1000)
 
 
@@ -65,9 +65,9 @@ def replace_with_a_pipe(path, _):
 
 DAMAGE = {
     "empty": lambda path, _: path.write_bytes(b""),
-    "half written": lambda path, _: path.write_bytes(path.read_bytes()[:-9]),
+    "half written": lambda path, _: path.write_bytes(path.read_bytes()[: HEADER.size + 9]),
     "zeroed by a power cut": lambda path, _: path.write_bytes(bytes(FILE_BYTES)),
-    "a bit of the data": lambda path, _: flip_a_bit(path, -1),
+    "a bit of the data": lambda path, _: flip_a_bit(path, HEADER.size + 9),
     "another version": lambda path, _: flip_a_bit(path, 5),
     "another entry": lambda path, other: shutil.copy(other, path),
     "a pipe": replace_with_a_pipe,
@@ -93,7 +93,7 @@ def test_a_folder_that_vanishes_is_made_again(tmp_path):
 
 
 def test_a_full_disk_leaves_no_file_and_logs_once(tmp_path, monkeypatch, caplog):
-    def open_full_disk(descriptor, mode):
+    def open_full_disk(descriptor, mode, buffering):
         os.close(descriptor)
         raise OSError(errno.ENOSPC, "No space left on device")
 

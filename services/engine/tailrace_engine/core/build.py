@@ -9,7 +9,7 @@ import torch
 
 from tailrace_engine.core.devices import select_gpus
 from tailrace_engine.core.loop import EngineCore
-from tailrace_engine.core.store_setup import open_store, run_probe
+from tailrace_engine.core.store_setup import open_store, run_probe, touch_first_blocks
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.layers.shard import Shard
@@ -59,6 +59,8 @@ def build_core(
     if settings.has_kv_store:
         probe = run_probe(runner, runner.config, info)
         store = open_store(checkpoint, settings, runner.config, probe, on_gpu=on_gpu)
+        if not on_gpu:
+            touch_first_blocks(runner, runner.config, probe.block_bytes)
         scheduler.connect(store, probe.seconds_per_token)
     return EngineCore(scheduler, runner, overlap, constraints), info
 

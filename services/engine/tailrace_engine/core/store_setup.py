@@ -31,6 +31,7 @@ from tailrace_shared.errors import StartupError
 GPU_HOST_BYTES = 16 << 30
 GPU_HOST_SHARE = 0.25  # of the available memory, for all of a model's engines
 PROBE_TOKENS = 16
+TOUCHED_BYTES = 128 << 20
 
 
 class Probe(NamedTuple):
@@ -88,16 +89,13 @@ def run_probe(runner: Runner[Any], config: SchedulerConfig, info: EngineInfo) ->
     The hash differs whenever the data types, the layout, the ranks or the kernels' rounding do. So
     entries survive an upgrade that changes none of these, and no other.
     """
-
-    def run(plan: StepPlan) -> SamplerOutput:
-        return runner.sample(plan, runner.forward(plan), {})()
-
     size = min(
         PROBE_TOKENS, config.block_size, config.max_num_batched_tokens, info.max_model_len - 1
     )
     tokens = [(index + 1) * 7919 % info.vocab_size for index in range(size)]
     blocks = list(range(len(config.windows)))
-    zeros = [np.zeros_like(data) for data in run(StepPlan(copies=[BlockSave(blocks)])).saved]
+    save = StepPlan(copies=[BlockSave(blocks)])
+    zeros = [np.zeros_like(data) for data in run_plan(runner, save).saved]
     plan = StepPlan(
         new_requests=[NewRequest(0, tokens, size, Sampling(max_tokens=1, logprobs=1))],
         block_updates=[BlockTableUpdate(0, group, 0, [group]) for group in blocks],
@@ -105,10 +103,22 @@ def run_probe(runner: Runner[Any], config: SchedulerConfig, info: EngineInfo) ->
         copies=[BlockLoad(blocks, zeros)],  # the warm-up has written to them
     )
     began = time.perf_counter()
-    logprobs = run(plan).logprobs
+    logprobs = run_plan(runner, plan).logprobs
     seconds = time.perf_counter() - began
 
     digest = sha256(repr(logprobs[0][0].logprob).encode())
-    for data in run(StepPlan(copies=[BlockSave(blocks)])).saved:
+    for data in run_plan(runner, save).saved:
         digest.update(data)
     return Probe(digest.hexdigest(), zeros[0].nbytes, seconds / size)
+
+
+def touch_first_blocks(runner: Runner[Any], config: SchedulerConfig, block_bytes: int) -> None:
+    """A CPU's pool gets its memory at first use, which takes several times as long as a load."""
+    blocks = list(range(min(config.num_blocks, TOUCHED_BYTES // block_bytes)))
+    if blocks:
+        zeros = np.zeros(block_bytes, np.uint8)
+        run_plan(runner, StepPlan(copies=[BlockLoad(blocks, [zeros] * len(blocks))]))
+
+
+def run_plan(runner: Runner[Any], plan: StepPlan) -> SamplerOutput:
+    return runner.sample(plan, runner.forward(plan), {})()

@@ -21,9 +21,10 @@ class KVStore:
     """Implements `fetch.Store`. Its threads are daemons, because a disk may hang for ever."""
 
     def __init__(self, folder: Folder | None, *, block_bytes: int, host_bytes: int = 0) -> None:
-        self.capacity = max(host_bytes, folder.max_bytes if folder else 0) // block_bytes
         self._folder = folder
         self._max_host_blocks = host_bytes // block_bytes
+        max_disk_blocks = folder.max_bytes // folder.file_bytes(1) if folder else 0
+        self.capacity = max(self._max_host_blocks, max_disk_blocks)
         self._max_pending_blocks = max(host_bytes, MAX_PENDING_BYTES) // block_bytes
         self._tasks = queue.SimpleQueue[Callable[[], None]]()
         self._next_warning = 0.0

@@ -4,6 +4,7 @@ On the host a block is its page of each of the pool's tensors, for one rank afte
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from tailrace_engine.kv_cache.copies import BlockData, BlockLoad
 from tailrace_engine.layers.shard import Shard
 from tailrace_kernels.copies import upload
 
-# Blocks pass through a buffer of this size, which fits a CPU's cache and a GPU's spare memory.
-STAGING_BYTES = 16 << 20
+# Blocks pass through a buffer, which must fit a CPU's cache or a GPU's spare memory.
+CPU_STAGING_BYTES = 4 << 20
+GPU_STAGING_BYTES = 64 << 20
 
 
 class BlockTransfer:
@@ -25,15 +27,20 @@ class BlockTransfer:
         self._device = pool[0].device
         self._block_shape = len(pool), self._pool[0].shape[1]
         block_bytes = len(pool) * pool[0][0].nbytes * shard.size
-        self._blocks_at_once = max(1, STAGING_BYTES // block_bytes)
+        staging_bytes = GPU_STAGING_BYTES if pool[0].is_cuda else CPU_STAGING_BYTES
+        self._blocks_at_once = max(1, staging_bytes // block_bytes)
         self._saved: list[BlockData] = []
+
+    @cached_property
+    def _staging(self) -> Tensor:
+        return self._pool[0].new_empty(self._blocks_at_once, *self._block_shape)
 
     def load(self, load: BlockLoad) -> None:
         """The data must live until the device has copied it."""
         all_ids = upload(load.blocks, self._device, np.int64)
         remaining = iter(load.data)
         for ids in all_ids.split(self._blocks_at_once):
-            staging = self._pool[0].new_empty(len(ids), *self._block_shape)
+            staging = self._staging[: len(ids)]
             for block, data in zip(staging, remaining, strict=False):
                 ranks = torch.from_numpy(data).view(torch.int64).view(-1, *self._block_shape)
                 block.copy_(ranks[self._shard.rank], non_blocking=True)
@@ -42,14 +49,20 @@ class BlockTransfer:
 
     def save(self, blocks: list[int]) -> None:
         for ids in upload(blocks, self._device, np.int64).split(self._blocks_at_once):
-            own = torch.cat([tensor.index_select(0, ids) for tensor in self._pool], dim=1)
-            whole = self._shard.all_gather(own, own.shape[1] * self._shard.size)
+            staging = self._staging[: len(ids)].view(len(self._pool), len(ids), -1)
+            for tensor, pages in zip(self._pool, staging, strict=True):
+                torch.index_select(tensor, 0, ids, out=pages)
+            if self._shard.size > 1:
+                row = staging.view(1, -1)
+                ranks = self._shard.all_gather(row, row.numel() * self._shard.size)
+                staging = ranks.view(-1, *staging.shape[1:])
             if self._shard.rank:
                 continue
-            for block in whole.view(torch.uint8):
+            for block in staging.unbind(1):
                 # Each gets memory of its own, since the store keeps some far longer than others.
-                host = torch.empty(block.shape, dtype=torch.uint8, pin_memory=block.is_cuda)
-                self._saved.append(host.copy_(block, non_blocking=True).numpy())
+                host = torch.empty(block.shape, dtype=block.dtype, pin_memory=block.is_cuda)
+                host.copy_(block, non_blocking=True)
+                self._saved.append(host.numpy().view(np.uint8).ravel())
 
     def take_saved(self) -> Callable[[], list[BlockData]]:
         """Return a function that waits for the saves since the last call, and gives their data."""

@@ -17,6 +17,15 @@ from tailrace_shared.v1.events_pb2 import ModelCard, SamplingDefaults
 
 GENERATION_CONFIG = "generation_config.json"
 
+ONLY_FOR_GENERATION = (
+    "attention_backend",
+    "kv_store",
+    "kv_store_host_bytes",
+    "lora_modules",
+    "quantization",
+    "speculative_config",
+)
+
 
 def draft_card(checkpoint: Checkpoint, settings: EngineSettings) -> ModelCard:
     """Return all of the card that is known before the model loads."""
@@ -64,7 +73,7 @@ def check_settings(checkpoint: Checkpoint, settings: EngineSettings) -> None:
             raise StartupError(f"--lora-modules: {name} is the model's own name; choose another")
     if checkpoint.generates:
         return
-    for name in "attention_backend", "lora_modules", "quantization", "speculative_config":
+    for name in ONLY_FOR_GENERATION:
         if getattr(settings, name) != getattr(EngineSettings(), name):
             raise StartupError(f"{flag(name)} does not apply to an embedding model or a classifier")
     if checkpoint.is_dummy:

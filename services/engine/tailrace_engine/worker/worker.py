@@ -125,7 +125,7 @@ class EngineWorker:
 
     async def drain(self) -> None:
         """Let the core finish its saves to the KV store. Call it between `run` and `close`."""
-        if not (self._settings.kv_store and self._core_is_up) or self.card.embeds:
+        if not (self._settings.kv_store and self._core_is_up):
             return
         self.core.send(Drain())
         try:
