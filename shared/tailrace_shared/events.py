@@ -17,6 +17,7 @@ from tailrace_shared.v1.events_pb2 import (
 
 FORMAT_VERSION = 1
 CONTINUATION_VERSION = 2  # of a request that was handed over, or that continues an earlier one
+EPOCHS_PER_HANDOVER = 2**32  # more than a consumer group can have generations
 ID_BYTES = 16
 # These end a request wherever it is, so their events are accepted at any token index.
 ABRUPT = (FINISH_REASON_CANCELLED, FINISH_REASON_ERROR)
@@ -37,6 +38,16 @@ def cancelled_event(request_id: bytes) -> Event:
 def error_event(request_id: bytes, error: RequestError) -> Event:
     payload = Error(status=error.status, message=error.message, param=error.param)
     return Event(request_id=request_id, finish=FINISH_REASON_ERROR, error=payload)
+
+
+def next_copy(request: Request, *, handovers: int, fingerprint: str) -> Request:
+    """A copy for another engine. Its events win over those of copies with so many `handovers`."""
+    copy = Request()
+    copy.CopyFrom(request)
+    copy.version = CONTINUATION_VERSION
+    copy.handovers = handovers + 1
+    copy.fingerprint = fingerprint
+    return copy
 
 
 @dataclass(slots=True)

@@ -73,7 +73,7 @@ class Gateway:
         pool_size = self._config.replies.pool_size
         bus = KafkaGatewayBus(connection, lifetime, model_keys, self._gateway_id(), pool_size)
         frontend = Frontend(bus, models, self._config.frontend, lifetime, self._registry)
-        bus.replies.publish(self._registry)
+        bus.publish(self._registry)
         await self._exits.enter_async_context(running(bus.run()))
         await self._exits.enter_async_context(running(frontend.catalog.watch()))
         pipelines = self._pipelines

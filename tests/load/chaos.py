@@ -14,6 +14,7 @@ import signal
 import tempfile
 import time
 from collections import Counter, defaultdict
+from itertools import product
 from pathlib import Path
 
 from aiokafka.errors import KafkaError
@@ -25,8 +26,11 @@ from tests.support.processes import Service
 from tests.support.streams import Reader, client, outcome_of_whole, undisturbed, until
 from tests.support.tuning import fine_tune
 
-LIMIT_SECONDS = 2400
+LIMIT_SECONDS = 3600
 CONCURRENCY = 24
+LONG_TOKENS = 200
+SHORT_TOKENS = 3
+DISTINCT_BODIES = 1000  # of each length, which bounds the undisturbed run
 FAULTS = [
     "kill engine",
     "terminate engine",
@@ -46,8 +50,14 @@ FAULTS = [
 ]
 
 
-def body(index):
-    made = {"prompt": f"{index} to the sea", "seed": index, "max_tokens": 200, "ignore_eos": True}
+def body(index, length=LONG_TOKENS):
+    index %= DISTINCT_BODIES
+    made = {
+        "prompt": f"{index} to the sea",
+        "seed": index,
+        "max_tokens": length,
+        "ignore_eos": True,
+    }
     extras = {}, {"n": 2}, {"stop": "the"}, {"frequency_penalty": 0.3, "top_p": 0.9}
     return made | extras[index % len(extras)]
 
@@ -62,7 +72,9 @@ class Chaos:
         self.gateways = [fleet.gateway() for _ in range(2)]
         self.engines = [fleet.engine() for _ in range(2)]
         self.urls = [connect(gateway, 2).url for gateway in self.gateways]
-        self.readers = []
+        self.open_readers = set()
+        self.num_streams = 0
+        self.outcomes = []  # each with its seed and its length
         self.faults = Counter()
         self.job_count = 0
         self.stalls = defaultdict(list)
@@ -75,37 +87,45 @@ class Chaos:
         self.may_begin.set()
 
     async def run(self):
-        async with client() as http, asyncio.TaskGroup() as tasks:
-            for _ in range(CONCURRENCY):
-                tasks.create_task(self.stream(http))
+        async with asyncio.TaskGroup() as tasks:
+            for length in [LONG_TOKENS] * CONCURRENCY + [SHORT_TOKENS] * self.options.short:
+                tasks.create_task(self.keep_streaming(length))
             tasks.create_task(self.send_jobs())
-            plan = (FAULTS * self.options.faults)[: self.options.faults]
+            plan = ((self.options.only or FAULTS) * self.options.faults)[: self.options.faults]
             for fault in self.random.sample(plan, len(plan)):
                 await asyncio.sleep(self.random.uniform(1, 3))
                 await self.inflict(fault)
             self.faults_are_over = True
 
-    async def stream(self, http):
-        while not self.faults_are_over or len(self.readers) < self.options.count:
-            await self.may_begin.wait()
-            began = time.monotonic()
-            reader = Reader(body(len(self.readers)) | {"resumable": True})
-            self.readers.append(reader)
-            while not reader.done:
-                read = reader.resume if reader.accepted else reader.start
-                await read(http, self.random.choice(self.urls))
-                if reader.error and reader.error["code"] in (410, 499):
-                    # Its records were deleted, and then it lost the gateway that carried it on.
-                    assert began < self.deleted_at + 10, reader.error
-                    self.unresumable += 1
-                    reader.__init__(reader.body)
-                elif reader.error:
-                    assert reader.error["code"] in (None, 503), reader.error
-                    await asyncio.sleep(0.1)
+    async def keep_streaming(self, length):
+        # A client's work for each call grows with the connections in its pool.
+        async with client() as http:
+            while not self.faults_are_over or self.num_streams < self.options.count:
+                await self.may_begin.wait()
+                reader = Reader(body(self.num_streams, length) | {"resumable": True})
+                self.num_streams += 1
+                self.open_readers.add(reader)
+                await self.stream(http, reader)
+                self.open_readers.remove(reader)
+                self.outcomes.append((reader.body["seed"], length, reader.outcome))
+
+    async def stream(self, http, reader):
+        began = time.monotonic()
+        while not reader.done:
+            read = reader.resume if reader.accepted else reader.start
+            await read(http, self.random.choice(self.urls))
+            if reader.error and reader.error["code"] in (410, 499):
+                # Its records were deleted, and then it lost the gateway that carried it on.
+                assert began < self.deleted_at + 10, reader.error
+                self.unresumable += 1
+                reader.__init__(reader.body)
+            elif reader.error:
+                assert reader.error["code"] in (None, 503), reader.error
+                await asyncio.sleep(0.1)
 
     async def send_jobs(self):
         async with kafka.producer(self.fleet.broker, acks="all") as producer:
-            while not self.faults_are_over or self.job_count < self.options.count:
+            while not self.faults_are_over or self.job_count < self.options.jobs:
                 line = jobs.job(str(self.job_count), **body(self.job_count), return_token_ids=True)
                 async with self.jobs_lock:
                     with contextlib.suppress(KafkaError):
@@ -116,7 +136,7 @@ class Chaos:
     async def inflict(self, fault):
         action, target = fault.split()
         index = self.random.randrange(2)
-        watched = [reader for reader in self.readers if not reader.done]
+        watched = list(self.open_readers)
         for reader in watched:
             reader.longest_stall = 0
         number = signal.SIGKILL if action == "kill" else signal.SIGTERM
@@ -177,7 +197,7 @@ class Chaos:
         await asyncio.sleep(8)
         # Streams that began with its weights cannot go on once it has left, so they end first.
         self.may_begin.clear()
-        await until(lambda: all(reader.done for reader in self.readers), 120)
+        await until(lambda: not self.open_readers, 120)
         await asyncio.to_thread(engine.stop)
         self.may_begin.set()
 
@@ -198,11 +218,14 @@ class Chaos:
         await asyncio.sleep(5)
 
 
-async def answers(model, count):
-    found = []
+async def answers(model):
+    """Return each body's outcome, by its seed and its length."""
+    found = {}
     with Service("serve", model, "--port=0") as server:
-        for start in range(0, count, 100):
-            found += await undisturbed(server.url, [body(i) for i in range(start, start + 100)])
+        for start in range(0, DISTINCT_BODIES, 50):
+            keys = list(product(range(start, start + 50), [LONG_TOKENS, SHORT_TOKENS]))
+            outcomes = await undisturbed(server.url, [body(*key) for key in keys])
+            found.update(zip(keys, outcomes, strict=True))
     return found
 
 
@@ -216,19 +239,23 @@ async def main(folder, options):
         chaos = Chaos(cluster, fleet, tuned, options)
         await chaos.run()
         records = await chaos.results()
-    count = max(len(chaos.readers), chaos.job_count)
     # An answer may come from either set of weights, but all of it from one.
-    want = list(zip(await answers(model, count), await answers(tuned, count), strict=True))
-    changed = [i for i, reader in enumerate(chaos.readers) if reader.outcome not in want[i]]
+    runs = [await answers(model), await answers(tuned)]
+    changed = [
+        (seed, length)
+        for seed, length, outcome in chaos.outcomes
+        if outcome not in [run[seed, length] for run in runs]
+    ]
+    assert len(chaos.outcomes) == chaos.num_streams
     for record in records:
         result = json.loads(record.value)
-        own = want[int(record.key)]
+        own = [run[int(record.key) % DISTINCT_BODIES, LONG_TOKENS] for run in runs]
         if result["error"] or outcome_of_whole(result["response"]["body"]) not in own:
             changed.append(result)
     for fault, stalls in sorted(chaos.stalls.items()):
         print(f"{fault:<18} {len(stalls)} times, longest stall {max(stalls):.1f} s")
     print(
-        f"{len(chaos.readers)} streams and {chaos.job_count} jobs ended through "
+        f"{len(chaos.outcomes)} streams and {chaos.job_count} jobs ended through "
         f"{chaos.faults.total()} faults; {len(changed)} differ from an undisturbed run, and "
         f"{chaos.unresumable} streams could not be resumed after their records were deleted"
     )
@@ -239,7 +266,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=int(time.time()))
     parser.add_argument("--faults", type=int, default=2 * len(FAULTS))
-    parser.add_argument("--count", type=int, default=1000, help="the fewest streams, and jobs")
+    parser.add_argument("--count", type=int, default=1000, help="the fewest streams")
+    parser.add_argument("--jobs", type=int, default=1000, help="the fewest jobs")
+    parser.add_argument("--short", type=int, default=0, help="more clients, of very short streams")
+    parser.add_argument("--only", nargs="+", choices=FAULTS, help="the faults to choose from")
     print(arguments := parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch:
         asyncio.run(asyncio.wait_for(main(Path(scratch), arguments), LIMIT_SECONDS))

@@ -6,12 +6,14 @@ The tests share one fleet, and are ordered so that few processes have to be star
 import asyncio
 import contextlib
 import json
+import re
 import signal
 from typing import NamedTuple
 
 import pytest
 
 from ops.kafka.cluster import Cluster, free_ports
+from tailrace_engine.kv_cache.system_limits import WEIGHTS_SUFFIX
 from tests.support.api import Api
 from tests.support.deployment import (
     REQUEST_PARTITIONS,
@@ -116,6 +118,12 @@ def is_busy(api, engine):
     return bool(status and status["running"])
 
 
+def rescues(api):
+    return float(
+        re.search(r"^tailrace:rescues_total (\S+)", api.http.get("/metrics").text, re.M)[1]
+    )
+
+
 async def test_an_engine_joins_under_load(fleet, cases):
     fleet.resize(engines=1)
     api = fleet.connect()
@@ -138,8 +146,9 @@ async def test_an_engine_is_frozen_past_its_session_and_wakes_as_a_zombie(fleet,
             await asyncio.sleep(0.5)  # until its last events have arrived
             counts = {reader: len(reader.chunks) for reader in readers}
             await until(lambda: all(r.done or len(r.chunks) > counts[r] for r in readers))
-            assert not all(reader.done for reader in readers)
-    assert max(reader.longest_stall for reader in readers) > 1
+            survivor = fleet.engines[0]
+            await until(lambda: len(status_of(api, survivor)["partitions"]) == REQUEST_PARTITIONS)
+    assert max(reader.longest_stall for reader in readers) > 0.5
     async with midstream(fleet.connect().url, cases):
         await until(lambda: is_busy(api, victim))
 
@@ -155,6 +164,42 @@ async def test_an_engine_is_lost(fleet, cases, fault):
     assert victim.process.wait(10) == (0 if fault == signal.SIGTERM else -fault)
     assert "Traceback" not in victim.output
     await until(lambda: status_of(api, victim) is None)
+
+
+async def test_streams_wait_neither_for_a_core_nor_for_a_session(broker, tiny, cases):
+    """The session outlasts the test, and the new core is frozen, so neither can end a wait."""
+    flag = "--kafka-session-timeout=300"
+    with Deployment(broker, tiny, flag, core="paced", delay=0.005) as deployment:
+        fleet = Fleet(deployment)
+        fleet.resize(engines=2)
+        api = fleet.connect()
+        victim = fleet.engines[1]
+
+        async with midstream(api.url, cases) as (_, _, reading):
+            await until(lambda: is_busy(api, victim))
+            [core] = victim.children()
+            core.kill()
+            await until(lambda: set(victim.children()) - {core})
+            [new_core] = set(victim.children()) - {core}
+            new_core.suspend()
+            await reading
+            new_core.resume()
+        await until(lambda: not status_of(api, victim)["stalled"])
+        assert any(each.path.endswith(WEIGHTS_SUFFIX) for each in new_core.memory_maps())
+
+        # This is a false alarm: the engine wakes with its partitions, and goes on writing.
+        async with midstream(api.url, cases) as (_, readers, _):
+            await until(lambda: is_busy(api, victim))
+            before = rescues(api)
+            with frozen(victim):
+                await until(lambda: rescues(api) > before)
+            assert not all(reader.done for reader in readers)
+        await until(lambda: not is_busy(api, victim))
+
+        async with midstream(api.url, cases):
+            await until(lambda: is_busy(api, victim))
+            victim.process.kill()
+        assert "Traceback" not in "".join(each.output for each in fleet.gateways + fleet.engines)
 
 
 async def test_a_schema_and_a_tool_call_survive_the_kill_of_their_only_engine(fleet, cases):

@@ -106,6 +106,13 @@ class EngineBus(Protocol):
     def emit(self, events: Sequence[Event]) -> None:
         """Send one step's events without waiting. The caller must not change them afterwards."""
 
+    def offer(self, worker: Worker, request: Request, *, was_running: bool) -> None:
+        """The worker's core is down, so move the request to a healthy engine if there is one.
+
+        If so, the bus calls `worker.drop` before this returns. It may `start` the request again.
+        `was_running` says whether the core's death counts against the request.
+        """
+
     def when_stored(self, event: Event, then: Callable[[], None]) -> None:
         """Send an event that is not final, and call `then` once a later owner would see it.
 

@@ -17,7 +17,7 @@ from tailrace_shared.errors import (
     UnknownStreamError,
 )
 from tailrace_shared.events import History, now_ms
-from tailrace_shared.fleet import shortfall
+from tailrace_shared.fleet import fingerprint_for, shortfall
 from tailrace_shared.settings import LifetimeSettings
 from tailrace_shared.v1.events_pb2 import EngineStatus, Event, Position, Request
 
@@ -146,6 +146,17 @@ class MemoryBus:
             sink = self._sinks.get(request_id)
             if sink:
                 sink(event)
+
+    def offer(self, worker: Worker, request: Request, *, was_running: bool) -> None:
+        fingerprint = fingerprint_for(request, worker.card)
+        healthy = {
+            name: each
+            for name, each in self._workers.get(worker.card.key, {}).items()
+            if not (each.load.stalled or shortfall(request, each.card, fingerprint))
+        }
+        history = worker.drop(request.id) if healthy else None
+        if history:
+            self._choose(healthy, request).start(request, history)
 
     def when_stored(self, event: Event, then: Callable[[], None]) -> None:
         self.emit([event])

@@ -305,20 +305,22 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., stalled: _Optional[bool] = ..., backlog: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., failovers: _Optional[int] = ..., core_restarts: _Optional[int] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
-    __slots__ = ("engine_id", "card", "load", "request_partitions", "job_partitions", "leaving")
+    __slots__ = ("engine_id", "card", "load", "request_partitions", "job_partitions", "leaving", "holder")
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     REQUEST_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     JOB_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
     engine_id: str
     card: ModelCard
     load: Load
     request_partitions: _containers.RepeatedScalarFieldContainer[int]
     job_partitions: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
-    def __init__(self, engine_id: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., request_partitions: _Optional[_Iterable[int]] = ..., job_partitions: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    holder: int
+    def __init__(self, engine_id: _Optional[str] = ..., card: _Optional[_Union[ModelCard, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., request_partitions: _Optional[_Iterable[int]] = ..., job_partitions: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ..., holder: _Optional[int] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("request_id", "deadline_ms", "reason")

@@ -275,6 +275,17 @@ async def test_requests_outlive_their_core(bus, worker):
     await call.check()
 
 
+async def test_a_dead_cores_requests_go_on_at_once_at_another_engine_in_memory():
+    bus = MemoryBus(LifetimeSettings())
+    async with serving(bus, bus) as first:
+        call = await Call(bus, request(800)).submit()
+        async with serving(bus, bus) as second:
+            await until(lambda: len(bus.engines(KEY)) == 2)
+            first.worker.core.kill()
+            await call.check()
+            assert second.worker.load.failovers == 1
+
+
 @pytest.mark.parametrize("seed", [CRASH_SEED, HANG_SEED])
 async def test_a_request_that_keeps_killing_cores_fails_and_its_batch_mates_do_not(bus, seed):
     mates = await Call(bus, request(500), request(500, seed=2)).submit()

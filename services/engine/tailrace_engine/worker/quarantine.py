@@ -21,6 +21,9 @@ class Quarantine:
         self._max_suspects = max_suspects
         self._suspects: dict[TrackedRequest, None] = {}  # an ordered set
 
+    def __contains__(self, tracked: TrackedRequest) -> bool:
+        return tracked in self._suspects
+
     def screen(self, tracked: TrackedRequest) -> None:
         """Keep a request if it is a suspect. Raise RequestError if it is known to kill cores."""
         history = tracked.history

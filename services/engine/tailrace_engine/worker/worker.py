@@ -1,14 +1,14 @@
 """The worker stands between the bus and the core.
 
-It keeps every request's tokens. So when the core dies or hangs, it starts another and hands it the
-same requests, and their callers see only a delay.
+It keeps every request's tokens. So when the core dies or hangs, its requests go on at another
+engine, or else in a new core, and their callers see only a delay.
 """
 
 import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from http import HTTPStatus
 
 import structlog
@@ -36,6 +36,7 @@ log = structlog.get_logger()
 
 STALLED_SHARE = 0.25  # of --step-timeout; a core that is silent for longer counts as stalled
 DRAIN_SECONDS = 10
+OFFER_INTERVAL_SECONDS = 0.1
 NO_STEP = StepOutput([], running=0, waiting=0, kv_cache_usage=0)
 
 
@@ -286,13 +287,31 @@ class EngineWorker:
         self.adapters.on_core_died()
         ran_alone = self._quarantine.running_alone
         self._quarantine.running_alone = None
-        for tracked in list(self._in_core.values()):
+        were_running = list(self._in_core.values())
+        for tracked in were_running:
             self._withdraw(tracked)
             tracked.history.deaths += 1
             if tracked is ran_alone:
                 tracked.history.deaths_alone += 1
             self._screen(tracked)
 
+        offers = asyncio.create_task(self._keep_offering(set(were_running)))
+        try:
+            await self._start_new_core()
+        finally:
+            offers.cancel()
+        self._core_is_up = True
+        self._feed_core()
+
+    async def _keep_offering(self, were_running: Container[TrackedRequest]) -> None:
+        """Suspects stay here, or they might kill every engine's core in turn."""
+        while True:
+            for tracked in list(self._held_back):
+                if tracked not in self._quarantine:
+                    self._bus.offer(self, tracked.request, was_running=tracked in were_running)
+            await asyncio.sleep(OFFER_INTERVAL_SECONDS)
+
+    async def _start_new_core(self) -> None:
         self.core = CoreProcess(self._build, self._info)
         await self.core.ready()
         if await asyncio.to_thread(self._read_fingerprints) != self.fingerprints:
@@ -307,8 +326,6 @@ class EngineWorker:
                     "the engine restarted, and the adapter's files had changed"
                 )
                 self._end(error_event(tracked.request.id, error))
-        self._core_is_up = True
-        self._feed_core()
 
     async def _kill_core_if_hung(self) -> None:
         timeout = self._settings.step_timeout

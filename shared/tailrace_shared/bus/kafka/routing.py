@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tailrace_shared.bus.balancer import Balancer
-from tailrace_shared.fleet import context_needed, fingerprint_for, shortfall
+from tailrace_shared.fleet import CONTINUATION, context_needed, fingerprint_for, shortfall
 from tailrace_shared.v1.events_pb2 import EngineStatus, Request
 
-HEARTBEATS_UNTIL_SUSPECT = 3  # an engine that is silent for so long may be frozen or dead
-HEARTBEATS_UNTIL_DEAD = 10
+HEARTBEATS_UNTIL_SUSPECT = 4  # an engine that is silent for so long may be frozen or dead
+HEARTBEATS_UNTIL_DEAD = 20
 
 
 @dataclass(slots=True)
@@ -101,6 +101,20 @@ class Router:
         partitions = engine.partitions_for(request)
         return partitions[next(self._round_robin) % len(partitions)]
 
+    def is_silent(self, engine: KnownEngine) -> bool:
+        return engine.heard_at <= self.heartbeats - HEARTBEATS_UNTIL_SUSPECT
+
+    def all_read_copies(self, model_key: str) -> bool:
+        """An engine of release 920afdb rejects a copy of a request, should it inherit one."""
+        return all(CONTINUATION in engine.status.card.features for engine in self.live(model_key))
+
+    def has_healthy_engine_for(self, model_key: str, copy: Request) -> bool:
+        return any(
+            engine.partitions_for(copy)
+            and not (self.is_silent(engine) or engine.status.load.stalled)
+            for engine in self._able_to_serve(model_key, copy)
+        )
+
     def _able_to_serve(self, model_key: str, request: Request) -> list[KnownEngine]:
         return [
             engine
@@ -110,8 +124,7 @@ class Router:
 
     def _healthiest(self, engines: list[KnownEngine]) -> list[KnownEngine]:
         """Leave out silent engines and then stalled ones, unless that would leave none."""
-        suspect_at = self.heartbeats - HEARTBEATS_UNTIL_SUSPECT
-        responsive = [engine for engine in engines if engine.heard_at > suspect_at]
+        responsive = [engine for engine in engines if not self.is_silent(engine)]
         progressing = [engine for engine in responsive if not engine.status.load.stalled]
         return progressing or responsive or engines
 

@@ -14,6 +14,7 @@ import pytest
 from tailrace_gateway.frontend.continuation import continuation
 from tailrace_shared.bus.kafka.engine.bus import tenant_of
 from tailrace_shared.bus.kafka.engine.failover import FailoverHandler
+from tailrace_shared.bus.kafka.gateway.rescue import Whereabouts
 from tailrace_shared.bus.kafka.names import TopicNames
 from tailrace_shared.bus.kafka.queue.offsets import Commit
 from tailrace_shared.bus.kafka.queue.work_queue import TenantSharing, WorkQueue
@@ -34,6 +35,9 @@ SITUATIONS = [
     "orphan",
     "truncated",
     "sent again",
+    "rescued",
+    "moved",
+    "started again",
 ]
 ENGINE_KINDS = [
     {"fingerprint": "1", "max_model_len": 100},
@@ -72,6 +76,7 @@ class Call:
         )
         self.request = request
         self.fold = Fold(count=len(self.tokens))
+        self.whereabouts = Whereabouts.of("", request)
         world.produce(world.random.choice(list(world.requests)), request)
         world.call_of[request.id] = self
         if self.was_cancelled:
@@ -83,7 +88,21 @@ class Call:
             self.world.cancelled.add(self.request.id)
             self.send(continuation(self.request, self.tokens, self.fingerprint, 0))
 
+    def rescue(self):
+        """It comes at any time, so most rescues are false alarms. Some go unacknowledged."""
+        world = self.world
+        if self.final:
+            return
+        world.happened["rescued"] += bool(self.tokens)
+        copy = self.whereabouts.make_copy()
+        partition = world.random.choice(list(world.requests))
+        world.produce(partition, copy)
+        if world.random.random() < 0.8:
+            self.whereabouts.on_copy_stored(copy, partition)
+
     def receive(self, event):
+        if event.request_id == self.request.id and self.whereabouts.observe(event, 0):
+            self.world.cancelled.add(event.request_id)
         if event.request_id != self.request.id or not self.fold.accept(event):
             return
         self.tokens += event.tokens.ids
@@ -201,6 +220,7 @@ class Engine:
         self.positions = {}
         self.paused = {}
         self.running = {}
+        self.dropped = {}
         self.topic_id = world.topic_id
         self.task = asyncio.create_task(self.live())
 
@@ -287,13 +307,23 @@ class Engine:
         weights = adapters[request.adapter] if request.adapter else self.card.fingerprint
         self.world.happened["continued"] += bool(history.tokens)
         self.world.happened["handed over"] += bool(history.tokens and request.handovers)
+        self.world.happened["started again"] += history is self.dropped.get(request.id)
         self.running[request.id] = history, weights, self.world.random.randrange(100)
 
     def drop(self, request_id):
         if request_id not in self.running:
             return None
         history, _, _ = self.running.pop(request_id)
+        self.dropped[request_id] = history
         return history
+
+    def lose_core(self):
+        for request_id in list(self.running):
+            self.failover.offer(request_id, was_running=self.world.random.random() < 0.5)
+            self.world.happened["moved"] += request_id not in self.running
+
+    def has_healthy_for(self, request):
+        return self.world.random.random() < 0.7
 
     async def hand_over(self, topic, request, is_wanted):
         world = self.world
@@ -360,7 +390,7 @@ class Engine:
 
 
 async def disturb(world):
-    """Perhaps submit or cancel a call, kill or freeze an engine, rebalance, or change a topic."""
+    """Perhaps submit, cancel or rescue a call, disturb an engine, rebalance, or change a topic."""
     engine = world.random.choice(world.engines)
     draw = world.random.random()
     if draw < 0.04:
@@ -381,6 +411,10 @@ async def disturb(world):
     elif draw < 0.078:
         events = world.delete_requests, world.delete_replies, world.truncate, world.grow
         world.random.choice(events)()
+    elif draw < 0.1:
+        world.random.choice(world.calls).rescue()
+    elif draw < 0.12 and not engine.frozen:
+        engine.lose_core()
 
 
 def is_settled(world):

@@ -15,7 +15,7 @@ from tailrace_shared.v1.events_pb2 import Cancel, Control
 
 log = structlog.get_logger()
 
-HEARTBEAT_INTERVAL_SECONDS = 0.5
+HEARTBEAT_INTERVAL_SECONDS = 0.25
 HEARTBEAT_TIMEOUT_SECONDS = 1.5
 MAX_CANCELS_PER_RECORD = 2000
 
@@ -29,7 +29,7 @@ def cancel_partition(connection: Connection) -> Partition:
 
 
 class HeartbeatSender:
-    """Publishes a service's status twice a second, and so is the first to notice an outage."""
+    """Publishes a service's status four times a second, and so is first to notice an outage."""
 
     def __init__(
         self, connection: Connection, writer: Writer, status: Callable[[], Control]

@@ -136,6 +136,9 @@ class KafkaEngineBus:
     def emit(self, events: Sequence[Event]) -> None:
         self._failover.emit(events)
 
+    def offer(self, worker: Worker, request: Request, *, was_running: bool) -> None:
+        self._failover.offer(request.id, was_running=was_running)
+
     def when_stored(self, event: Event, then: Callable[[], None]) -> None:
         self._failover.emit([event], on_stored=lambda offset: then())
 
@@ -171,6 +174,7 @@ class KafkaEngineBus:
             request_partitions=requests.partitions,
             job_partitions=jobs.partitions,
             leaving=self._leaving,
+            holder=self._failover.holder_id,
         )
         return Control(engine=status)
 

@@ -15,7 +15,7 @@ with no token lost, repeated or changed, whichever engines die or freeze. These 
    no end and no owner.
 4. An engine that cannot serve a request *hands it over*: it stores a copy in another engine's
    partition, and only then closes its own. If a crash leaves both copies open, the higher epoch
-   wins, and within one epoch the first fence.
+   wins, and within one epoch the first fence. So a gateway may store such a copy at any time too.
 
 The caller must keep the consumer group while it has open requests, because a new group counts its
 generations from 1 again and readers would drop its events. The worker's duties are listed in
@@ -43,21 +43,23 @@ from tailrace_shared.bus.kafka.records import (
 )
 from tailrace_shared.errors import RequestError, TooLargeError, UnavailableError
 from tailrace_shared.events import (
-    CONTINUATION_VERSION,
+    EPOCHS_PER_HANDOVER,
     ID_BYTES,
     History,
     HistoryFold,
     cancelled_event,
     error_event,
+    next_copy,
 )
 from tailrace_shared.fleet import fingerprint_for, shortfall
 from tailrace_shared.v1.events_pb2 import Event, Fence, Request
 
-EPOCHS_PER_HANDOVER = 2**32  # more than a consumer group can have generations
-
 
 class Peers(Protocol):
     """The model's other engines."""
+
+    def has_healthy_for(self, request: Request) -> bool:
+        """Whether one of them could go on with the request at once."""
 
     async def hand_over(self, topic: str, request: Request, is_wanted: Callable[[], bool]) -> bool:
         """Store the request in a partition of an engine that can serve it.
@@ -76,7 +78,12 @@ class OwnedRequest:
     epoch: int
     is_confirmed: bool = False  # whether it is committed as open
     held_events: list[tuple[Event, OnStored | None]] = field(default_factory=list)  # until then
+    fingerprint: str = ""  # of the weights that it must stay with, as far as its events say
     unsent_fingerprint: str = ""  # goes out with this engine's first output for the request
+
+    def make_copy(self) -> Request:
+        handovers = self.request.handovers
+        return next_copy(self.request, handovers=handovers, fingerprint=self.fingerprint)
 
 
 class FailoverHandler:
@@ -98,7 +105,7 @@ class FailoverHandler:
         self._names = names
         self._cancelled = cancelled
         self._tasks = tasks
-        self._holder_id = secrets.randbits(64)  # names this engine in its takeover fences
+        self.holder_id = secrets.randbits(64)  # names this engine in its takeover fences
         self._outbox = Outbox(log, tasks, self._on_refusal)
         self._owned_by_id: dict[bytes, OwnedRequest] = {}
         self._owned_by_item: dict[WorkItem, OwnedRequest] = {}
@@ -165,6 +172,23 @@ class FailoverHandler:
         for owned in self._owned_by_id.values():
             self._release(owned)
 
+    def offer(self, request_id: bytes, *, was_running: bool) -> None:
+        """Hand over a request whose core is down, if another engine can go on with it at once."""
+        owned = self._owned_by_id.get(request_id)
+        if owned is None or not self._peers.has_healthy_for(owned.make_copy()):
+            return
+        history = self._worker.drop(request_id)
+        if history is None:
+            return
+
+        def move(offset: int) -> None:
+            self._tasks.create_task(self._move(owned, history))
+
+        # A takeover counts as a death unless it follows a release.
+        fence = Fence(release=not was_running, deaths_alone=history.deaths_alone)
+        event = Event(request_id=request_id, start=len(history.tokens), fence=fence)
+        self._send(owned, event, on_stored=move)
+
     def emit(self, events: Sequence[Event], on_stored: OnStored | None = None) -> None:
         """Send the events of the requests that this engine still owns, and drop any others.
 
@@ -176,6 +200,7 @@ class FailoverHandler:
                 continue
             if owned.unsent_fingerprint and not event.HasField("fence"):
                 event.fingerprint = owned.unsent_fingerprint
+                owned.fingerprint = owned.unsent_fingerprint
                 owned.unsent_fingerprint = ""
             if event.finish:
                 self._send_final(owned, event)
@@ -201,6 +226,7 @@ class FailoverHandler:
             return
         if self._is_leaving:
             return
+        owned.fingerprint = owned.fingerprint or history.fingerprint
         missing = shortfall(request, self._worker.card, history.fingerprint)
         if missing is None:
             owned.unsent_fingerprint = fingerprint_for(request, self._worker.card)
@@ -208,19 +234,25 @@ class FailoverHandler:
             return
 
         def hand_over(offset: int) -> None:
-            self._tasks.create_task(
-                self._hand_over(owned, fingerprint=history.fingerprint, missing=missing)
-            )
+            self._tasks.create_task(self._hand_over(owned, missing))
 
         # Without a release fence, the next owner would count this engine as having died.
         self._send(owned, history.fence(request.id, release=True), on_stored=hand_over)
 
-    async def _hand_over(self, owned: OwnedRequest, *, fingerprint: str, missing: str) -> None:
-        copy = Request()
-        copy.CopyFrom(owned.request)
-        copy.version = CONTINUATION_VERSION
-        copy.handovers += 1
-        copy.fingerprint = fingerprint
+    async def _move(self, owned: OwnedRequest, history: History) -> None:
+        """If the healthy engine is gone, the request waits for this one's core after all."""
+        copy = owned.make_copy()
+
+        def is_wanted() -> bool:
+            return self._still_owns(owned) and self._peers.has_healthy_for(copy)
+
+        if await self._peers.hand_over(owned.item.record.topic, copy, is_wanted):
+            self._close(owned)
+        elif self._still_owns(owned):
+            self._start(owned, history)
+
+    async def _hand_over(self, owned: OwnedRequest, missing: str) -> None:
+        copy = owned.make_copy()
 
         def is_wanted() -> bool:
             return self._still_owns(owned) and copy.id not in self._cancelled
@@ -257,7 +289,7 @@ class FailoverHandler:
                 self._is_recovering = True
                 self._tasks.create_task(self._recover_all())
 
-        fence = Fence(takeover=True, holder=self._holder_id)
+        fence = Fence(takeover=True, holder=self.holder_id)
         self._send(owned, Event(request_id=request.id, fence=fence), on_stored=recover)
 
     async def _recover_all(self) -> None:
@@ -284,7 +316,7 @@ class FailoverHandler:
 
     def _resume(self, owned: OwnedRequest, recovery: Recovery) -> None:
         found = recovery.found
-        other_fence_came_first = found.holder not in (0, self._holder_id)
+        other_fence_came_first = found.holder not in (0, self.holder_id)
         other_copy_wins = found.fold.epoch > owned.epoch or other_fence_came_first
         if found.fold.ended or other_copy_wins:
             self._close(owned)

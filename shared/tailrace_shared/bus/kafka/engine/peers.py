@@ -39,6 +39,11 @@ class KafkaPeers:
         """Whether every other live engine of the model lists this feature in its model card."""
         return all(feature in engine.status.card.features for engine in self._router.live())
 
+    def has_healthy_for(self, request: Request) -> bool:
+        if not self._router.all_read_copies(self._model_key):
+            return False
+        return self._router.has_healthy_engine_for(self._model_key, request)
+
     async def hand_over(self, topic: str, request: Request, is_wanted: Callable[[], bool]) -> bool:
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + self._handover_timeout

@@ -6,6 +6,8 @@ import random
 from collections.abc import AsyncGenerator, Sequence
 from itertools import groupby
 
+from prometheus_client import CollectorRegistry
+
 from tailrace_shared.bus.interface import Sink
 from tailrace_shared.bus.kafka.client import control, reader
 from tailrace_shared.bus.kafka.client.connection import TRANSIENT, Connection
@@ -17,11 +19,13 @@ from tailrace_shared.bus.kafka.client.writer import OVERSIZE, Writer
 from tailrace_shared.bus.kafka.gateway import replay
 from tailrace_shared.bus.kafka.gateway.calls import OpenCalls
 from tailrace_shared.bus.kafka.gateway.reply_pool import ReplyPool
+from tailrace_shared.bus.kafka.gateway.rescue import Rescue, Whereabouts, plan_rescues
 from tailrace_shared.bus.kafka.records import Partition, Record, RefusedError
 from tailrace_shared.bus.kafka.routing import HEARTBEATS_UNTIL_DEAD, Router
-from tailrace_shared.errors import ExpiredStreamError, TooLargeError, UnavailableError
+from tailrace_shared.errors import ExpiredStreamError, RequestError, TooLargeError, UnavailableError
 from tailrace_shared.events import now_ms
 from tailrace_shared.settings import LifetimeSettings
+from tailrace_shared.telemetry import metrics
 from tailrace_shared.v1.events_pb2 import (
     Cancel,
     Control,
@@ -70,6 +74,8 @@ class KafkaGatewayBus:
         )
         # How many heartbeats this gateway had sent when it last read one of its own back.
         self._last_echo: int | None = None
+        self._whereabouts: dict[bytes, Whereabouts] = {}  # of the open calls' requests
+        self._num_rescues = 0
 
     async def run(self) -> None:
         """Connect, however long that takes, and stay connected until cancelled."""
@@ -90,6 +96,15 @@ class KafkaGatewayBus:
         finally:
             await asyncio.gather(self._request_writer.aclose(), self._control_writer.aclose())
 
+    def publish(self, registry: CollectorRegistry) -> None:
+        self.replies.publish(registry)
+        metrics.watch(
+            registry,
+            "tailrace:rescues_total",
+            "Requests moved away from an engine that had fallen silent.",
+            lambda: self._num_rescues,
+        )
+
     def engines(self, model_key: str) -> Sequence[EngineStatus]:
         self._check_available(model_key)
         return [engine.status for engine in self._router.live(model_key)]
@@ -98,6 +113,8 @@ class KafkaGatewayBus:
         self._check_available(model_key)
         topic = self._connection.names.requests(model_key, jobs=requests[0].is_job)
         call = self._calls.add(topic, requests, sink)
+        tracked = [Whereabouts.of(model_key, request) for request in requests]
+        self._whereabouts.update((each.request.id, each) for each in tracked)
         try:
             async with loop_timeout(BROKER_TIMEOUT_SECONDS):
                 await self._check_size(topic, requests)
@@ -113,7 +130,8 @@ class KafkaGatewayBus:
             # The new topic may lack the partitions that were chosen in the old one.
             self._router.release(requests)
             records = await self._send(topic, self._route(model_key, topic, requests))
-        for record in records:
+        for whereabouts, record in zip(tracked, records, strict=True):
+            whereabouts.partition = record.partition
             call.first_offsets.setdefault(record.partition, record.offset)
         return Position(topic=topic, partition=records[0].partition, offset=records[0].offset)
 
@@ -129,6 +147,8 @@ class KafkaGatewayBus:
     def release(self, requests: Sequence[Request]) -> None:
         if self._calls.remove(requests):
             self._router.release(requests)
+            for request in requests:
+                del self._whereabouts[request.id]
 
     async def lookup(self, position: Position) -> Request:
         self._check_connected()
@@ -245,8 +265,29 @@ class KafkaGatewayBus:
             elif message.gateway_id == self._gateway_id:
                 self._last_echo = self._heartbeats.attempts
                 self._router.heartbeats += 1
+                self._start_rescues()
+
+    def _start_rescues(self) -> None:
+        for rescue in plan_rescues(self._router, self._whereabouts.values()):
+            self._tasks.create_task(self._rescue(rescue, rescue.whereabouts.partition))
+            rescue.whereabouts.partition = None
+
+    async def _rescue(self, rescue: Rescue, old_partition: int | None) -> None:
+        whereabouts, copy, partition = rescue
+        topic = self._connection.names.requests(whereabouts.model_key, jobs=copy.is_job)
+        try:
+            [record] = await self._send(topic, [(partition, copy)])
+        except RequestError:
+            whereabouts.partition = old_partition  # the next heartbeat tries again
+            return
+        whereabouts.on_copy_stored(copy, partition)
+        self._calls.note_copy(copy, record)
+        self._num_rescues += 1
 
     def _on_events(self, record: Record) -> None:
         for batch in reader.messages(EventBatch, record):
             for event in batch.events:
+                whereabouts = self._whereabouts.get(event.request_id)
+                if whereabouts and whereabouts.observe(event, self._router.heartbeats):
+                    self.cancel(whereabouts.request, "another engine has answered it")
                 self._calls.deliver(event)

@@ -14,6 +14,7 @@ from tailrace_shared.bus.interface import Sink
 from tailrace_shared.bus.kafka.client.connection import RETRY_SECONDS, Connection
 from tailrace_shared.bus.kafka.client.watch import TopicWatch
 from tailrace_shared.bus.kafka.gateway.reply_pool import ReplyPool
+from tailrace_shared.bus.kafka.records import Record
 from tailrace_shared.errors import RequestError, UnavailableError
 from tailrace_shared.events import error_event
 from tailrace_shared.v1.events_pb2 import Event, Request
@@ -80,6 +81,11 @@ class OpenCalls:
         for request in call.requests:
             del self._call_by_request_id[request.id]
         return True
+
+    def note_copy(self, copy: Request, record: Record) -> None:
+        call = self._call_by_request_id.get(copy.id)
+        if call:
+            call.first_offsets.setdefault(record.partition, record.offset)
 
     def deliver(self, event: Event) -> None:
         call = self._call_by_request_id.get(event.request_id)
