@@ -22,6 +22,8 @@ def plan_engines(checkpoints: Sequence[Checkpoint], settings: EngineSettings) ->
         return [EnginePlan(checkpoint, settings) for checkpoint in checkpoints]
     if len(generators) > 1 and settings.lora_modules:
         raise StartupError("--lora-modules needs a single model that generates: run each apart")
+    if len(generators) > 1 and settings.speculation and settings.speculation.model:
+        raise StartupError("a draft model needs a single model that generates: run each apart")
 
     # Beside a model that generates, the flags that describe a model are that one's.
     common = EngineSettings(

@@ -51,6 +51,12 @@ def speculative_method(value: Any) -> Keywords:
     return {"speculative_config": {"method": str(value).strip("[]")}}  # It was once "[ngram]".
 
 
+def speculative_model(value: Any) -> Keywords:
+    if str(value).strip("[]") == "ngram":
+        return speculative_method(value)
+    return {"speculative_config": {"model": str(value)}}
+
+
 def attention_backend(value: Any) -> Keywords | None:
     name = str(getattr(value, "name", value)).upper()
     return {"attention_backend": name} if name in ATTENTION_BACKENDS else None
@@ -98,9 +104,9 @@ RULES: dict[str, Rule] = {
     "rope_scaling": lambda value: {"hf_overrides": {"rope_scaling": as_object(value)}},
     "rope_theta": lambda value: {"hf_overrides": {"rope_theta": float(value)}},
     "spec_method": speculative_method,
-    "spec_model": speculative_method,
+    "spec_model": speculative_model,
     "spec_tokens": speculative_number("num_speculative_tokens"),
-    "speculative_model": speculative_method,
+    "speculative_model": speculative_model,
     "structured_outputs_config": structured_outputs_config,
     "task": by_value(
         {"auto": {}, "generate": {"runner": "generate"}}

@@ -13,6 +13,7 @@ from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.speculation.ngram import NgramProposer
 
 
 def random_tokens(count, vocab, seed=0):
@@ -72,7 +73,8 @@ def make_core(
 ):
     config = for_model(config, model, kv_dtype)
     runner = RecordingRunner(model, config, max_len, kv_dtype, **options)
-    return EngineCore(Scheduler(config, speculation), runner, overlap)
+    proposer = speculation and NgramProposer(speculation)
+    return EngineCore(Scheduler(config), runner, overlap, proposer=proposer)
 
 
 def audit_blocks(scheduler):

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculative_config import SpeculativeConfig
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import Settings, setting
 
@@ -146,7 +146,9 @@ class EngineSettings(Settings):
         False, "On a GPU, make a request's tokens independent of its batch, as they are on a CPU."
     )
     speculative_config: str | None = setting(
-        None, 'Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 5}.'
+        None,
+        'Speculative decoding, as JSON: {"model": "DRAFT_MODEL"}, {"method": "mtp"} or '
+        '{"method": "ngram"}. It changes no token.',
     )
     enable_lora: bool = setting(
         False, "Accepted for compatibility with vLLM. Adapters need no such switch."
@@ -203,10 +205,12 @@ class EngineSettings(Settings):
         return None if self.attention_backend == "TRITON_ATTN" else self.attention_backend
 
     @property
+    def speculation(self) -> SpeculativeConfig | None:
+        return SpeculativeConfig.parse(self.speculative_config) if self.speculative_config else None
+
+    @property
     def max_draft_tokens(self) -> int:
-        if not self.speculative_config:
-            return 0
-        return SpeculativeConfig.parse(self.speculative_config).num_speculative_tokens
+        return self.speculation.num_speculative_tokens if self.speculation else 0
 
     @property
     def adapters(self) -> dict[str, str]:

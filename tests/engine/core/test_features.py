@@ -114,16 +114,16 @@ def test_a_draw_made_again_for_a_late_mask_has_the_same_token_and_score(tiny, ov
     late = core_of(tiny, overlap)
     constraints = late._constraints
     unwanted = itertools.cycle([True, False])
-    real_mask = constraints.mask
+    real_mask = constraints.masks
 
     def mask(request_id):
         made = real_mask(request_id)
         if made and next(unwanted):
-            constraints._finish(constraints._requests[request_id], made)
-            return None
+            constraints._finish(constraints._requests[request_id], made[0])
+            return []
         return made
 
-    constraints.mask = mask
+    constraints.masks = mask
     want, got = (
         sorted(outputs(core, adds), key=lambda output: output.id) for core in (core_of(tiny), late)
     )

@@ -12,6 +12,7 @@ from tailrace_engine.core.build import build_runner
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import Sampling
+from tailrace_engine.runner.builder import Runners
 from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.checkpoint import Checkpoint
@@ -51,14 +52,14 @@ def build_all(adapter_of_model, shard):
             kv_cache_dtype="float32", kv_cache_memory_bytes=2**22, lora_modules=(f"a={adapter}",)
         )
         checkpoint = Checkpoint.find(model, ModelSettings())
-        runners[model], info = build_runner(checkpoint, settings, shard)
-    return AllModels(runners, adapter_of_model), info
+        runners[model], info, _ = build_runner(checkpoint, settings, shard)
+    return Runners(AllModels(runners, adapter_of_model), info)
 
 
 def compare(adapter_of_model):
     build = partial(build_all, adapter_of_model)
     two_ranks = Leader(build, 2, "gloo")
-    one_rank, _ = build(Shard())
+    one_rank = build(Shard()).runner
     for each in one_rank, two_ranks:
         each.set_adapter(2, "its own")
     for adapter in 0, 1, 2:

@@ -12,7 +12,8 @@ from tailrace_engine.kv_cache.spec import AttentionSpec, StateSpec
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculation.ngram import NgramProposer
+from tailrace_engine.speculative_config import SpeculativeConfig
 from tailrace_shared.errors import StartupError
 from tests.support.engines import audit_blocks, generate, random_tokens
 from tests.support.fakes import FakeRunner, expected_output
@@ -27,7 +28,8 @@ MODES = {
 
 
 def make(config=CONFIG, *, vocab=1000, overlap=0, speculation=None):
-    return EngineCore(Scheduler(config, speculation), FakeRunner(config, vocab), overlap)
+    proposer = speculation and NgramProposer(speculation)
+    return EngineCore(Scheduler(config), FakeRunner(config, vocab), overlap, proposer=proposer)
 
 
 def answer(core, prompt, length=1):

@@ -24,7 +24,7 @@ def run(history=(0,), num_prompt=1, count=1, backend="cpu", mask=None, **options
     draws = Draws([0], [len(history) - 1])
     rows = torch.zeros(count, dtype=torch.int32)
     positions = torch.arange(count, dtype=torch.int32)
-    return sampler.sample(logits, draws, rows, positions, {0: mask} if mask else {}), logits[0]
+    return sampler.sample(logits, draws, rows, positions, {0: [mask]} if mask else {}), logits[0]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -88,7 +88,7 @@ def test_each_row_of_a_batch_has_its_own_lists_and_mask():
         sampler.add_request(NewRequest(row, [0], 1, Sampling(9, **options)))
     rows = torch.tensor([3, 2, 1, 0], dtype=torch.int32)
     draws = Draws(rows.tolist(), [0] * len(rows))
-    masks = {1: bytes([0b11100000]), 3: bytes([0b1100])}
+    masks = {1: [bytes([0b11100000])], 3: [bytes([0b1100])]}
     tokens = sampler.sample(LOGITS.repeat(4, 1), draws, rows, torch.zeros_like(rows), masks)
     assert tokens.tolist() == [2, 7, 6, 0]
 

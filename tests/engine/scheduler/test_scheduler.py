@@ -14,16 +14,17 @@ from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.kv_cache.layout import peak_group_blocks
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculation.ngram import NgramProposer
+from tailrace_engine.speculative_config import SpeculativeConfig
 from tests.support.engines import audit_blocks
 from tests.support.fakes import FakeRunner, expected_output
 from tests.support.stores import SteppedStore
 
 
 def make(config, vocab=1000, overlap=0, audit=True, drafts=False):
-    speculation = SpeculativeConfig(3, 3, 1) if drafts else None
+    proposer = NgramProposer(SpeculativeConfig(3, 3, 1)) if drafts else None
     runner = FakeRunner(config, vocab, audit=audit)
-    return EngineCore(Scheduler(config, speculation), runner, overlap)
+    return EngineCore(Scheduler(config), runner, overlap, proposer=proposer)
 
 
 def random_request(rng, request_id, max_len):

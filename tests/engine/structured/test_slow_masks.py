@@ -1,5 +1,6 @@
 """A slow grammar delays only its own request. The tests hold masks back, and count steps."""
 
+import copy
 import itertools
 import os
 import random
@@ -15,7 +16,8 @@ from hypothesis import strategies as st
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import LONG_PAUSE_STEPS, Scheduler, SchedulerConfig
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculation.ngram import NgramProposer
+from tailrace_engine.speculative_config import SpeculativeConfig
 from tailrace_engine.structured import constraints
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.lanes import BACKGROUND_NICENESS, MAX_THREADS
@@ -25,20 +27,20 @@ from tests.support.fakes import FakeRunner, digest, expected_output, next_token
 
 VOCAB = 4
 ROOMY = SchedulerConfig(num_blocks=4000, block_size=4, max_num_seqs=256, max_num_batched_tokens=512)
-MODES = [{}, {"overlap": 1}, {"drafts": True}]
+MODES = [{}, {"overlap": 1}, {"drafts": True}, {"overlap": 1, "drafts": True}]
 
 
 class MaskedRunner(FakeRunner):
     """Draws the next allowed token, counting up from the one that it would have drawn."""
 
     def sample(self, plan, logits, masks):
-        self.masks = masks
+        self.masks = {row: list(own) for row, own in masks.items()}
         return super().sample(plan, logits, masks)
 
     def draw(self, row, length):
         token = super().draw(row, length)
-        if row in self.masks:
-            token = self.tokens[row][length] = nearest_allowed(token, self.masks[row][0])
+        if self.masks.get(row):
+            token = self.tokens[row][length] = nearest_allowed(token, self.masks[row].pop(0)[0])
         return token
 
 
@@ -80,15 +82,20 @@ class Matcher:
         self.before(self.grammar, "mask", len(self.output))
         return allowed_after(self.output), False
 
+    def copy(self):
+        twin = copy.copy(self)
+        twin.output = list(self.output)
+        return twin
+
 
 class Engine:
     """A grammar named "mask 3" is held at its mask after 3 tokens, until `release` is set."""
 
     def __init__(self, config=ROOMY, *, overlap=0, drafts=False, before=None):
-        speculation = SpeculativeConfig(3, 3, 1) if drafts else None
+        proposer = NgramProposer(SpeculativeConfig(3, 3, 1)) if drafts else None
         grammars = Constraints(lambda grammar: Matcher(grammar, before or self.hold), VOCAB)
         runner = MaskedRunner(config, VOCAB, audit=config is not ROOMY)
-        self.core = EngineCore(Scheduler(config, speculation), runner, overlap, grammars)
+        self.core = EngineCore(Scheduler(config), runner, overlap, grammars, proposer)
         self.release = threading.Event()
         self.held = []  # native thread ids
         self.tokens = defaultdict(list)

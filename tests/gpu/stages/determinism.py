@@ -1,17 +1,26 @@
 """Stage 3: under --deterministic, a token's logits have the same bits in any batch."""
 
+import json
+import shutil
+import tempfile
+from collections import Counter
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
+from tailrace_engine.core.build import build_core
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculative_config import SpeculativeConfig
 from tests.gpu import families
+from tests.gpu.stages import models
 from tests.support.checkpoints import find
-from tests.support.engines import generate, make_core, random_tokens
+from tests.support.drafts import add_mtp_head
+from tests.support.engines import answers, generate, make_core, random_tokens
+from tests.support.stores import drain
 
 BLOCK_SIZE = 16
 DTYPE = torch.bfloat16
@@ -83,8 +92,69 @@ def check_same_bits(target, family, method=None, *, has_lora=False):
     return {"positions": num_compared}
 
 
+def build(target, folder, **options):
+    """Return a core as a server builds it."""
+    features = ("graphs",)
+    threads = torch.get_num_threads()
+    settings = replace(models.settings_for(target, folder, features), threads=threads, **options)
+    with models.quick_start(target):
+        core, _ = build_core(find(folder), replace(settings, deterministic=True))
+    torch.set_num_threads(threads)
+    return core
+
+
+def with_logprobs(requests):
+    return [replace(each, sampling=replace(each.sampling, logprobs=2)) for each in requests]
+
+
+def check_drafts(target, family, method):
+    folder = families.checkpoint(target, family)
+    speculation = {"model": str(folder)}
+    if method == "mtp":
+        folder = shutil.copytree(folder, Path(tempfile.mkdtemp()) / "mtp")
+        add_mtp_head(folder)
+        speculation = {"method": "mtp"}
+    requests = with_logprobs(requests_for(target, 0))
+    want = [each.output for each in answers(build(target, folder), requests)]
+    config = json.dumps({**speculation, "adaptive": False, "num_speculative_tokens": 3})
+    counts = Counter()
+    got = answers(build(target, folder, speculative_config=config), requests, counts)
+    assert [each.output for each in got] == want, "drafts change tokens or log-probabilities"
+    assert counts["accepted_tokens"], "no draft was accepted"
+    if method != "mtp":
+        assert counts["accepted_tokens"] == counts["draft_tokens"], "it failed to draft for itself"
+    return {"accepted": counts["accepted_tokens"]}
+
+
+def check_store(target, family):
+    """The second engine reads the first one's files, and then its own tier of host memory."""
+    folder = families.checkpoint(target, family)
+    requests = with_logprobs(requests_for(target, 0))
+    store = tempfile.mkdtemp()
+    first = build(target, folder, kv_store=store)
+    want = [each.output for each in answers(first, requests)]
+    drain(first)
+    second = build(target, folder, kv_store=store, kv_store_host_bytes=target.pick(None, 1 << 24))
+    pool = second.scheduler.kv_cache.pool
+    counts = Counter()
+    for tier in "disk", "host memory":
+        second.scheduler.connector._seconds_per_token = 1e6  # these models outrun any disk
+        counts.clear()
+        got = answers(second, requests, counts)
+        assert [each.output for each in got] == want, f"the blocks from {tier} change the answers"
+        assert counts["store_hit_tokens"], f"nothing was loaded from {tier}"
+        second.scheduler.connector.flush()
+        shutil.rmtree(store, ignore_errors=True)
+        pool.release([pool.allocate() for _ in range(pool.num_blocks)])  # evicts everything
+    return {"loaded tokens": counts["store_hit_tokens"]}
+
+
 def cases(target):
     for family in families.FAMILIES:
         yield family, partial(check_same_bits, target, family)
     yield "dense int4+lora", partial(check_same_bits, target, "dense", "int4", has_lora=True)
     yield "experts int8", partial(check_same_bits, target, "experts", "int8")
+    for family in "dense", "windowed", "recurrent":
+        yield f"{family} draft model", partial(check_drafts, target, family, "draft_model")
+        yield f"{family} store", partial(check_store, target, family)
+    yield "recurrent mtp", partial(check_drafts, target, "recurrent", "mtp")

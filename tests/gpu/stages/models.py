@@ -19,7 +19,7 @@ from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.settings import EngineSettings
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.gpu.libraries import LIBRARIES
@@ -30,7 +30,7 @@ from tests.support.engines import random_tokens
 
 METHODS = "int8", "int4"
 FEATURES = "graphs", "overlap", "lora", "grammar", "speculation", *METHODS
-# Speculation rules out overlap, so it takes two sets to have everything on with everything else.
+# Steps with drafts never overlap, so it takes two sets to have everything on with everything else.
 TOGETHER = [
     ("graphs", "overlap", "lora", "grammar", "int4"),
     ("graphs", "speculation", "lora", "grammar", "int8"),
@@ -89,12 +89,12 @@ def build_core(target, folder, features):
     checkpoint = find(folder)
     threads = torch.get_num_threads()
     with quick_start(target):
-        runner, info = build_runner(checkpoint, replace(settings, threads=threads), Shard())
+        runner, info, _ = build_runner(checkpoint, replace(settings, threads=threads), Shard())
     torch.set_num_threads(threads)  # for Transformers
-    speculation = SpeculativeConfig.parse(SPECULATION) if "speculation" in features else None
+    proposer = settings.speculation and NgramProposer(settings.speculation)
     constraints = Constraints(GrammarCompiler(checkpoint, info.vocab_size), info.vocab_size)
     overlap = int("overlap" in features)
-    return EngineCore(Scheduler(runner.config, speculation), runner, overlap, constraints)
+    return EngineCore(Scheduler(runner.config), runner, overlap, constraints, proposer)
 
 
 def requests_for(target, features):

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import statistics
 import time
 from functools import partial
 
@@ -9,8 +10,10 @@ import torch
 import transformers
 
 from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.kv_store.store import KVStore
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.models.footprint import measure_footprint
+from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tailrace_kernels.ops import SamplingTable
@@ -103,6 +106,40 @@ def time_llama(target, method, batch_sizes):
     return figures if method else figures | {"goal": ONE_STREAM_GOAL, "tile": "decode_128"}
 
 
+def time_store(target):
+    """Time a prompt's first token when it is computed, and when it is loaded from host memory."""
+    config = llama_config(target)
+    length = target.pick(3000, 17)
+    model = shapes.random_model(target.ops(), DTYPE, config, None)
+    limits = SchedulerConfig(length // BLOCK_SIZE + 2, BLOCK_SIZE, 1, target.pick(4096, 32))
+    limits = for_model(limits, model, DTYPE)
+    block_bytes = layout_of(model, BLOCK_SIZE).block_bytes(DTYPE.itemsize)
+    core = EngineCore(Scheduler(limits), ModelRunner(model, limits, length + 1, DTYPE), overlap=1)
+    store = KVStore(None, block_bytes=block_bytes, host_bytes=2 * limits.num_blocks * block_bytes)
+    core.scheduler.connect(store, seconds_per_token=1)
+
+    def first_token(seed):
+        commands = [AddRequest(0, random_tokens(length, config.vocab_size, seed), Sampling(1))]
+        began = time.perf_counter()
+        while not (outputs := core.step(commands).outputs):
+            commands = []
+        milliseconds = (time.perf_counter() - began) * 1000
+        while core.busy:
+            core.step()
+        return milliseconds, outputs[0].num_cached_tokens
+
+    # The pool holds one prompt and the store two. The first round compiles and allocates.
+    rounds = []
+    for seed in range(target.pick(4, 2)):
+        computed, _ = first_token(seed)
+        first_token(f"another {seed}")
+        loaded, num_cached = first_token(seed)
+        assert num_cached > length - BLOCK_SIZE - 1, f"only {num_cached} tokens were loaded"
+        rounds.append((computed, loaded))
+    computed, loaded = map(statistics.median, zip(*rounds[1:], strict=True))
+    return {"ms computed": computed, "ms loaded": loaded}
+
+
 def decode_rate(target, core, size, num_steps):
     sampling = Sampling(target.pick(127, 12))
     prompts = prompts_for(target, size)
@@ -148,6 +185,7 @@ def cases(target):
     yield "sampler greedy", partial(time_sampler, target, 0.0)
     yield "sampler top-p", partial(time_sampler, target, 1.0, top_p=0.9)
     yield "sampler top-p and top-k", partial(time_sampler, target, 1.0, top_p=0.9, top_k=40)
+    yield "llama from host memory", partial(time_store, target)
     yield "llama int4", partial(time_llama, target, "int4", [1])
     yield "llama bfloat16 by Transformers", partial(time_transformers, target, batch_sizes)
     for name, (pattern, peer) in PEERS.items():

@@ -9,6 +9,13 @@ import torch
 
 from tailrace_engine.core.devices import select_gpus
 from tailrace_engine.core.loop import EngineCore
+from tailrace_engine.core.speculation_setup import (
+    about_the_draft,
+    build_draft_runner,
+    build_proposer,
+    draft_settings,
+    find_draft,
+)
 from tailrace_engine.core.store_setup import open_store, run_probe, touch_first_blocks
 from tailrace_engine.core.tensor_parallel import Leader
 from tailrace_engine.kv_cache import system_limits
@@ -19,11 +26,11 @@ from tailrace_engine.models.config import raw_config
 from tailrace_engine.models.loader import check_fits, checked_config, load_model
 from tailrace_engine.models.registry import is_served
 from tailrace_engine.runner import gpu_memory
-from tailrace_engine.runner.builder import RunnerBuilder
+from tailrace_engine.runner.builder import RunnerBuilder, Runners
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
-from tailrace_engine.speculation.ngram import SpeculativeConfig
+from tailrace_engine.speculative_config import refusal
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.backends import load_ops, resolve
@@ -42,27 +49,27 @@ def build_core(
         return build_pooling_loop(checkpoint, settings)
 
     on_gpu = resolve(settings.backend) == "triton" and torch.cuda.is_available()
+    speculation = settings.speculation
+    draft = find_draft(checkpoint, speculation) if speculation and speculation.model else None
     runner: ModelRunner | Leader
     if settings.tensor_parallel_size == 1:
-        runner, info = build_runner(checkpoint, settings, Shard(), share)
+        runner, info, draft_runner = build_runner(checkpoint, settings, Shard(), share, draft)
     else:
-        runner = start_ranks(checkpoint, settings, share, on_gpu=on_gpu)
+        runner = start_ranks(checkpoint, settings, share, draft, on_gpu=on_gpu)
         info = runner.info
+        draft_runner = runner.draft
 
-    speculation = None
-    if settings.speculative_config:
-        speculation = SpeculativeConfig.parse(settings.speculative_config)
-    # Steps cannot overlap under speculation, because a draft needs the previous step's tokens.
-    overlap = 1 if on_gpu and not speculation else 0
+    proposer = build_proposer(speculation, runner, info, draft_runner) if speculation else None
     constraints = Constraints(GrammarCompiler(checkpoint, info.vocab_size), info.vocab_size)
-    scheduler = Scheduler(runner.config, speculation)
+    scheduler = Scheduler(runner.config)
     if settings.has_kv_store:
         probe = run_probe(runner, runner.config, info)
         store = open_store(checkpoint, settings, runner.config, probe, on_gpu=on_gpu)
         if not on_gpu:
             touch_first_blocks(runner, runner.config, probe.block_bytes)
         scheduler.connect(store, probe.seconds_per_token)
-    return EngineCore(scheduler, runner, overlap, constraints), info
+    overlap = 1 if on_gpu else 0
+    return EngineCore(scheduler, runner, overlap, constraints, proposer), info
 
 
 def build_pooling_loop(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loop, EngineInfo]:
@@ -81,7 +88,12 @@ def build_pooling_loop(checkpoint: Checkpoint, settings: EngineSettings) -> tupl
 
 
 def start_ranks(
-    checkpoint: Checkpoint, settings: EngineSettings, share: MemoryShare, *, on_gpu: bool
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    share: MemoryShare,
+    draft: Checkpoint | None,
+    *,
+    on_gpu: bool,
 ) -> Leader:
     size = settings.tensor_parallel_size
     shard = Shard(0, size)
@@ -94,14 +106,17 @@ def start_ranks(
         dtype = torch_dtype(settings.dtype) or torch.bfloat16
         check_fits(size * footprint.weight_bytes(dtype), torch.device("cpu"))
     checkpoint.weight_files()  # downloads them once, before every rank would
-    return Leader(
-        partial(build_runner, checkpoint, settings, share=share), size, "nccl" if on_gpu else "gloo"
-    )
+    build = partial(build_runner, checkpoint, settings, share=share, draft=draft)
+    return Leader(build, size, "nccl" if on_gpu else "gloo")
 
 
 def build_runner(
-    checkpoint: Checkpoint, settings: EngineSettings, shard: Shard, share: MemoryShare = ALL_MEMORY
-) -> tuple[ModelRunner, EngineInfo]:
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    shard: Shard,
+    share: MemoryShare = ALL_MEMORY,
+    draft: Checkpoint | None = None,
+) -> Runners:
     threads = count_threads(settings)
     with explain_failures():
         ops = build_ops(settings, threads, shard.rank)
@@ -111,7 +126,20 @@ def build_runner(
         model = build_model(checkpoint, settings, ops, dtype, shard)
         if not isinstance(ops, ReferenceOps):
             torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
-        return RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share).build()
+        # The draft model comes first, because the target's pool takes all that is left of a GPU.
+        draft_runner = load_draft(draft, settings, model) if draft and shard.rank == 0 else None
+        runner, info, _ = RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share).build()
+        return Runners(runner, info, draft_runner)
+
+
+def load_draft(draft: Checkpoint, settings: EngineSettings, target: Model) -> Runners:
+    """The two models share one back end, and so its threads."""
+    assert settings.speculation
+    with about_the_draft():
+        settings = draft_settings(settings, settings.speculation)
+        dtype, kv_dtype = choose_dtypes(draft, settings, target.ops)
+        model = build_model(draft, settings, target.ops, dtype, Shard())
+        return build_draft_runner(model, kv_dtype, settings, target.max_positions)
 
 
 def count_threads(settings: EngineSettings) -> int:
@@ -155,7 +183,10 @@ def build_model(
     dtype: torch.dtype | None,
     shard: Shard,
 ) -> Model:
+    with_mtp_head = bool(settings.speculation and settings.speculation.method == "mtp")
     if uses_transformers(checkpoint, settings):
+        if with_mtp_head:
+            raise refusal("the method mtp is not supported on Transformers' code")
         # This imports Transformers' model classes, which takes seconds.
         from tailrace_engine.fallback.loader import load_transformers_model
 
@@ -169,6 +200,7 @@ def build_model(
         adapters=list(settings.adapters.values()),
         quantization=settings.quantization,
         cache_bytes=settings.weight_cache_bytes,
+        with_mtp_head=with_mtp_head,
     )
 
 

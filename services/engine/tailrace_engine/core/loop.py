@@ -15,8 +15,10 @@ from tailrace_engine.messages import (
     StepOutput,
 )
 from tailrace_engine.scheduler.plan import Masks, Runner, SamplerOutput
+from tailrace_engine.scheduler.request import Request
 from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.scheduler.step import Step
+from tailrace_engine.speculation.proposer import Proposer
 from tailrace_engine.structured.constraints import Constraints
 from tailrace_shared.errors import StartupError
 
@@ -33,12 +35,14 @@ class EngineCore:
         runner: Runner[Any],
         overlap: int = 0,
         constraints: Constraints | None = None,
+        proposer: Proposer | None = None,
     ) -> None:
         """With `overlap` 1, each step is launched before the previous one's tokens are read."""
         self.scheduler = scheduler
         self.runner = runner
         self._overlap = overlap
         self._constraints = constraints or Constraints(refuse_grammar, vocab_size=0)
+        self._proposer = proposer
         self._in_flight: deque[StepInFlight] = deque()
         self._outputs: list[CoreOutput] = []
         self._adapter_results: list[AdapterResult] = []
@@ -57,10 +61,11 @@ class EngineCore:
         self._handle(commands)
         self._take_ready_masks()
 
-        step = self.scheduler.schedule()
+        is_speculating = self._is_speculating()
+        step = self.scheduler.schedule(self._propose() if is_speculating else None)
         if not step.is_empty:
             self._run(step)
-            self._record(keep_in_flight=self._overlap)
+            self._record(keep_in_flight=0 if is_speculating else self._overlap)
         elif self._in_flight or self._outputs:
             self._record(keep_in_flight=0)
         else:
@@ -121,6 +126,24 @@ class EngineCore:
         self.scheduler.remove(request_id)
         self._constraints.remove(request_id)
 
+    def _is_speculating(self) -> bool:
+        if self._proposer is None:
+            return False
+        return self.scheduler.batch_size <= self._proposer.config.disable_by_batch_size
+
+    def _propose(self) -> dict[Request, list[int]]:
+        assert self._proposer
+        self._record(keep_in_flight=0)  # a draft follows the previous step's token
+        limits = self.scheduler.draft_limits(self._proposer.config.num_speculative_tokens)
+        drafts = {each: draft for each, draft in self._proposer.propose(limits).items() if draft}
+        constrained = [request for request in drafts if request.id in self._constraints]
+        if constrained:
+            self._constraints.wait_for_masks(request.id for request in constrained)
+        for request in constrained:
+            if not self._constraints.look_ahead(request.id, drafts[request]):
+                del drafts[request]
+        return drafts
+
     def _run(self, step: Step) -> None:
         logits = self.runner.forward(step.plan)
         masks: Masks = {}
@@ -146,9 +169,10 @@ class EngineCore:
         for request_id in request_ids:
             request = self.scheduler.requests[request_id]
             assert request.allocation
-            mask = self._constraints.mask(request_id)
-            if mask:
-                masks[request.allocation.row] = mask
+            own_masks = self._constraints.masks(request_id)
+            if own_masks:
+                masks[request.allocation.row] = own_masks
+                request.allocation.num_acceptable = len(own_masks) - 1
             else:
                 self.scheduler.discard_sample(step, request)
                 self.scheduler.pause(request_id)
@@ -181,11 +205,11 @@ class EngineCore:
         adapter_results = self._adapter_results
         self._adapter_results = []
         seconds = time.perf_counter() - began
-        counts = {}
+        counts = scheduler.drafts.take_counts()
         if scheduler.connector:
             num_tokens = scheduler.config.max_num_batched_tokens - step.budget
             scheduler.connector.observe_step(num_tokens, seconds)
-            counts = scheduler.connector.take_counts()
+            counts |= scheduler.connector.take_counts()
         return StepOutput(
             outputs,
             running=len(scheduler.running),

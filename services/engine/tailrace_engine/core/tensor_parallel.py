@@ -7,23 +7,28 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, distributed
 
 from tailrace_engine.core import ipc
 from tailrace_engine.core.process import ParentLink, spawn
 from tailrace_engine.layers.shard import Shard
-from tailrace_engine.messages import EngineInfo, SetAdapter
-from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
+from tailrace_engine.messages import SetAdapter
+from tailrace_engine.runner.builder import Runners
+from tailrace_engine.scheduler.plan import Guess, Masks, Place, SamplerOutput, StepPlan
 from tailrace_shared.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 10
 
-RunnerFactory = Callable[[Shard], tuple[ModelRunner, EngineInfo]]  # must pickle
+RunnerFactory = Callable[[Shard], Runners]  # must pickle
+
+
+class RunHead(NamedTuple):
+    places: Sequence[Place]
 
 
 def join_process_group(shard: Shard, backend: str, port: int, listener: int | None = None) -> None:
@@ -47,7 +52,7 @@ class Follower:
     def __call__(self, leader: ParentLink) -> None:
         join_process_group(self.shard, self.backend, self.port)
         try:
-            runner, _ = self.build(self.shard)
+            runner = self.build(self.shard).runner
         except StartupError as error:
             time.sleep(GRACE_SECONDS)  # rank 0 most likely has the same error, and will report it
             sys.exit(f"tailrace: rank {self.shard.rank}: {error}")
@@ -58,6 +63,8 @@ class Follower:
                 if isinstance(message, StepPlan):
                     plan = message
                     logits = runner.forward(plan)
+                elif isinstance(message, RunHead):
+                    runner.guess(message.places)
                 elif isinstance(message, SetAdapter):
                     with contextlib.suppress(StartupError):  # rank 0 has it too, and reports it
                         runner.set_adapter(*message)
@@ -77,7 +84,7 @@ class Leader:
         ]
         threading.Thread(target=self._exit_with_any_rank, daemon=True).start()
         join_process_group(Shard(0, size), backend, port, listener.detach())
-        self._runner, self.info = build(Shard(0, size))
+        self._runner, self.info, self.draft = build(Shard(0, size))
         self.config = self._runner.config
 
     def forward(self, plan: StepPlan) -> Tensor | None:
@@ -89,6 +96,10 @@ class Leader:
     ) -> Callable[[], SamplerOutput]:
         self._broadcast(masks)
         return self._runner.sample(plan, logits, masks)
+
+    def guess(self, places: Sequence[Place]) -> Sequence[Guess | None]:
+        self._broadcast(RunHead(places))
+        return self._runner.guess(places)
 
     def set_adapter(self, number: int, source: str | None) -> None:
         self._broadcast(SetAdapter(number, source))

@@ -28,6 +28,7 @@ class PackedLinear(nn.Module):
 
 class TransformersModel:
     can_capture = False
+    mtp_head = None
 
     def __init__(self, model: Any, ops: Ops[Any], max_positions: int) -> None:
         self.ops = ops

@@ -104,10 +104,13 @@ class LayerLoader:
         outputs: int,
         activation: Activation = "none",
         bias: bool = False,
+        columns: range | None = None,
     ) -> Linear:
-        """Return a product that every rank computes whole."""
-        part = whole_part(module, outputs)
-        return self.fused(part, inputs=inputs, activation=activation, bias=bias)
+        """Return a product that every rank computes whole, of all inputs or of some `columns`."""
+        parts = [whole_part(module, outputs)]
+        bias_vector = self._bias(parts, bias)
+        columns = columns or range(inputs)
+        return self._linear(parts, inputs, columns, bias_vector, Role.OTHER, activation)
 
     def router(self, module: str, *, inputs: int, outputs: int, bias: bool = False) -> Linear:
         """Return a product that is kept in float32, since rounding would change the experts."""

@@ -28,7 +28,7 @@ BASE_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?|(model|transform
 BUFFERS = re.compile(r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias)")
 # Modules for training, drafting or other tasks. They do not change the next token's logits.
 UNUSED_MODULES = re.compile(
-    r"(v_head|multiple_choice_head|medusa_head|mtp|h\.\d+\.(crossattention|ln_cross_attn))\..*"
+    r"(v_head|multiple_choice_head|medusa_head|h\.\d+\.(crossattention|ln_cross_attn))\..*"
 )
 # A quantized checkpoint has these in order to round activations or the KV cache, and we do not.
 ACTIVATION_SCALES = re.compile(

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from tailrace_engine.kv_cache.spec import CacheSpec
+from tailrace_engine.layers.mtp import MtpHead
 from tailrace_engine.layers.shard import Shard
 from tailrace_kernels.ops import Batch, Ops
 
@@ -26,6 +27,10 @@ class Model(Protocol):
     @property
     def cache_specs(self) -> Sequence[CacheSpec]:
         """One for each cache that `forward` takes, in the same order."""
+
+    @property
+    def mtp_head(self) -> MtpHead | None:
+        """None unless it was loaded for speculation. Its cache is then the last of the model's."""
 
     @property
     def can_capture(self) -> bool:

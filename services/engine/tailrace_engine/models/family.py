@@ -10,9 +10,11 @@ from torch import Tensor
 from tailrace_engine.kv_cache.spec import CacheSpec
 from tailrace_engine.layers.attention import AttentionShape
 from tailrace_engine.layers.embedding import LMHead
+from tailrace_engine.layers.mtp import MtpHead
 from tailrace_engine.layers.rope import check_rope
 from tailrace_engine.loading.config_keys import declared_value
 from tailrace_engine.loading.layer_loader import LayerLoader
+from tailrace_engine.speculative_config import refusal
 from tailrace_kernels.ops import Batch
 from tailrace_shared.errors import StartupError
 
@@ -50,6 +52,7 @@ class CausalLM(ABC):
     tensor_renames: ClassVar[Mapping[str, str]] = {}
 
     can_capture = True
+    mtp_head: MtpHead | None = None
     lm_head: LMHead
     cache_specs: Sequence[CacheSpec]
 
@@ -80,6 +83,13 @@ class CausalLM(ABC):
     @abstractmethod
     def forward(self, batch: Batch, caches: Sequence[Any]) -> Tensor:
         """Return each token's last hidden state. It may touch tensors only through `ops`."""
+
+    def load_mtp_head(self, loader: LayerLoader) -> None:
+        """Set `mtp_head`, and add its cache to `cache_specs`."""
+        raise refusal(
+            f"the method mtp is for Qwen3.5 and Qwen3-Next, not {self.config.model_type}: use a "
+            "draft model or ngram"
+        )
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)

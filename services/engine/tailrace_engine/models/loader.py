@@ -39,6 +39,7 @@ def load_model(
     adapters: Sequence[str] = (),
     quantization: str | None = None,
     cache_bytes: int = 0,
+    with_mtp_head: bool = False,
 ) -> Model:
     """Load one rank's share of a model, or raise a StartupError that names what is at fault.
 
@@ -56,6 +57,15 @@ def load_model(
     lora_adapters = Adapters(adapters)
     family = family_of(config.model_type)
     max_positions = context_length(config, max_model_len)
+
+    def build(loader: LayerLoader) -> Model:
+        model = family(config, loader, max_positions)
+        if with_mtp_head:
+            model.load_mtp_head(loader)
+        else:
+            loader.leave_out("mtp")
+        return model
+
     if checkpoint.is_dummy:
         if scheme:
             raise StartupError(
@@ -64,7 +74,7 @@ def load_model(
             )
         dummy = DummyWeights(dtype or config.dtype or torch.float32)
         loader = LayerLoader(ops, dummy, shard, lora_adapters, Rounding(method), show_progress=True)
-        model = family(config, loader, max_positions)
+        model = build(loader)
         lora_adapters.check_all_taken()
         log.warning("The weights are random (--load-format dummy), so answers mean nothing.")
         return model
@@ -74,11 +84,12 @@ def load_model(
     check_fits(weight_bytes, ops.device)
 
     recipe = [raw_config(checkpoint), str(weights.dtype), method, shard.rank, shard.size]
+    recipe.append(with_mtp_head)
     with open_cache(checkpoint, ops, recipe, weight_bytes, cache_bytes) as cache:
         loader = LayerLoader(
             ops, weights, shard, lora_adapters, Rounding(method), cache, show_progress=True
         )
-        model = family(config, loader, max_positions)
+        model = build(loader)
         if not cache.is_hit:  # which skips most tensors, but was stored only after this check
             weights.check_all_read()
     lora_adapters.check_all_taken()

@@ -1,17 +1,21 @@
 """Qwen3.5 and its successors: mostly gated delta nets, with gated attention in every few layers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from tailrace_engine.layers.attention import Mixer, SelfAttention
+from tailrace_engine.layers.mtp import MtpHead
 from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.layers.recurrent import GatedDeltaNet
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.parts import Part, fused_part, per_head_part
 from tailrace_engine.loading.rounding import Role
+from tailrace_engine.models.family import cache_specs
 from tailrace_engine.models.qwen3 import Qwen3ForCausalLM
+from tailrace_engine.speculative_config import refusal
 from tailrace_kernels.ops import Batch, PagedCache
 from tailrace_kernels.params import Recurrence
 
@@ -46,6 +50,28 @@ class Qwen3_5ForCausalLM(Qwen3ForCausalLM):
     def __init__(self, config: Any, loader: LayerLoader, max_positions: int) -> None:
         super().__init__(config, loader, max_positions)
         loader.leave_out("visual")
+
+    def load_mtp_head(self, loader: LayerLoader) -> None:
+        if "mtp.fc.weight" not in loader.weights:
+            raise refusal("the checkpoint has no mtp.fc.weight: use a draft model or ngram")
+        loader = loader.within("mtp")
+        width = self.width
+        # Its one layer is of the same kind as the model's last layer of attention.
+        kinds = list(self.config.layer_types)
+        index = len(kinds) - 1 - kinds[::-1].index("full_attention")
+        layer = self.load_layer(loader.within("layers.0"), index)
+        fc = partial(loader.replicated, "fc", inputs=2 * width, outputs=width)
+        self.mtp_head = MtpHead(
+            self.ops,
+            self.embed,
+            self.load_norm(loader, "pre_fc_norm_embedding", width),
+            self.load_norm(loader, "pre_fc_norm_hidden", width),
+            fc_embedding=fc(columns=range(width)),
+            fc_hidden=fc(columns=range(width, 2 * width)),
+            layer=layer,
+            norm=self.load_norm(loader, "norm", width),
+        )
+        self.cache_specs = cache_specs([*self.layers, layer])
 
     def load_norm(self, loader: LayerLoader, module: str, size: int) -> NormLayer:
         return loader.rms_norm(module, size, self.config.rms_norm_eps, offset=1)

@@ -1,6 +1,7 @@
 """Gives a loaded model a KV pool of the right size, and a runner."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,14 @@ from tailrace_engine.settings import EngineSettings, MemoryShare
 from tailrace_shared.errors import StartupError
 
 KV_SHARE_OF_CPU_MEMORY = 0.25
+
+
+class Runners(NamedTuple):
+    """One rank's runner, and on rank 0 that of a draft model, if there is one."""
+
+    runner: ModelRunner
+    info: EngineInfo
+    draft: "Runners | None" = None
 
 
 class RunnerBuilder:
@@ -40,7 +49,7 @@ class RunnerBuilder:
         except ValueError as error:
             raise StartupError(f"--block-size: {error}") from error
 
-    def build(self) -> tuple[ModelRunner, EngineInfo]:
+    def build(self) -> Runners:
         model = self._model
         size = size_pool(
             self._layout,
@@ -73,7 +82,7 @@ class RunnerBuilder:
             num_blocks=size.num_blocks,
             note=self._describe_cuts(size),
         )
-        return runner, info
+        return Runners(runner, info)
 
     def _describe_cuts(self, size: PoolSize) -> str:
         notes = []

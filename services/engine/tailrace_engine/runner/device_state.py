@@ -1,6 +1,7 @@
 """What lives on the device from step to step."""
 
 import math
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -75,8 +76,8 @@ class DeviceState:
             write(adapters.locate(request.row, 0), [request.sampling.adapter])
         for row, group, first, ids in plan.block_updates:
             write(block_tables[group].locate(row, first), ids)
-        for draft in plan.drafts:
-            write(tokens.locate(draft.row, draft.start), draft.token_ids)
+        for row, start, token_ids in chain(plan.drafts, plan.known_tokens):
+            write(tokens.locate(row, start), token_ids)
         if values:
             self._buffer.index_copy_(
                 0, upload(indexes, self._device, np.int64), upload(values, self._device)

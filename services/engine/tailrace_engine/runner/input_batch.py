@@ -84,7 +84,8 @@ class InputBatch:
 
 def lay_out(plan: StepPlan) -> StepTokens:
     chunk_rows, starts, sizes, all_num_logits = zip(*plan.chunks, strict=True)
-    if sum(sizes) == sum(all_num_logits) == len(sizes) and not plan.prompt_logprobs:
+    is_one_draw_each = sum(sizes) == sum(all_num_logits) == len(sizes)
+    if is_one_draw_each and not (plan.prompt_logprobs or plan.drafts):
         return StepTokens(chunk_rows, starts, range(len(sizes)), {})
     rows: list[int] = []
     positions: list[int] = []

@@ -1,6 +1,6 @@
 """Turns step plans into tensors and runs the model on them, without waiting for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
@@ -11,10 +11,11 @@ from tailrace_engine.messages import TokenLogprobs
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.device_state import DeviceState
 from tailrace_engine.runner.input_batch import InputBatch, StepTokens
+from tailrace_engine.runner.mtp_runner import MtpRunner
 from tailrace_engine.sampling.logprobs import PendingLogprobs, gather_logprobs, log_softmax
 from tailrace_engine.sampling.processors import Draw, Draws
 from tailrace_engine.sampling.sampler import Sampler
-from tailrace_engine.scheduler.plan import Masks, SamplerOutput, StepPlan
+from tailrace_engine.scheduler.plan import Guess, Masks, Place, SamplerOutput, StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import download, upload
 
@@ -43,6 +44,7 @@ class ModelRunner:
 
         self._is_eager = eager or not (model.can_capture and model.ops.can_capture)
         self._inputs, self._run_model = self._prepare_pass()
+        self._mtp = self._prepare_mtp()
 
         # What `forward` leaves for `sample`.
         self._is_one_draw_each = False
@@ -50,6 +52,7 @@ class ModelRunner:
         self._draw_rows = self._inputs.views(0).rows
         self._draw_positions = self._inputs.views(0).positions
         self._prompt_logprobs: dict[int, list[PendingLogprobs]] = {}  # by row
+        self._for_mtp: tuple[Tensor, StepTokens] | None = None
 
     def forward(self, plan: StepPlan) -> Tensor | None:
         """Return the logits that the plan asks for, in its order, or None if it asks for none."""
@@ -64,6 +67,8 @@ class ModelRunner:
         tokens = self._inputs.fill(plan)
         self._is_one_draw_each = tokens.is_all_decodes
         hidden = self._run_model(len(tokens.rows))
+        if self._mtp:
+            self._for_mtp = hidden, tokens
         self._prompt_logprobs = {
             row: self._compute_prompt_logprobs(hidden, tokens.offsets[row], row, span)
             for row, span in plan.prompt_logprobs.items()
@@ -85,6 +90,9 @@ class ModelRunner:
         wait_for_saved = self._state.caches.transfer.take_saved()
         if logits is not None:
             wait_for_tokens, wait_for_logprobs = self._sample_tokens(logits, masks, scored_draws)
+        if self._mtp and self._for_mtp:
+            self._mtp.follow(*self._for_mtp)
+            self._for_mtp = None
 
         def wait_for_results() -> SamplerOutput:
             tokens = wait_for_tokens()
@@ -104,10 +112,21 @@ class ModelRunner:
 
         return wait_for_results
 
+    def guess(self, places: Sequence[Place]) -> Sequence[Guess | None]:
+        """Run the model's multi-token head, between steps."""
+        assert self._mtp
+        return self._mtp.guess(places)
+
     def set_adapter(self, number: int, source: str | None) -> None:
         self.model.set_adapter(number, source)
-        del self._run_model  # frees the old pass's memory for the new one
+        del self._run_model, self._mtp  # frees the old passes' memory for the new ones
         self._inputs, self._run_model = self._prepare_pass()
+        self._mtp = self._prepare_mtp()
+
+    def _prepare_mtp(self) -> MtpRunner | None:
+        if not self.model.mtp_head:
+            return None
+        return MtpRunner(self.model, self._state, self._inputs, self._sampler, eager=self._is_eager)
 
     def _prepare_pass(self) -> tuple[InputBatch, Callable[[int], Tensor]]:
         """A new batch is all padding, so capturing a pass on it touches no request's cache."""

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace_engine.scheduler.plan import Masks, NewRequest
+from tailrace_engine.scheduler.plan import NewRequest
 from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Ops
 
@@ -186,7 +186,7 @@ class AllowedTokens(LogitsProcessor[bytes]):
         return np.packbits(is_allowed, bitorder="little").tobytes()
 
     def apply(self, logits: Tensor, draws: list[Draw]) -> None:
-        apply_masks(self.ops, logits, draws, self.states)
+        apply_masks(self.ops, logits, {draw.logits_row: self.states[draw.row] for draw in draws})
 
 
 # They are applied in this order, and changing it would change seeded answers.
@@ -215,8 +215,8 @@ def add_biases(logits: Tensor, biases: Mapping[int, Biases]) -> None:
     )
 
 
-def apply_masks(ops: Ops[Any], logits: Tensor, draws: list[Draw], masks: Masks) -> None:
-    """Ban each token whose bit is not set in the mask of its draw's request."""
-    if draws:
-        allowed = np.frombuffer(bytearray().join(masks[draw.row] for draw in draws), np.uint8)
-        ops.mask(logits, [draw.logits_row for draw in draws], allowed.reshape(len(draws), -1))
+def apply_masks(ops: Ops[Any], logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    """Ban each token whose bit is not set. `masks` are by row of `logits`, in ascending order."""
+    if masks:
+        allowed = np.frombuffer(bytearray().join(masks.values()), np.uint8)
+        ops.mask(logits, list(masks), allowed.reshape(len(masks), -1))

@@ -69,7 +69,8 @@ class Sampler:
             own_draws = draws.of_rows(processor.states)
             if own_draws:
                 processor.apply(logits, own_draws)
-        apply_masks(self._ops, logits, draws.of_rows(masks), masks)
+        if masks:
+            apply_masks(self._ops, logits, masks_of_draws(draws, masks))
         if self._table is None:
             self._table = self._upload_table()
         return self._ops.sample(logits, self._table, rows, positions)
@@ -80,3 +81,10 @@ class Sampler:
             for name in TABLE_ROW.names or ()
         }
         return SamplingTable(**columns)
+
+
+def masks_of_draws(draws: Draws, masks: Masks) -> dict[int, bytes]:
+    """Return them by row of logits. A draw beyond its request's masks gets none."""
+    remaining = {row: iter(own) for row, own in masks.items()}
+    found = {draw.logits_row: next(remaining[draw.row], b"") for draw in draws.of_rows(masks)}
+    return {logits_row: mask for logits_row, mask in found.items() if mask}

@@ -8,7 +8,8 @@ from tailrace_engine.kv_cache.copies import BlockData, Copy
 from tailrace_engine.messages import Sampling, TokenLogprobs
 
 Logits = TypeVar("Logits")
-Masks = Mapping[int, bytes]  # by row: a bit for each token id, lowest first, set if it is allowed
+# By row, a mask for each of its first draws: a bit for each token id, lowest first, set if allowed.
+Masks = Mapping[int, Sequence[bytes]]
 
 
 class NewRequest(NamedTuple):
@@ -46,6 +47,24 @@ class DraftTokens(NamedTuple):
     token_ids: list[int]
 
 
+class KnownTokens(NamedTuple):
+    """A row's tokens from position `start` on, which another model has sampled."""
+
+    row: int
+    start: int
+    token_ids: list[int]
+
+
+class Place(NamedTuple):
+    row: int
+    position: int
+
+
+class Guess(NamedTuple):
+    token: int
+    probability: float  # by the drafter's own logits
+
+
 class SamplerOutput(NamedTuple):
     """A step's result. Log-probabilities are by row, for the requests that want them."""
 
@@ -66,6 +85,7 @@ class StepPlan:
     block_updates: list[BlockTableUpdate] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     drafts: list[DraftTokens] = field(default_factory=list)
+    known_tokens: list[KnownTokens] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)  # made in order, before the chunks
     # By row: the positions whose logits give the log-probability of the next prompt token.
     prompt_logprobs: dict[int, range] = field(default_factory=dict)

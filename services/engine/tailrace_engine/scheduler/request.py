@@ -7,7 +7,6 @@ from tailrace_engine.kv_cache.block_hashes import BlockHashes
 from tailrace_engine.kv_cache.manager import KVCacheBlocks
 from tailrace_engine.kv_cache.snapshots import SnapshotPlan
 from tailrace_engine.messages import AddRequest, FinishReason
-from tailrace_engine.speculation.ngram import NgramProposer
 
 
 class Urgency(NamedTuple):
@@ -29,19 +28,17 @@ class Allocation:
     num_unread_tokens: int = 0  # sampled on the device, and not yet recorded
     # Each step before this position is a plain decode: one token, and no change to any block.
     decodes_until: int = 0
-    draft: list[int] = field(default_factory=list)
+    draft: list[int] = field(default_factory=list)  # that the step in flight verifies
+    num_acceptable: int = 0  # of the draft's tokens; a grammar may lack masks for the rest
     snapshots: SnapshotPlan | None = None  # of a recurrent model with prefix caching
 
 
 class Request:
-    def __init__(
-        self, add: AddRequest, *, arrival: int, block_size: int, proposer: NgramProposer | None
-    ) -> None:
+    def __init__(self, add: AddRequest, *, arrival: int, block_size: int) -> None:
         self.id = add.id
         self.tenant = add.tenant
         self.urgency = Urgency(add.is_job, add.priority, is_new=not add.resumed, arrival=arrival)
         self.sampling = add.sampling
-        self.proposer = proposer
         self.token_ids = add.prompt + add.generated
         self.num_prompt_tokens = len(add.prompt)
         self.max_len = len(add.prompt) + add.sampling.max_tokens
@@ -53,12 +50,16 @@ class Request:
         # that arrives with output has sent those already.
         wants_logprobs = add.sampling.prompt_logprobs is not None and not add.generated
         self.pending_prompt_logprobs = range(len(add.prompt) - 1 if wants_logprobs else 0)
-        has_logprobs = wants_logprobs or add.sampling.logprobs is not None
-        self.has_only_tokens = not (has_logprobs or proposer)  # and then one at a time
+        self.has_logprobs = wants_logprobs or add.sampling.logprobs is not None
 
     @property
     def is_job(self) -> bool:
         return self.urgency.is_job
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        assert self.allocation
+        return len(self.token_ids) - self.allocation.num_computed_tokens
 
     def finish_reason(self) -> FinishReason | None:
         length = len(self.token_ids)

@@ -7,7 +7,7 @@ The caller must see to three things:
 
 - A request of the longest length fits the pool alone. It would wait for ever otherwise.
 - Steps are run and recorded in the order in which they were scheduled.
-- With speculation, a step is recorded before the next is scheduled. Without it, steps may overlap.
+- A step with drafts is alone in flight. Other steps may overlap.
 
 In return every request ends, however small the pool. A preempted request keeps each token that was
 sampled for it, and an admitted one is preempted only for a better claim or for a new token.
@@ -18,6 +18,7 @@ drafts never change it, and those that are accepted are computed again in the ne
 
 import itertools
 from bisect import insort
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -26,6 +27,7 @@ from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from tailrace_engine.kv_store.connector import KVConnector
 from tailrace_engine.kv_store.fetch import Store
 from tailrace_engine.messages import AddRequest, CoreOutput
+from tailrace_engine.scheduler.drafts import Drafts
 from tailrace_engine.scheduler.plan import (
     BlockTableUpdate,
     Chunk,
@@ -37,7 +39,6 @@ from tailrace_engine.scheduler.policy import FairPolicy
 from tailrace_engine.scheduler.queue import WaitingQueue
 from tailrace_engine.scheduler.request import Allocation, Request
 from tailrace_engine.scheduler.step import Step
-from tailrace_engine.speculation.ngram import NgramProposer, SpeculativeConfig, count_accepted
 
 LONG_PAUSE_STEPS = 8  # a request that has been paused this long is preempted for any other
 
@@ -55,9 +56,7 @@ class SchedulerConfig:
 
 
 class Scheduler:
-    def __init__(
-        self, config: SchedulerConfig, speculation: SpeculativeConfig | None = None
-    ) -> None:
+    def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.kv_cache = KVCacheManager(
             num_blocks=config.num_blocks,
@@ -72,13 +71,18 @@ class Scheduler:
         self.waiting = WaitingQueue()  # a paused request is never in it
         self.num_preemptions = 0
         self.connector: KVConnector | None = None
-        self._speculation = speculation
         self._snapshots = self.kv_cache.snapshots
         self._is_recurrent = config.blocks_per_state > 0
+        self.drafts = Drafts(config.block_size, is_recurrent=self._is_recurrent)
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._arrivals = itertools.count()
         self._step_number = 0
         self._paused_since: dict[int, int] = {}  # step numbers, by request id
+
+    @property
+    def batch_size(self) -> int:
+        """The requests that would run if there were room."""
+        return len(self.requests) - len(self._paused_since)
 
     def connect(self, store: Store, seconds_per_token: float) -> None:
         """Put a store behind the prefix cache. Call it before the first request."""
@@ -87,13 +91,7 @@ class Scheduler:
 
     def add(self, add: AddRequest) -> list[CoreOutput]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
-        proposer = None
-        # A mask is made for only one token at a time.
-        if self._speculation and not add.sampling.is_constrained:
-            proposer = NgramProposer(self._speculation)
-        request = Request(
-            add, arrival=next(self._arrivals), block_size=self.config.block_size, proposer=proposer
-        )
+        request = Request(add, arrival=next(self._arrivals), block_size=self.config.block_size)
         finish_reason = request.finish_reason()
         if finish_reason:
             return [CoreOutput(add.id, [], finish_reason)]
@@ -145,9 +143,21 @@ class Scheduler:
             allocation.num_computed_tokens -= 1
             allocation.num_unread_tokens -= 1
 
-    def schedule(self) -> Step:
+    def draft_limits(self, max_tokens: int) -> dict[Request, int]:
+        """For each running request, return the most tokens that its next draft may have."""
+        return {
+            request: 0
+            if request.id in self._paused_since
+            else self.drafts.limit(request, max_tokens)
+            for request in self.running
+        }
+
+    def schedule(self, drafts: Mapping[Request, list[int]] | None = None) -> Step:
         """Plan the next step. Unless it is empty, it must be run and recorded."""
-        step = Step(budget=self.config.max_num_batched_tokens)
+        step = Step(self.config.max_num_batched_tokens, drafts or {})
+        for request in step.drafts:
+            assert request.allocation
+            request.allocation.decodes_until = 0
         policy = self._make_policy()
         self._step_number += 1
         self._save_snapshots()
@@ -183,8 +193,8 @@ class Scheduler:
             length = len(request.token_ids) + 1
             # Most results are one plain token, which ends nothing and lets no block be cached.
             if (
-                request.has_only_tokens
-                and tokens
+                len(tokens) == 1
+                and not request.has_logprobs
                 and length < request.max_len
                 and length % block_size > 1
                 and tokens[0] not in request.sampling.stop_token_ids
@@ -326,7 +336,7 @@ class Scheduler:
 
         num_logits = 0
         if end == num_tokens:
-            if request.proposer and (end - start == 1 or start >= request.num_prompt_tokens):
+            if request in step.drafts:
                 self._add_draft(request, allocation, step)
             num_logits = 1 + len(allocation.draft)
             end += len(allocation.draft)
@@ -336,20 +346,13 @@ class Scheduler:
 
     def _add_draft(self, request: Request, allocation: Allocation, step: Step) -> None:
         """A draft uses only what is spare: it takes no other request's token or block."""
-        assert request.proposer
         num_tokens = len(request.token_ids)
         max_tokens = min(
-            step.budget - (num_tokens - allocation.num_computed_tokens) - (len(self.running) - 1),
+            step.budget - request.num_uncomputed_tokens - (len(self.running) - 1),
             self.kv_cache.capacity(allocation.blocks) - num_tokens,
-            request.max_len - 1 - num_tokens,
         )
-        if allocation.snapshots:
-            # The next step must not carry the state past a block border, where it is saved.
-            max_tokens = min(max_tokens, -(num_tokens + 1) % self.config.block_size)
-        batch_size = len(self.requests) - len(self._paused_since)
-        allocation.draft = request.proposer.propose(
-            request.token_ids, max_tokens=max_tokens, batch_size=batch_size
-        )
+        allocation.draft = step.drafts[request][: max(0, max_tokens)]
+        allocation.num_acceptable = len(allocation.draft)
         if allocation.draft:
             step.plan.drafts.append(DraftTokens(allocation.row, num_tokens, allocation.draft))
 
@@ -367,7 +370,7 @@ class Scheduler:
         step.add(request, allocation, chunk)
         self._cache_full_blocks(request, allocation)
 
-        only_decodes_follow = chunk.num_logits and not request.proposer and not pending
+        only_decodes_follow = chunk.num_logits and not allocation.draft and not pending
         if self._snapshots and allocation.snapshots:
             for stop in allocation.snapshots.stops:
                 if stop >= end:
@@ -384,7 +387,7 @@ class Scheduler:
         if tokens:
             allocation.num_unread_tokens -= 1
         if allocation.draft:
-            tokens = self._verify_draft(request, allocation, tokens)
+            tokens = self.drafts.verify(request, allocation, tokens)
         request.token_ids += tokens
         pending = request.pending_prompt_logprobs
         request.pending_prompt_logprobs = pending[len(prompt_logprobs) :]
@@ -402,18 +405,6 @@ class Scheduler:
             prompt_logprobs=prompt_logprobs,
             prompt_logprobs_start=pending.start,
         )
-
-    def _verify_draft(
-        self, request: Request, allocation: Allocation, sampled: list[int]
-    ) -> list[int]:
-        """Return the sampled tokens that count, and take back the positions of the others."""
-        assert request.proposer
-        num_accepted = count_accepted(allocation.draft, sampled, request.sampling.stop_token_ids)
-        request.proposer.observe(num_accepted)
-        num_kept = 0 if self._is_recurrent else num_accepted
-        allocation.num_computed_tokens -= len(allocation.draft) - num_kept
-        allocation.draft = []
-        return sampled[: num_accepted + 1]
 
     def _cache_full_blocks(self, request: Request, allocation: Allocation) -> None:
         # Drafts and unread tokens are computed before they are known.

@@ -1,5 +1,6 @@
 """A step, while the scheduler builds it and until its result is recorded."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tailrace_engine.kv_cache.prefixes import Key
@@ -15,6 +16,7 @@ class Step:
     """A plan for the runner, and what the scheduler needs to record its result."""
 
     budget: int  # the tokens that may still be added
+    drafts: Mapping[Request, list[int]] = field(default_factory=dict)  # as they were proposed
     plan: StepPlan = field(default_factory=StepPlan)
     requests: list[ScheduledRequest] = field(default_factory=list)  # one for each chunk
     started: list[int] = field(default_factory=list)  # requests admitted for the first time

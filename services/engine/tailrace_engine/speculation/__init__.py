@@ -1,1 +1,1 @@
-"""Speculative decoding."""
+"""Speculative decoding: the proposers, which guess tokens for the model to verify."""

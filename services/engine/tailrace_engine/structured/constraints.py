@@ -5,13 +5,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from tailrace_engine.messages import AddRequest
 from tailrace_engine.structured.lanes import LaneKind, Lanes
-from tailrace_engine.structured.masks import Constraint, Matcher
+from tailrace_engine.structured.look_ahead import LookAhead
+from tailrace_engine.structured.masks import Constraint, Matcher, allows
 from tailrace_shared.errors import first_line
 
 SLOW_SECONDS = 0.002  # of CPU time for a mask, on average; a JSON schema takes far less
@@ -44,6 +46,7 @@ class Progress:
     unread: deque[int]  # tokens that the constraint has yet to consume
     constraint: Constraint = field(init=False)
     mask: bytes | None = None  # for the next token
+    look_ahead: LookAhead | None = None
     error: str = ""
     seconds: float = 0  # the moving average for a mask
     was_slow: bool = False
@@ -80,7 +83,7 @@ class Constraints:
         self._lanes = Lanes()
         self._requests: dict[int, Progress] = {}
         self._all_made = threading.Condition()  # guards the next two
-        self._awaited: set[Progress] = set()
+        self._awaited: set[Progress | LookAhead] = set()
         self._finished: dict[Progress, None] = {}  # an ordered set
         self.num_new = 0  # requests that still wait for their first mask
 
@@ -103,7 +106,19 @@ class Constraints:
         progress = self._requests[request_id]
         progress.mask = None
         progress.unread += tokens
+        if progress.look_ahead:
+            progress.look_ahead.is_ready = True  # stops it, if it is late
+            progress.look_ahead = None
         self._submit(progress, lane_for(progress.seconds), self._make_mask)
+
+    def look_ahead(self, request_id: int, draft: list[int]) -> bool:
+        """Start on the masks that follow a draft's tokens. Return False if it should be dropped."""
+        progress = self._requests[request_id]
+        if progress.was_slow or not progress.mask or not allows(progress.mask, draft[0]):
+            return False
+        progress.look_ahead = LookAhead(progress.constraint.copy(), draft)
+        self._submit_work(progress.add, QUICK, partial(self._look_ahead, progress.look_ahead))
+        return True
 
     def remove(self, request_id: int) -> None:
         progress = self._requests.pop(request_id, None)
@@ -114,9 +129,15 @@ class Constraints:
     def is_slow(self, request_id: int) -> bool:
         return self._requests[request_id].seconds >= SLOW_SECONDS
 
-    def mask(self, request_id: int) -> bytes | None:
-        """Return None if the mask is not made yet. `ready` will report the request once it is."""
-        return self._requests[request_id].mask
+    def masks(self, request_id: int) -> list[bytes]:
+        """Return the mask for the next token, and any that are made for those after a draft's.
+
+        The list is empty if the first is not made yet. `ready` will report the request once it is.
+        """
+        progress = self._requests[request_id]
+        if not progress.mask:
+            return []
+        return [progress.mask, *(progress.look_ahead.masks if progress.look_ahead else ())]
 
     def ready(self) -> list[Ready]:
         """Return the requests that have become ready since the last call."""
@@ -137,9 +158,12 @@ class Constraints:
         self._lanes.replace_overdue()
         quick = [self._requests[each] for each in request_ids if not self.is_slow(each)]
         with self._all_made:
-            self._awaited = {progress for progress in quick if not progress.is_ready}
+            ahead = [progress.look_ahead for progress in quick if progress.look_ahead]
+            self._awaited = {each for each in quick if not each.is_ready}
+            self._awaited.update(each for each in ahead if not each.is_ready)
             if self._awaited:
-                self._all_made.wait(WAIT_SECONDS + WAIT_SECONDS_PER_MASK * len(self._awaited))
+                num_masks = len(self._awaited) + sum(len(each.draft) for each in ahead)
+                self._all_made.wait(WAIT_SECONDS + WAIT_SECONDS_PER_MASK * num_masks)
                 self._awaited.clear()
 
     def wait_for_any(self) -> None:
@@ -154,8 +178,9 @@ class Constraints:
             self.num_new -= 1
 
     def _submit(self, progress: Progress, lane: LaneKind, task: Callable[[Progress], None]) -> None:
-        add = progress.add
-        work = partial(self._run, progress, task)
+        self._submit_work(progress.add, lane, partial(self._run, progress, task))
+
+    def _submit_work(self, add: AddRequest, lane: LaneKind, work: Callable[[], None]) -> None:
         if add.sampling.grammar:
             # The choices of one call share a grammar, so they count as one group in a lane.
             self._lanes.submit(add.tenant, lane, hash(add.sampling.grammar), work)
@@ -202,11 +227,21 @@ class Constraints:
         progress.observe(time.thread_time() - began)
         self._finish(progress, mask)
 
+    def _look_ahead(self, look_ahead: LookAhead) -> None:
+        with suppress(BaseException):  # the request fails only if it does go this way
+            look_ahead.run()
+        with self._all_made:
+            look_ahead.is_ready = True
+            self._stop_awaiting(look_ahead)
+
     def _finish(self, progress: Progress, mask: bytes | None, error: str = "") -> None:
         with self._all_made:
             progress.mask = mask
             progress.error = error
             self._finished[progress] = None
-            self._awaited.discard(progress)
-            if not self._awaited:  # waking the core for each would cost more than the masks do
-                self._all_made.notify()
+            self._stop_awaiting(progress)
+
+    def _stop_awaiting(self, done: Progress | LookAhead) -> None:
+        self._awaited.discard(done)
+        if not self._awaited:  # waking the core for each would cost more than the masks do
+            self._all_made.notify()

@@ -34,6 +34,9 @@ class GrammarMatcher:
             return 0, True
         return int.from_bytes(bitmask, "little"), self._matcher.is_accepting()
 
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._consume_without_gil)
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ConstraintError(f"the grammar failed: {self._matcher.get_error().strip()[:300]}")

@@ -1,5 +1,6 @@
 """Grammars and bad words: which tokens a request may sample next, given those that it has."""
 
+import copy
 import math
 from array import array
 from collections.abc import Iterable
@@ -13,12 +14,14 @@ class ConstraintError(Exception):
 
 
 class Matcher(Protocol):
-    """A position in a grammar. Both methods raise ConstraintError if the grammar fails."""
+    """A position in a grammar. Its methods raise ConstraintError if the grammar fails."""
 
     def consume(self, token: int, *, may_be_slow: bool) -> None: ...
 
     def allowed(self) -> tuple[int, bool]:
         """Return a bit for each token that may follow, and whether the text may end here."""
+
+    def copy(self) -> "Matcher": ...
 
 
 class Constraint:
@@ -45,6 +48,13 @@ class Constraint:
             self._is_thinking = next(marks, None) == opens
             # A template turns thinking off by ending the prompt with empty reasoning.
             self._may_think = closes not in add.prompt[-4:]
+
+    def copy(self) -> "Constraint":
+        """Return one that shares nothing that changes, so another thread may use it."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher and self._matcher.copy()
+        twin._output = self._output.copy()
+        return twin
 
     def append(self, token: int, *, may_be_slow: bool) -> None:
         if self._is_thinking:
@@ -76,6 +86,10 @@ class Constraint:
         if may_end:
             allowed |= self._stops
         return allowed
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> (token % 8) & 1)
 
 
 def packed(tokens: Iterable[int]) -> bytes:

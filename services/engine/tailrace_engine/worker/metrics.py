@@ -59,6 +59,9 @@ COUNTERS = {
 
 # For each count that a core reports, its counter's name and description.
 CORE_COUNTERS = {
+    "drafts": ("vllm:spec_decode_num_drafts", "Drafts that the model verified."),
+    "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens in those drafts."),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right."),
     "store_queried_tokens": (
         "vllm:external_prefix_cache_queries",
         "Tokens that the KV pool lacked, and that were sought in the KV store.",
