@@ -51,7 +51,7 @@ def run_model(ops, dtype=torch.bfloat16, *, kv_dtype=None, method=None, sizes=(2
         runner = ModelRunner(model, limits, MAX_MODEL_LEN, kv_dtype or dtype, eager=True)
         plan = worst_step(limits, MAX_MODEL_LEN)
         plan.prompt_logprobs = {0: range(plan.chunks[0].start, MAX_MODEL_LEN - 1)}
-        runner.sample(plan, runner.forward(plan), {1: bytes(model.vocab_size // 8)})
+        runner.sample(plan, runner.forward(plan), {1: [bytes(model.vocab_size // 8)]})
 
 
 def run_other_ops(ops):

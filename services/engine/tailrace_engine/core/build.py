@@ -124,10 +124,10 @@ def build_runner(
         gpu_free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
         torch.set_num_threads(threads)
         model = build_model(checkpoint, settings, ops, dtype, shard)
-        if not isinstance(ops, ReferenceOps):
-            torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
         # The draft model comes first, because the target's pool takes all that is left of a GPU.
         draft_runner = load_draft(draft, settings, model) if draft and shard.rank == 0 else None
+        if not isinstance(ops, ReferenceOps):
+            torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
         runner, info, _ = RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share).build()
         return Runners(runner, info, draft_runner)
 

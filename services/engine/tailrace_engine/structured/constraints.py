@@ -61,6 +61,11 @@ class Progress:
         # A mask tries every token, so consuming one is quick if the masks so far were.
         self.constraint.append(self.unread.popleft(), may_be_slow=self.was_slow)
 
+    def stop_looking_ahead(self) -> None:
+        if self.look_ahead:
+            self.look_ahead.is_ready = True
+            self.look_ahead = None
+
     def observe(self, seconds: float) -> None:
         self.seconds += (seconds - self.seconds) / MASKS_AVERAGED
         self.was_slow |= self.seconds >= SLOW_SECONDS
@@ -106,14 +111,13 @@ class Constraints:
         progress = self._requests[request_id]
         progress.mask = None
         progress.unread += tokens
-        if progress.look_ahead:
-            progress.look_ahead.is_ready = True  # stops it, if it is late
-            progress.look_ahead = None
+        progress.stop_looking_ahead()
         self._submit(progress, lane_for(progress.seconds), self._make_mask)
 
     def look_ahead(self, request_id: int, draft: list[int]) -> bool:
         """Start on the masks that follow a draft's tokens. Return False if it should be dropped."""
         progress = self._requests[request_id]
+        progress.stop_looking_ahead()
         if progress.was_slow or not progress.mask or not allows(progress.mask, draft[0]):
             return False
         progress.look_ahead = LookAhead(progress.constraint.copy(), draft)
@@ -124,6 +128,7 @@ class Constraints:
         progress = self._requests.pop(request_id, None)
         if progress:
             progress.is_removed = True
+            progress.stop_looking_ahead()
             self._mark_not_new(progress)
 
     def is_slow(self, request_id: int) -> bool:

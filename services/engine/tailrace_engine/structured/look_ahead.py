@@ -12,7 +12,7 @@ class LookAhead:
     constraint: Constraint
     draft: list[int]  # the constraint allows its first token
     masks: list[bytes] = field(default_factory=list)
-    is_ready: bool = False
+    is_ready: bool = False  # no more masks are to come; setting it stops `run`
 
     def run(self) -> None:
         for token in self.draft:
