@@ -21,13 +21,15 @@ from aiokafka.errors import KafkaError
 
 from ops.kafka.cluster import Cluster, free_ports
 from tests.support import checkpoints, jobs, kafka
-from tests.support.deployment import Deployment, connect, frozen
-from tests.support.processes import Service
+from tests.support.deployment import Deployment, connect, frozen, status_of
+from tests.support.processes import Service, wait_for
 from tests.support.streams import Reader, client, outcome_of_whole, undisturbed, until
 from tests.support.tuning import fine_tune
 
 LIMIT_SECONDS = 3600
 CONCURRENCY = 24
+BUSY_REQUESTS = 4  # an engine has at least so many when a fault hits it
+WATCH_SECONDS = 1.5  # streams that begin so soon after a fault count in its stall
 LONG_TOKENS = 200
 SHORT_TOKENS = 3
 DISTINCT_BODIES = 1000  # of each length, which bounds the undisturbed run
@@ -73,6 +75,8 @@ class Chaos:
         self.engines = [fleet.engine() for _ in range(2)]
         self.urls = [connect(gateway, 2).url for gateway in self.gateways]
         self.open_readers = set()
+        self.watched = []
+        self.watch_until = -math.inf
         self.num_streams = 0
         self.outcomes = []  # each with its seed and its length
         self.faults = Counter()
@@ -111,6 +115,9 @@ class Chaos:
 
     async def stream(self, http, reader):
         began = time.monotonic()
+        reader.last_arrival = began  # the wait for its first token is a stall too
+        if began < self.watch_until:
+            self.watched.append(reader)
         while not reader.done:
             read = reader.resume if reader.accepted else reader.start
             await read(http, self.random.choice(self.urls))
@@ -136,9 +143,9 @@ class Chaos:
     async def inflict(self, fault):
         action, target = fault.split()
         index = self.random.randrange(2)
-        watched = list(self.open_readers)
-        for reader in watched:
-            reader.longest_stall = 0
+        if target in ("engine", "core"):
+            await asyncio.to_thread(self.wait_until_busy, self.engines[index])
+        watched = self.watch_streams()
         number = signal.SIGKILL if action == "kill" else signal.SIGTERM
         if target == "leader":
             await self.kill_leader()
@@ -155,17 +162,36 @@ class Chaos:
             services = self.engines if target == "engine" else self.gateways
             services[index].process.send_signal(number)
         # The replacement starts afterwards, so that its load does not lengthen the stall.
+        await asyncio.sleep(WATCH_SECONDS)
         while not all(reader.done for reader in watched):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self.stalls[fault].append(max(reader.longest_stall for reader in watched))
         if target == "engine" and action != "freeze":
             self.engines[index] = self.fleet.engine()
             await asyncio.to_thread(self.engines[index].says, "Serving")
+        elif target == "core":
+            await asyncio.to_thread(self.wait_for_cores)
         elif target == "gateway":
             self.gateways[index] = self.fleet.gateway()
         self.urls = [(await asyncio.to_thread(connect, each, 2)).url for each in self.gateways]
         self.faults[fault] += 1
         print(f"{fault}: longest stall {self.stalls[fault][-1]:.1f} s", flush=True)
+
+    def watch_streams(self):
+        """Return the open streams, in a list that those of the next moments will join."""
+        self.watched = list(self.open_readers)
+        self.watch_until = time.monotonic() + WATCH_SECONDS
+        for reader in self.watched:
+            reader.longest_stall = 0
+        return self.watched
+
+    def wait_until_busy(self, engine):
+        api = connect(self.gateways[0], 2)
+        wait_for(lambda: (status_of(api, engine) or {}).get("running", 0) >= BUSY_REQUESTS)
+
+    def wait_for_cores(self):
+        api = connect(self.gateways[0], 2)
+        wait_for(lambda: not any(engine["stalled"] for engine in api.engines()), 180)
 
     async def disturb_topics(self, action, kind):
         broker = self.fleet.broker
