@@ -166,6 +166,12 @@ class Chaos:
         while not all(reader.done for reader in watched):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self.stalls[fault].append(max(reader.longest_stall for reader in watched))
+        await self.restore(action, target, index)
+        self.faults[fault] += 1
+        stall = self.stalls[fault][-1]
+        print(f"{fault}: longest stall {stall:.1f} s, after {self.num_streams} streams", flush=True)
+
+    async def restore(self, action, target, index):
         if target == "engine" and action != "freeze":
             self.engines[index] = self.fleet.engine()
             await asyncio.to_thread(self.engines[index].says, "Serving")
@@ -174,8 +180,6 @@ class Chaos:
         elif target == "gateway":
             self.gateways[index] = self.fleet.gateway()
         self.urls = [(await asyncio.to_thread(connect, each, 2)).url for each in self.gateways]
-        self.faults[fault] += 1
-        print(f"{fault}: longest stall {self.stalls[fault][-1]:.1f} s", flush=True)
 
     def watch_streams(self):
         """Return the open streams, in a list that those of the next moments will join."""
