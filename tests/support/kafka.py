@@ -79,9 +79,11 @@ async def topics(address, prefix):
 
 
 async def delete_topics(address, *names):
+    """Services create a topic again after 2 s, so a busy caller may never see that it is gone."""
     async with admin(address) as client:
         await client.delete_topics(list(names))
-        while set(names) & set(await client.list_topics()):  # noqa: ASYNC110
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline and set(names) & set(await client.list_topics()):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
 
