@@ -102,6 +102,7 @@ class LLM:
         adapter: str | None = None,
         lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Complete each prompt, which is a string, a TextPrompt or a TokensPrompt.
@@ -113,7 +114,7 @@ class LLM:
         common = tokenization_fields("generate", others)
 
         def parse(index: int, fields: dict[str, Any]) -> FrontendRequest:
-            return completion_request(prompt_list[index], fields | common)
+            return completion_request(prompt_list[index], fields | common, mm_processor_kwargs)
 
         options = options_of_each(
             len(prompt_list), sampling_params, adapter, lora_request, priority

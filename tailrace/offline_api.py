@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
@@ -26,6 +26,7 @@ from tailrace_gateway.apis.openai.requests import Prompts
 from tailrace_gateway.apis.openai.responses import tool_call_json
 from tailrace_gateway.frontend.call import Call
 from tailrace_gateway.frontend.frontend import Frontend
+from tailrace_gateway.frontend.images.parts import ImagePart, PromptImages
 from tailrace_gateway.frontend.input.body import Body
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import Options, PoolingOptions
@@ -41,6 +42,7 @@ from tailrace_shared.v1.events_pb2 import Score
 Prompt = str | dict[str, Any] | TextPrompt | TokensPrompt
 
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+IMAGE_KEYS = {"multi_modal_data", "mm_processor_kwargs"}
 TOKENIZATION_KEYS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 WRITER = WriterSpec("offline")
 
@@ -49,14 +51,30 @@ class PromptList(Body):
     prompt: Prompts
 
 
-def parse_prompt(prompt: Prompt) -> list[TextOrTokens]:
+def parse_prompt(prompt: Prompt, known_keys: Set[str] = PROMPT_KEYS) -> list[TextOrTokens]:
     value: Any = prompt
     if isinstance(prompt, dict):
         given = {key: each for key, each in prompt.items() if each is not None}
-        if given.keys() - PROMPT_KEYS:
-            raise RequestError(f"{min(given.keys() - PROMPT_KEYS)} is not supported")
+        if given.keys() - known_keys:
+            raise RequestError(f"{min(given.keys() - known_keys)} is not supported")
         value = given.get("prompt_token_ids", given.get("prompt"))
     return PromptList.parse({"prompt": [value]}).prompt
+
+
+def parse_images(prompt: Mapping[str, Any], mm_processor_kwargs: dict[str, Any]) -> PromptImages:
+    data = prompt.get("multi_modal_data") or {}
+    others = data.keys() - {"image"}
+    if others:
+        raise RequestError(f"multi_modal_data: {min(others)} is not supported, only image")
+    given = data.get("image", [])
+    parts = []
+    for index, source in enumerate(given if isinstance(given, list | tuple) else [given]):
+        place = f"multi_modal_data.image.{index}"
+        try:
+            parts.append(ImagePart(source, place=place))
+        except ValueError as error:
+            raise RequestError(f"{place}: {error}") from None
+    return PromptImages(parts, mm_processor_kwargs | (prompt.get("mm_processor_kwargs") or {}))
 
 
 def option_fields(params: SamplingParams | None, adapter: str | None) -> dict[str, Any]:
@@ -89,9 +107,13 @@ def generation_request(
     )
 
 
-def completion_request(prompt: Prompt, fields: dict[str, Any]) -> FrontendRequest:
-    salt = prompt.get("cache_salt") if isinstance(prompt, dict) else None
-    return generation_request(parse_prompt(prompt), fields | {"cache_salt": salt})
+def completion_request(
+    prompt: Prompt, fields: dict[str, Any], mm_processor_kwargs: dict[str, Any] | None = None
+) -> FrontendRequest:
+    keys: Mapping[str, Any] = prompt if isinstance(prompt, dict) else {}
+    inputs = parse_prompt(prompt, PROMPT_KEYS | IMAGE_KEYS)
+    request = generation_request(inputs, fields | {"cache_salt": keys.get("cache_salt")})
+    return replace(request, prompt_images=parse_images(keys, mm_processor_kwargs or {}))
 
 
 def python_error(error: RequestError, prefix: str = "") -> Exception:

@@ -15,7 +15,14 @@ constexpr int kSpanTokens = 2 * kTileRows;
 
 // The first position that a token attends to.
 inline int first_visible(const Attention& op, int token) {
-  return op.sliding_window ? max(0, op.positions[token] + 1 - op.sliding_window) : 0;
+  if (!op.sliding_window) return 0;
+  const int behind = max(op.sliding_window - 1, op.num_behind ? op.num_behind[token] : 0);
+  return max(0, op.positions[token] - behind);
+}
+
+// Like the first one, it never decreases from one token of a request to the next.
+inline int last_visible(const Attention& op, int token) {
+  return op.positions[token] + (op.num_ahead ? op.num_ahead[token] : 0);
 }
 
 // Prefetches a chunk piecemeal, as four streams, while the chunk before it is computed. A
@@ -165,14 +172,14 @@ void attend_tokens(const Attention& op, int kv_head, int from, int to,
   Softmax* softmax = reinterpret_cast<Softmax*>(outputs + count * padded);
   for (int token = from, q = 0; token < to; ++token)
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head, ++q) {
-      softmax[q] = {Vec{}, -__FLT_MAX__, first_visible(op, token), op.positions[token] + 1};
+      softmax[q] = {Vec{}, -__FLT_MAX__, first_visible(op, token), last_visible(op, token) + 1};
       const float* query = head_of(op, op.q, token, head);
       for (int d = 0; d < op.head_dim; d += kLanes)
         store(queries + q * padded + d, load_first(query + d, op.head_dim - d) * scale);
     }
 
   HeadCache<T> cache(op, from, kv_head);
-  const int last = op.positions[to - 1];
+  const int last = last_visible(op, to - 1);
   for (int chunk = softmax[0].first / kChunk * kChunk; chunk <= last; chunk += kChunk) {
     ChunkPrefetcher prefetcher;
     if (op.latent_dim) {

@@ -6,6 +6,7 @@
 namespace tailrace::TAILRACE_ISA {
 
 constexpr int kChunk = 64;  // attention reads this many positions at a time
+constexpr int kRopeAxes = 3;
 
 // One request's keys and values for one KV head, addressed by position.
 template <class T>
@@ -56,9 +57,23 @@ inline float* head_of(const Attention& op, const Strided& heads, long token, int
   return row_of(heads, token) + head * op.head_dim;
 }
 
+// Returns a token's cosines and sines. With mRoPE they come from several rows of the table, and are
+// gathered in `buffer`.
+inline const float* rope_row(const Attention& op, int token, float* buffer) {
+  const int angles = op.num_angles;
+  const long position = op.positions[token];
+  if (!op.rope_axes) return op.rope + position * 2 * angles;
+  const int32_t* offsets = op.rope_offsets + token * kRopeAxes;
+  for (int i = 0; i < angles; ++i) {
+    const float* row = op.rope + (position + offsets[op.rope_axes[i]]) * 2 * angles;
+    buffer[i] = row[i];
+    buffer[angles + i] = row[angles + i];
+  }
+  return buffer;
+}
+
 // Applies RoPE in place. After any latent dims, dim i is paired with dim rope_dim / 2 + i.
-inline void rotate(const Attention& op, float* head, long position) {
-  const float* cos_sin = op.rope + position * 2 * op.num_angles;
+inline void rotate(const Attention& op, float* head, const float* cos_sin) {
   float* first = head + op.latent_dim;
   float* second = first + op.rope_dim / 2;
   for (int i = 0; i < op.num_angles; i += kLanes) {
@@ -93,18 +108,20 @@ template <class T>
 void rope_and_cache(const Attention& op, int token) {
   const long position = op.positions[token];
   const int dim = op.head_dim;
+  // K and V may be one tensor, so they are changed only in a copy.
+  float* copy = scratch(dim + 2 * op.num_angles);
+  const float* cos_sin = rope_row(op, token, copy + dim);
   for (int h = 0; h < op.num_heads; ++h) {
     float* q = head_of(op, op.q, token, h);
     if (op.q_norm) norm_row(q, op.q_norm, nullptr, q, dim, op.eps);
-    if (op.rope) rotate(op, q, position);
+    if (op.rope) rotate(op, q, cos_sin);
   }
   if (!op.k.data) return;
-  float* copy = scratch(dim);  // K and V may be one tensor, so neither is changed in place
   for (int h = 0; h < op.num_kv_heads; ++h) {
     const HeadCache<T> cache(op, token, h);
     memcpy(copy, head_of(op, op.k, token, h), dim * sizeof(float));
     if (op.k_norm) norm_row(copy, op.k_norm, nullptr, copy, value_dim(op), op.eps);
-    if (op.rope) rotate(op, copy, position);
+    if (op.rope) rotate(op, copy, cos_sin);
     if (op.latent_dim) {
       write_value(cache, position, copy, dim);
       continue;

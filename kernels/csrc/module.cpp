@@ -142,14 +142,16 @@ void attention(Program& p, View q, View k, View v, Address out, Address cache, l
                Address q_norm, Address k_norm, Address v_norm, Address sinks, int max_blocks,
                int block_size, int num_heads, int num_kv_heads, int head_dim, int padded_dim,
                int latent_dim, int num_angles, int rope_dim, int sliding_window, float scale,
-               float eps, float soft_cap, Address wanted) {
+               float eps, float soft_cap, Address wanted, Address rope_axes, Address rope_offsets,
+               Address num_ahead, Address num_behind) {
   p.add(p.device.kernels.attention,
         {strided(q),   strided(k),     strided(v),    At{out},    At{cache},
          block_stride, dtype,          At{positions}, At{rows},   At{block_tables},
          At{rope},     At{q_norm},     At{k_norm},    At{v_norm}, At{sinks},
          max_blocks,   block_size,     num_heads,     num_kv_heads, head_dim,
          padded_dim,   latent_dim,     num_angles,    rope_dim,   sliding_window,
-         scale,        eps,            soft_cap,      At{wanted}});
+         scale,        eps,            soft_cap,      At{wanted}, At{rope_axes},
+         At{rope_offsets}, At{num_ahead}, At{num_behind}});
 }
 
 void conv(Program& p, View x, View states, Address positions, Address rows, Address tentative,
@@ -258,7 +260,8 @@ NB_MODULE(_tailrace_cpu, m) {
            "dtype"_a, "positions"_a, "rows"_a, "block_tables"_a, "rope"_a, "q_norm"_a, "k_norm"_a,
            "v_norm"_a, "sinks"_a, "max_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a,
            "head_dim"_a, "padded_dim"_a, "latent_dim"_a, "num_angles"_a, "rope_dim"_a,
-           "sliding_window"_a, "scale"_a, "eps"_a, "soft_cap"_a, "wanted"_a)
+           "sliding_window"_a, "scale"_a, "eps"_a, "soft_cap"_a, "wanted"_a, "rope_axes"_a,
+           "rope_offsets"_a, "num_ahead"_a, "num_behind"_a)
       .def("conv", conv, "x"_a, "states"_a, "positions"_a, "rows"_a, "tentative"_a, "weight"_a,
            "bias"_a, "out"_a, "channels"_a, "kernel_size"_a, "has_silu"_a)
       .def("recurrence", recurrence, "q"_a, "k"_a, "v"_a, "dt"_a, "beta"_a, "states"_a,

@@ -157,6 +157,8 @@ struct Attention {
   float scale, eps;
   float soft_cap;         // 0 for none
   const int32_t* wanted;  // may be null
+  const int32_t *rope_axes, *rope_offsets;  // both are null without mRoPE
+  const int32_t *num_ahead, *num_behind;    // each may be null
 };
 
 // What a recurrent op needs to know of the batch.

@@ -14,17 +14,21 @@ Ints = NDArray[np.int32]
 
 
 class Chunks(NamedTuple):
-    """Each array has an entry for each request of a step, and for each token of padding."""
+    """The first five have an entry for each request of a step, and for each token of padding."""
 
     first_tokens: Ints  # the index of the chunk's first token in the batch
     rows: Ints
     starts: Ints  # that token's position
     sizes: Ints
     num_tentative: Ints  # so many of its last tokens are; see `Batch.tentative`
+    # As in `Batch`, these have an entry for each token. None stands for zeros.
+    num_ahead: Ints | None = None
+    num_behind: Ints | None = None
 
     @classmethod
     def empty(cls) -> "Chunks":
-        return cls(*np.zeros((len(cls._fields), 0), np.int32))
+        none = np.zeros(0, np.int32)
+        return cls.of_decodes(none, none, none)
 
     @classmethod
     def of_tokens(cls, rows: Ints, positions: Ints, is_tentative: Ints) -> "Chunks":
@@ -116,10 +120,20 @@ class WorkLists:
             upload_into(on_device[: len(work)], work)
 
 
-def find_work_lists(rows: Tensor, positions: Tensor, tentative: Tensor | None) -> WorkLists:
+def find_work_lists(
+    rows: Tensor,
+    positions: Tensor,
+    tentative: Tensor | None,
+    num_ahead: Tensor | None = None,
+    num_behind: Tensor | None = None,
+) -> WorkLists:
     """Return the lists of a batch that came without any. This waits for the device."""
-    is_tentative = torch.zeros_like(rows) if tentative is None else tentative
-    chunks = Chunks.of_tokens(*(each.cpu().numpy() for each in (rows, positions, is_tentative)))
+
+    def on_host(tensor: Tensor | None) -> Ints:
+        return np.zeros(len(rows), np.int32) if tensor is None else tensor.cpu().numpy()
+
+    chunks = Chunks.of_tokens(on_host(rows), on_host(positions), on_host(tentative))
+    chunks = chunks._replace(num_ahead=on_host(num_ahead), num_behind=on_host(num_behind))
     lists = WorkLists(rows.device, BatchLimits(len(rows), len(chunks.rows)))
     lists.update(lambda: chunks)
     return lists

@@ -54,21 +54,54 @@ class Batch:
     # their request: drafts, which may be wrong, and padding.
     tentative: Tensor | None = None
     work_lists: WorkLists | None = None  # without them, a GPU's ops wait for the device
+    # The rest are for images, and are None in a model that has no use for them.
+    is_text: Tensor | None = None  # float32 [tokens, 1]: 0 for an image's token, and otherwise 1
+    image_features: Tensor | None = None  # float32 [tokens, features]: zeros for text
+    rope_offsets: Tensor | None = None  # [tokens, MROPE_AXES]: added to the position, for RoPE only
+    # [tokens]: the tokens of the same image that follow and that precede the token. Those that
+    # follow must be in the cache or in the batch.
+    num_ahead: Tensor | None = None
+    num_behind: Tensor | None = None
 
     def first(self, count: int) -> "Batch":
         """Return a view of the first `count` tokens."""
+
+        def cut(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor[:count]
+
         return Batch(
             token_ids=self.token_ids[:count],
             positions=self.positions[:count],
             rows=self.rows[:count],
             adapters=self.adapters,
-            wanted=None if self.wanted is None else self.wanted[:count],
-            tentative=None if self.tentative is None else self.tentative[:count],
+            wanted=cut(self.wanted),
+            tentative=cut(self.tentative),
             work_lists=self.work_lists,
+            is_text=cut(self.is_text),
+            image_features=cut(self.image_features),
+            rope_offsets=cut(self.rope_offsets),
+            num_ahead=cut(self.num_ahead),
+            num_behind=cut(self.num_behind),
         )
 
     def get_work_lists(self) -> WorkLists:
-        return self.work_lists or find_work_lists(self.rows, self.positions, self.tentative)
+        if self.work_lists:
+            return self.work_lists
+        return find_work_lists(
+            self.rows, self.positions, self.tentative, self.num_ahead, self.num_behind
+        )
+
+    def seen_by(self, layer: Attention) -> tuple[Tensor | None, Tensor | None]:
+        """Return `num_ahead` and `num_behind`, each only if the layer heeds it."""
+        num_ahead = None if layer.image_attention == "causal" else self.num_ahead
+        num_behind = self.num_behind if layer.image_attention == "whole" else None
+        return num_ahead, num_behind
+
+    def mrope_of(self, layer: Attention) -> tuple[Tensor | None, Tensor | None]:
+        """Return the axes of the layer's RoPE and `rope_offsets`, unless either is absent."""
+        if layer.rope is None or layer.rope.axes is None or self.rope_offsets is None:
+            return None, None
+        return layer.rope.axes, self.rope_offsets
 
 
 @dataclass(frozen=True)
@@ -188,7 +221,7 @@ class Ops(ABC, Generic[Packed]):
         cache: PagedCache,
         batch: Batch,
     ) -> Tensor:
-        """Return causal attention's output, as [tokens, num_heads * value_dim].
+        """Return attention's output, as [tokens, num_heads * value_dim]. For text it is causal.
 
         The norms and RoPE are applied, and the whole batch's K and V are written to `cache`, before
         any token attends over it. `q` may be overwritten, and `k` and `v` may be one tensor. A

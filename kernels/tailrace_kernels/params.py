@@ -7,6 +7,7 @@ from typing import Literal
 from torch import Tensor
 
 STATE_STRIP = 32  # a recurrent state's columns are padded to a multiple of this
+MROPE_AXES = 3  # time, height and width
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class ClampedSwiglu:
 # GELU is the tanh approximation, and relu2 is the square of ReLU.
 Activation = Literal["none", "gelu", "relu2", "swiglu", "geglu"] | ClampedSwiglu
 GateActivation = Literal["none", "sigmoid", "silu"]
+# How much of its own image a token sees: only the earlier tokens, as in text; also the later ones;
+# or all of them, even those behind the sliding window.
+ImageAttention = Literal["causal", "ahead", "whole"]
 GATE_FORMULAS = {
     "none": "product",
     "sigmoid": "sigmoid_gate",
@@ -69,6 +73,8 @@ class Rope:
 
     table: Tensor  # [positions, 2 * angles]: the cosines, then the sines
     dim: int
+    # int32 [angles], for mRoPE: which column of `Batch.rope_offsets` each angle follows.
+    axes: Tensor | None = None
 
     @property
     def num_angles(self) -> int:
@@ -95,6 +101,7 @@ class Attention:
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
     sinks: Tensor | None = None  # [heads]: one more score in the softmax, whose value is zero
     latent_dim: int | None = None
+    image_attention: ImageAttention = "causal"
 
     @property
     def value_dim(self) -> int:

@@ -16,7 +16,7 @@ from tailrace_shared.errors import StartupError, first_line
 from tailrace_shared.gguf.files import advice, find_gguf_files, models_in
 from tailrace_shared.gguf.folder import describe_in_folders
 from tailrace_shared.hub import Hub, NotCachedError
-from tailrace_shared.settings import ModelSettings
+from tailrace_shared.settings import MAX_IMAGES, ModelSettings
 from tailrace_shared.slugs import slug_with_digest
 
 log = logging.getLogger(__name__)
@@ -64,9 +64,12 @@ class Checkpoint:
     other_config_folder: Path | None = None  # from --hf-overrides or --hf-config-path
     is_dummy: bool = False  # Its weights are random, and none are downloaded.
     hub: Hub = field(default_factory=Hub)
+    max_images: int = MAX_IMAGES  # in one prompt
+    mm_processor_kwargs: str = "{}"
 
     @classmethod
     def find(cls, model: str, settings: ModelSettings) -> "Checkpoint":
+        max_images = settings.max_images
         hub = Hub(settings.download_dir, settings.hf_token)
         gguf_files = find_gguf_files(model, settings.revision, hub)
         tokenizer_source = settings.tokenizer or (model if settings.tokenizer_revision else None)
@@ -94,6 +97,8 @@ class Checkpoint:
             other_config_folder=find_other_config(folder, settings, hub),
             is_dummy=settings.load_format == "dummy",
             hub=hub,
+            max_images=max_images,
+            mm_processor_kwargs=settings.mm_processor_kwargs or "{}",
         )
         if settings.runner == "generate" and not checkpoint.generates:
             raise StartupError(f"--runner generate needs a language model, and {model} is none")

@@ -17,6 +17,7 @@ from tailrace_shared.v1.events_pb2 import (
 
 FORMAT_VERSION = 1
 CONTINUATION_VERSION = 2  # of a request that was handed over, or that continues an earlier one
+IMAGES_VERSION = 3  # of a request that has images
 EPOCHS_PER_HANDOVER = 2**32  # more than a consumer group can have generations
 ID_BYTES = 16
 # These end a request wherever it is, so their events are accepted at any token index.
@@ -40,13 +41,20 @@ def error_event(request_id: bytes, error: RequestError) -> Event:
     return Event(request_id=request_id, finish=FINISH_REASON_ERROR, error=payload)
 
 
+def version_of(request: Request) -> int:
+    """The lowest version that the request needs, so that as many releases as possible read it."""
+    if request.images:
+        return IMAGES_VERSION
+    return CONTINUATION_VERSION if request.handovers or request.generated else FORMAT_VERSION
+
+
 def next_copy(request: Request, *, handovers: int, fingerprint: str) -> Request:
     """A copy for another engine. Its events win over those of copies with so many `handovers`."""
     copy = Request()
     copy.CopyFrom(request)
-    copy.version = CONTINUATION_VERSION
     copy.handovers = handovers + 1
     copy.fingerprint = fingerprint
+    copy.version = version_of(copy)
     return copy
 
 

@@ -9,7 +9,8 @@ from tailrace_shared.v1.events_pb2 import ModelCard, Request
 CONTINUATION = "continuation"  # the engine reads requests of version 2
 OUT_OF_ORDER = "overtaking"  # the engine understands a commit that is marked as out of order
 POOLING = "pooling"  # the engine reads a request's `pooling`
-FEATURES = CONTINUATION, OUT_OF_ORDER, POOLING
+FEATURES = CONTINUATION, OUT_OF_ORDER, POOLING  # every engine has these
+IMAGES = "images"  # the engine has loaded the model's vision tower
 
 
 def fingerprint_for(request: Request, card: ModelCard) -> str:
@@ -38,6 +39,8 @@ def shortfall(request: Request, card: ModelCard, fingerprint: str) -> str | None
     offered = fingerprint_for(request, card)
     if fingerprint and offered and offered != fingerprint:
         return f"the weights that this answer began with (fingerprint {fingerprint})"
+    if request.images and IMAGES not in card.features:
+        return "the model's vision tower"
     if request.version >= CONTINUATION_VERSION and CONTINUATION not in card.features:
         return "a release that can continue another engine's request"
     if request.HasField("pooling") and POOLING not in card.features:

@@ -9,6 +9,7 @@ from tailrace_shared.errors import StartupError
 
 T = TypeVar("T")
 MAX_LOGPROBS = 20
+MAX_IMAGES = 999
 SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtKMGT])(i?B)?)?")
 SIZE_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -103,6 +104,32 @@ class ModelSettings(Settings):
         "With pooling, a language model makes embeddings of its last token's hidden state. A "
         "sentence-transformers model or a classifier needs no flag.",
     )
+    language_model_only: bool = setting(
+        False, "Serve only the text of a model that reads images, and leave its vision tower out."
+    )
+    limit_mm_per_prompt: str | None = setting(
+        None,
+        f'Most images in a prompt, as JSON: {{"image": 4}}. The default is {MAX_IMAGES}.',
+        json=True,
+    )
+    mm_processor_kwargs: str | None = setting(
+        None,
+        'Options for resizing images, as JSON: {"max_pixels": 1000000}. A request may set its own.',
+        json=True,
+    )
+
+    @property
+    def max_images(self) -> int:
+        """A limit is a count, or an object with one. Video and audio stay within any limit."""
+        counts = {}
+        for kind, limit in self.json_object("limit_mm_per_prompt").items():
+            count = limit.get("count", MAX_IMAGES) if isinstance(limit, dict) else limit
+            if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
+                raise StartupError(
+                    f'--limit-mm-per-prompt takes counts, as in {{"image": 4}}, not {kind}: {limit}'
+                )
+            counts[kind] = count
+        return 0 if self.language_model_only else counts.get("image", MAX_IMAGES)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from http import HTTPStatus
 
 from tailrace_shared.errors import RequestError
+from tailrace_shared.fleet import IMAGES
 from tailrace_shared.settings import MAX_LOGPROBS
 from tailrace_shared.v1.events_pb2 import ModelCard, Request, SamplingParams
 
@@ -34,6 +35,7 @@ def check_request(request: Request, card: ModelCard) -> None:
     if card.embeds:
         check_pooling(request, card)
         return
+    check_images(request, card)
     sampling = request.sampling
     check_sampling(sampling, card)
     total = len(request.prompt) + sampling.max_tokens
@@ -43,6 +45,21 @@ def check_request(request: Request, card: ModelCard) -> None:
             f"make {total}"
         )
         raise context_exceeded(card, reason, "max_tokens")
+
+
+def check_images(request: Request, card: ModelCard) -> None:
+    if request.images and IMAGES not in card.features:
+        raise RequestError("this engine does not read images")
+    end = 0
+    for image in request.images:
+        if not (image.spans and image.digest):
+            raise RequestError("an image needs its spans and its digest")
+        for span in image.spans:
+            if span.start < end or not span.length:
+                raise RequestError("the spans of images must be in order, and not be empty")
+            end = span.start + span.length
+    if end >= len(request.prompt):
+        raise RequestError("a prompt must go on after its last image", "prompt")
 
 
 def check_pooling(request: Request, card: ModelCard) -> None:

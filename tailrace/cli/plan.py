@@ -14,8 +14,10 @@ from tailrace_engine.loading.quantized.scheme import Scheme, find_scheme, roundi
 from tailrace_engine.models.config import load_config, raw_config
 from tailrace_engine.models.footprint import measure_footprint
 from tailrace_engine.pooling.encoder import count_parameters
+from tailrace_engine.vision.loader import count_weights, empty_tower, tower_family
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
+from tailrace_shared.images.processors import why_no_images
 from tailrace_shared.settings import ModelSettings
 
 GIB = 2**30
@@ -31,8 +33,18 @@ class Sizes(NamedTuple):
     per_request: int  # its state and its KV at the peak, which a sliding window lowers
 
 
+def weight_dtype(config: Any, settings: PlanSettings) -> torch.dtype:
+    return torch_dtype(settings.dtype) or config.dtype or torch.float32
+
+
+def tower_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
+    if why_no_images(checkpoint):
+        return 0
+    return count_weights(empty_tower(tower_family(checkpoint))) * dtype.itemsize
+
+
 def sizes(config: Any, settings: PlanSettings, scheme: Scheme | None = None) -> Sizes:
-    dtype = torch_dtype(settings.dtype) or config.dtype or torch.float32
+    dtype = weight_dtype(config, settings)
     itemsize = (torch_dtype(settings.kv_cache_dtype) or torch.float16).itemsize
     block_size = settings.block_size
     method = rounding_method(settings.quantization, scheme)
@@ -87,11 +99,15 @@ def report_generator(checkpoint: Checkpoint, memory: int, settings: PlanSettings
         settings = replace(settings, length=context)
     scheme = find_scheme(checkpoint, raw_config(checkpoint))
     weights, kv_per_token, state_per_request, per_request = sizes(config, settings, scheme)
+    tower = tower_bytes(checkpoint, weight_dtype(config, settings))
+    weights += tower
     pool_bytes = max(0, memory - weights)
     block_size = settings.block_size
     num_blocks = pool_bytes // (kv_per_token * block_size)
     num_requests = pool_bytes // per_request
     print_weights(weights, memory)
+    if tower:
+        print(f"Vision    {tower / GIB:,.2f} GiB of those, which --language-model-only leaves out")
     print(f"KV cache  {kv_per_token:,} bytes a token; {num_blocks * block_size:,} tokens fit")
     if state_per_request:
         print(f"States    {state_per_request:,} bytes a request, from the same memory")

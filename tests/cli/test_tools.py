@@ -8,16 +8,20 @@ import sys
 
 import pexpect
 import pytest
+import torch
 import transformers
 import typer
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from tailrace.cli import app
 from tailrace.cli.flags import normalise
-from tailrace.cli.plan import sizes
+from tailrace.cli.plan import sizes, tower_bytes
 from tailrace.cli.settings import PlanSettings
 from tailrace.runtime.report import printable
 from tailrace_shared.errors import StartupError
+from tests.support import vision
+from tests.support.checkpoints import find
 from tests.support.deployment import launcher
 from tests.support.processes import Service
 
@@ -161,6 +165,14 @@ def test_plan_sizes(kind, shape, per_token, billions):
     config = transformers.AutoConfig.for_model(kind, **dict(zip(names, shape, strict=True)))
     got = sizes(config, PlanSettings(dtype="bfloat16"))
     assert (got.kv_per_token, round(got.weights / 2e9, 3)) == (per_token, billions)
+
+
+def test_plan_counts_the_vision_tower(tmp_path):
+    checkpoint = find(vision.save(tmp_path, "idefics3"))
+    tensors = load_file(tmp_path / "model.safetensors")
+    in_tower = [each for name, each in tensors.items() if "vision" in name or "connector" in name]
+    assert tower_bytes(checkpoint, torch.float32) == sum(each.nbytes for each in in_tower)
+    assert not tower_bytes(find(tmp_path, language_model_only=True), torch.float32)
 
 
 def test_plan_counts_only_the_blocks_that_a_window_keeps():

@@ -8,9 +8,11 @@ import argparse
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
+from tailrace_engine.image_spec import ImageSpec
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import worst_step
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
@@ -35,6 +37,13 @@ GEMMA4 = {
     "layer_types": ["full_attention"],
     "hidden_size_per_layer_input": 0,
 }
+GEMMA4_IMAGES = {
+    "kind": "gemma4_unified_text",
+    "layer_types": ["full_attention"],
+    "global_head_dim": 256,
+    "use_bidirectional_attention": "vision",
+}
+QWEN3_VL = {"kind": "qwen3_vl_text", "tie_word_embeddings": False}
 DEEPSEEK = {"kind": "deepseek_v3", "first_k_dense_replace": 0, "n_routed_experts": 16}
 GPT_OSS = {"kind": "gpt_oss", "num_local_experts": 8, "max_position_embeddings": 2**17}
 QWEN3_5 = {"kind": "qwen3_5_moe_text", "layer_types": ["linear_attention"], "num_experts": 8}
@@ -42,12 +51,14 @@ GRANITE4 = {"kind": "granitemoehybrid", "num_local_experts": 0, "mamba_d_state":
 META = torch.device("meta")
 
 
-def run_model(ops, dtype=torch.bfloat16, *, kv_dtype=None, method=None, sizes=(2, 100), **shape):
+def run_model(
+    ops, dtype=torch.bfloat16, *, kv_dtype=None, method=None, sizes=(2, 100), images=None, **shape
+):
     """A small step and a larger one pick different tiles."""
     model = random_model(ops, dtype, config(**SMALL_MATRICES | shape), method)
     for tokens in sizes:
         limits = SchedulerConfig(64, block_size=16, max_num_seqs=2, max_num_batched_tokens=tokens)
-        limits = for_model(limits, model, kv_dtype or dtype)
+        limits = for_model(replace(limits, images=images), model, kv_dtype or dtype)
         runner = ModelRunner(model, limits, MAX_MODEL_LEN, kv_dtype or dtype, eager=True)
         plan = worst_step(limits, MAX_MODEL_LEN)
         plan.prompt_logprobs = {0: range(plan.chunks[0].start, MAX_MODEL_LEN - 1)}
@@ -76,6 +87,9 @@ def launch_everything(arch):
     if arch >= MIN_ARCH_FOR_FP8:
         run_model(ops, kv_dtype=torch.float8_e4m3fn)
     run_other_ops(ops)
+    images = ImageSpec(num_features=4096, has_mrope=True, max_joint_span=1)
+    for shape in GEMMA4_IMAGES, QWEN3_VL:
+        run_model(ops, sizes=[100], images=images, **shape)
 
     deterministic = TritonOps(META, tiles=tiles, deterministic=True)
     run_model(deterministic, sizes=[2], method="int4")
@@ -120,11 +134,11 @@ class Samples:
             kind = [
                 arguments[each] for each in ("DIM", "BLOCK_M", "FIXED_SPAN", "MASKS_ONLY_EDGES")
             ]
-            kind.append(arguments["cache"].itemsize)
+            kind += [arguments["cache"].itemsize, arguments["num_behind"] is None]
         elif name.endswith("matmul"):
             kind = [arguments[each] for each in ("BITS", "BLOCK_M", "BLOCK_N")]
         else:
-            kind = [arguments.get("beta") is None]
+            kind = [arguments.get(each) is None for each in ("beta", "rope_axes")]
         is_new = (name, *kind) not in self._seen
         self._seen.add((name, *kind))
         return is_new

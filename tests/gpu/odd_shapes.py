@@ -13,6 +13,7 @@ from tests.kernels.layer_cases import (
     ACTIVATIONS,
     AttentionCase,
     ExpertCase,
+    ImageAttentionCase,
     RecurrentCase,
     SmallOpsCase,
     moved,
@@ -80,6 +81,16 @@ def check_attention(target, dtype, seed):
     case = AttentionCase(dtype, seed, lengths=lengths)
     if target.is_tiny and case.layer.num_heads > 64:  # the interpreter runs one program at a time
         case = AttentionCase(dtype, seed, lengths=(1, 19))
+    compare_attention(target, case)
+
+
+def check_image_attention(target, dtype, seed):
+    lengths = target.pick(AttentionCase.LENGTHS, (1, 50))
+    compare_attention(target, ImageAttentionCase(dtype, seed % 4, lengths))
+
+
+def compare_attention(target, case):
+    dtype = case.dtype
     want = case.run(reference, case.random_cuts)
     tiles = target.short_spans(multiprocessors=6)
     assert_close(case.run(target.ops(tiles=tiles), case.random_cuts), want, TOLERANCES[dtype])
@@ -128,6 +139,7 @@ CHECKS = (
     check_linear,
     check_lora,
     check_attention,
+    check_image_attention,
     check_recurrent,
     check_experts,
     check_small_ops,

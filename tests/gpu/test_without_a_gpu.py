@@ -25,7 +25,11 @@ from tests.support.engines import all_logits
 TARGET = Target.find(is_rehearsal=True)
 CPU = TARGET.device
 DTYPES = torch.float16, torch.float32, torch.bfloat16
-NUM_SEEDS = {odd_shapes.check_attention: 7, odd_shapes.check_linear: 6}
+NUM_SEEDS = {
+    odd_shapes.check_attention: 7,
+    odd_shapes.check_linear: 6,
+    odd_shapes.check_image_attention: 4,
+}
 VOCAB_SIZE = 9000
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -101,7 +101,7 @@ class AttentionCase:
         outputs = {}
         for batch in two_steps(cuts, self.lengths):
             qkv = self.qkv[batch.rows, batch.positions]
-            on_device = moved(batch, ops.device)
+            on_device = moved(self.with_images(batch), ops.device)
             q, k, v = split_qkv(as_input(qkv, ops, self.dtype), layer)
             out = ops.attention(q, k, k if self.shares else v, layer, cache, on_device)
             if self.shares:  # K was V, and now another layer reads their cache
@@ -109,6 +109,41 @@ class AttentionCase:
                 out = ops.attention(q, None, None, layer, cache, on_device)
             outputs.update(by_token(batch, out))
         return in_order(outputs)
+
+    def with_images(self, batch):
+        return batch
+
+
+class ImageAttentionCase(AttentionCase):
+    """Each request has two images that no cut divides, and any offsets for mRoPE."""
+
+    def __init__(self, dtype, seed, lengths=AttentionCase.LENGTHS):
+        super().__init__(dtype, seed + 1, lengths=lengths)
+        pick = random.Random(seed)
+        rope = self.layer.rope
+        axes = ints(pick.choices(range(3), k=rope.num_angles))
+        self.layer = replace(
+            self.layer,
+            rope=replace(rope, axes=axes),
+            image_attention=["ahead", "whole"][seed % 2],
+            sliding_window=[None, 5, 9, 33][seed % 4],
+        )
+        self.offsets = torch.randint(0, 50, (6, 140, 3), dtype=torch.int32)
+        self.ahead = torch.zeros(6, 140, dtype=torch.int32)
+        self.behind = torch.zeros(6, 140, dtype=torch.int32)
+        for row, (cut, length) in enumerate(zip(self.random_cuts, lengths, strict=True)):
+            for start, stop in (min(cut, 2), cut), (cut, length - 1):
+                self.behind[row, start:stop] = torch.arange(stop - start)
+                self.ahead[row, start:stop] = torch.arange(stop - start).flip(0)
+
+    def with_images(self, batch):
+        tokens = batch.rows, batch.positions
+        return replace(
+            batch,
+            rope_offsets=self.offsets[tokens],
+            num_ahead=self.ahead[tokens],
+            num_behind=self.behind[tokens],
+        )
 
 
 class RecurrentCase:

@@ -9,7 +9,13 @@ from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.params import Routing
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_kernels.reference.routing import route
-from tests.kernels.layer_cases import AttentionCase, ExpertCase, RecurrentCase, SmallOpsCase
+from tests.kernels.layer_cases import (
+    AttentionCase,
+    ExpertCase,
+    ImageAttentionCase,
+    RecurrentCase,
+    SmallOpsCase,
+)
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 reference = ReferenceOps()
@@ -33,6 +39,15 @@ def test_every_kind_of_attention(ops, seed):
     eps = torch.finfo(dtype).eps
     allowed = (eps * want.abs()).clamp(min=max(5e-5, eps))
     assert ((got - want).abs() <= allowed).all()
+    assert torch.equal(case.run(ops, case.decode_cuts), got)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_with_images(ops, seed):
+    case = ImageAttentionCase(torch.float32, seed)
+    case.block_size = max(16, case.block_size)
+    got = case.run(ops, case.random_cuts)
+    torch.testing.assert_close(got, case.run(reference, case.random_cuts), atol=5e-5, rtol=0)
     assert torch.equal(case.run(ops, case.decode_cuts), got)
 
 

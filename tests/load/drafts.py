@@ -11,6 +11,7 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.load.quantized import ours, theirs
 from tests.support.api import Api, text_of
@@ -88,13 +89,14 @@ def batch(model, draft):
     ):
         for run in range(RUNS):
             for name, server in {"plain": plain, "draft": drafted}.items():
-
-                def one(index, api=Api(server.url), run=run):  # noqa: B008
-                    return ask(api, prompts[index], temperature=0.7, seed=run * BATCH_SIZE + index)
-
-                rate, _ = timed(lambda one=one: threads.map(one, range(BATCH_SIZE)))
+                ask_one = partial(ask_of_batch, Api(server.url), prompts, run)
+                rate, _ = timed(partial(threads.map, ask_one, range(BATCH_SIZE)))
                 rates[name].append(rate)
     report(rates)
+
+
+def ask_of_batch(api, prompts, run, index):
+    return ask(api, prompts[index], temperature=0.7, seed=run * BATCH_SIZE + index)
 
 
 def report(rates):

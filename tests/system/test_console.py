@@ -23,6 +23,7 @@ from tailrace_engine.messages import Sampling
 from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.errors import RequestError
+from tests.support import vision
 from tests.support.api import Api
 from tests.support.checkpoints import EOS, find
 from tests.support.deployment import SHORT_SESSION, Deployment, connect, launcher, status_of
@@ -287,3 +288,39 @@ def test_an_engine_dies_and_then_the_gateway(page, broker, tiny):
         made.gateway(f"--port={api.url.rpartition(':')[2]}")
         wait_for_the_end(page)
         assert saved_answer(page)["content"] == want
+
+
+GIVE_FILE = """([selector, kind, type, bytes]) => {
+    const transfer = new DataTransfer();
+    transfer.items.add(new File([new Uint8Array(bytes)], "a file", { type }));
+    const options = { bubbles: true, cancelable: true };
+    const event = kind === "paste"
+        ? new ClipboardEvent(kind, { ...options, clipboardData: transfer })
+        : new DragEvent(kind, { ...options, dataTransfer: transfer });
+    document.querySelector(selector).dispatchEvent(event);
+}"""
+
+
+def test_images_are_pasted_dropped_and_picked(page, tmp_path):
+    files = [vision.file_of(vision.picture(seed)) for seed in range(3)]
+    with Service("serve", vision.save(tmp_path, "idefics3"), "--port=0") as server:
+        page.goto(server.url)
+        page.get_by_label("Max tokens").fill("4")
+        page.evaluate(GIVE_FILE, ["#message", "paste", "image/png", list(files[0])])
+        page.evaluate(GIVE_FILE, ["#transcript", "drop", "image/png", list(files[1])])
+        picked = {"name": "b.png", "mimeType": "image/png", "buffer": files[2]}
+        page.locator("#picker").set_input_files(picked)
+        page.evaluate(GIVE_FILE, ["#transcript", "drop", "application/pdf", [0]])
+        expect(page.get_by_text("a file: it is not a PNG")).to_be_visible()
+        page.get_by_role("button", name="Remove image 2").click()
+
+        page.get_by_label("Message", exact=True).focus()
+        with page.expect_request("**/chat/completions") as asked:
+            ask(page)
+        assert asked.value.post_data_json["messages"] == vision.question(*files[::2], text=QUESTION)
+        wait_for_the_end(page)
+        expect(page.locator(".facts")).to_contain_text("prompt tokens cached")
+        expect(page.locator("#attachments img")).to_have_count(0)
+        page.reload()
+        expect(page.locator(".question img")).to_have_count(2)
+        expect(page.get_by_alt_text("Image 1")).to_have_js_property("naturalWidth", 70)

@@ -1,13 +1,8 @@
 """Gateways and engines as separate services."""
 
 import asyncio
-import importlib.metadata
 import os
 import shutil
-import site
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -18,23 +13,7 @@ from tests.support.deployment import Deployment, connect, launcher
 from tests.support.processes import Service
 from tests.support.streams import Reader, client, undisturbed, until
 
-TORCH_PACKAGES = ("torch", "functorch", "triton", "nvidia", "cuda")
 FAKE_CORE = launcher("fake", 0)  # starts seconds sooner, where the model does not matter
-
-
-@pytest.fixture(scope="module")
-def python_without_torch(tmp_path_factory):
-    """An interpreter that has every package of this one but torch."""
-    folder = tmp_path_factory.mktemp("light")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    [packages] = folder.glob("lib/python*/site-packages")
-    for entry in Path(site.getsitepackages()[0]).iterdir():
-        if not entry.name.startswith(TORCH_PACKAGES):
-            (packages / entry.name).symlink_to(entry)
-    python = folder / "bin" / "python"
-    assert importlib.metadata.version("torch")
-    assert subprocess.run([python, "-c", "import torch"], capture_output=True).returncode
-    return python
 
 
 @pytest.fixture(scope="module")

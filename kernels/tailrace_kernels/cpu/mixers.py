@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tailrace_kernels.cpu.launcher import Launcher
 from tailrace_kernels.ops import Batch, PagedCache, dtype_name
-from tailrace_kernels.params import Attention, Conv, Recurrence
+from tailrace_kernels.params import MROPE_AXES, Attention, Conv, Recurrence
 
 WIDEST_VECTOR = 16  # the floats in an AVX-512 register
 
@@ -46,6 +46,8 @@ def attention(
     tables_shape = len(tables), tables.shape[-1]
     rope = layer.rope
     q_norm, k_norm, v_norm, eps = layer.norm_weights()
+    axes, offsets = batch.mrope_of(layer)
+    num_ahead, num_behind = batch.seen_by(layer)
     return launch(
         native.Program.attention,
         out=launch.new_output(tokens, layer.num_heads * layer.value_dim),
@@ -77,6 +79,10 @@ def attention(
         eps=eps,
         soft_cap=layer.soft_cap or 0,
         wanted=launch.ints("wanted", wanted, tokens),
+        rope_axes=launch.ints("rope.axes", axes, rope.num_angles) if rope else 0,
+        rope_offsets=launch.address("rope_offsets", offsets, (tokens, MROPE_AXES), torch.int32),
+        num_ahead=launch.ints("batch.num_ahead", num_ahead, tokens),
+        num_behind=launch.ints("batch.num_behind", num_behind, tokens),
     )
 
 

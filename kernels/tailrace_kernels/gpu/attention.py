@@ -55,6 +55,7 @@ def write_cache(
     q_out = q.new_empty(q.shape)
     q_norm, k_norm, v_norm, eps = layer.norm_weights()
     rope = layer.rope
+    axes, offsets = batch.mrope_of(layer)
     launch(
         rope_and_cache,
         (len(q), cdiv(layer.num_heads, HEADS_PER_WRITE)),
@@ -65,6 +66,8 @@ def write_cache(
         positions=batch.positions,
         rows=batch.rows,
         rope=rope.table if rope else None,
+        rope_axes=axes,
+        rope_offsets=offsets,
         q_norm=q_norm,
         k_norm=k_norm,
         v_norm=v_norm,
@@ -104,7 +107,7 @@ class PagedAttention:
         lists = batch.get_work_lists()
         for phase, (min_size, _) in self._phases.items():
             if len(q) >= min_size:
-                self._attend(q, out, layer, cache, lists, phase)
+                self._attend(q, out, layer, cache, batch, lists, phase)
         return out
 
     def _attend(
@@ -113,6 +116,7 @@ class PagedAttention:
         out: Tensor,
         layer: Attention,
         cache: PagedCache,
+        batch: Batch,
         lists: WorkLists,
         phase: str,
     ) -> None:
@@ -125,6 +129,7 @@ class PagedAttention:
         planner = self._planner(phase, tile, layer, cache, tile.m // tile_heads, head_tiles)
         work = lists.get(planner, len(q))
         items = work[planner.num_pieces :]
+        num_ahead, num_behind = batch.seen_by(layer)
 
         block_d = block_for(layer.value_dim)
         num_part_rows = planner.max_parts * head_tiles * tile.m
@@ -145,6 +150,8 @@ class PagedAttention:
             (len(items) * head_tiles,),
             q=q,
             items=items,
+            num_ahead=num_ahead,
+            num_behind=num_behind,
             window=planner.window,
             scale=layer.scale * math.log2(math.e),
             soft_cap=layer.soft_cap * math.log2(math.e) if layer.soft_cap else None,
@@ -192,6 +199,7 @@ class PagedAttention:
             num_pieces=num_pieces,
             max_parts=max_parts,
             has_fixed_pieces=self._deterministic,
+            image_attention=layer.image_attention,
         )
 
 

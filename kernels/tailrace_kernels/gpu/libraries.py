@@ -42,6 +42,9 @@ class LibraryAttention(ABC):
 
     def __call__(self, q: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
         self.check(layer, q.dtype, cache.blocks.dtype)
+        num_ahead, _ = batch.seen_by(layer)
+        if num_ahead is not None:
+            raise self._refusal("is not supported with images whose tokens see each other")
         return self._attend(q.unflatten(1, (layer.num_heads, -1)), layer, cache, batch).flatten(1)
 
     def check(self, layer: Attention, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:

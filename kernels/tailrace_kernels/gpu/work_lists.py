@@ -10,6 +10,7 @@ import numpy as np
 
 from tailrace_kernels.chunks import BatchLimits, Chunks, Ints
 from tailrace_kernels.gpu.launch import cdiv
+from tailrace_kernels.params import ImageAttention
 
 # The fields of a work item. The first four are those of a chunk, for the item's own tokens.
 FIRST_TOKEN = 0
@@ -45,6 +46,7 @@ class AttentionPlanner:
     max_parts: int  # the partial results that there is room for
     # With this, every piece is one span. Results then do not depend on which tiles are split.
     has_fixed_pieces: bool
+    image_attention: ImageAttention = "causal"
 
     def shape(self, limits: BatchLimits) -> tuple[int, ...]:
         num_chunks = limits.count_chunks(self.min_size)
@@ -60,7 +62,7 @@ class AttentionPlanner:
     def fill(self, work: Ints, chunks: Chunks) -> None:
         # Until the end, an item is a column, so that each of its fields is a contiguous array.
         tiles = np.zeros((ITEM_WIDTH, len(chunks.sizes)), np.int32)
-        tiles[:BEGIN] = chunks[:BEGIN]
+        tiles[:BEGIN] = chunks.first_tokens, chunks.rows, chunks.starts, chunks.sizes
         if self.min_size > 1 or chunks.sizes.max() > 1:  # or else each chunk is a tile already
             is_own = (chunks.sizes >= self.min_size) & (chunks.sizes <= self.max_size)
             if not is_own.any():
@@ -68,6 +70,7 @@ class AttentionPlanner:
             tiles = self._cut_into_tiles(tiles[:, is_own])
         tiles[BEGIN] = np.maximum(tiles[START] - (self.window - 1), 0)
         tiles[END] = tiles[START] + tiles[SIZE]
+        self._widen_for_images(tiles, chunks)
         tiles[PART] = UNSPLIT
 
         num_spans = (tiles[END] - 1) // self.span + 1 - tiles[BEGIN] // self.span
@@ -81,6 +84,13 @@ class AttentionPlanner:
             items = np.concatenate([pieces, tiles[:, tiles[PART] == UNSPLIT]], axis=1)
         longest_first = (items[BEGIN] - items[END]).argsort()
         work[self.num_pieces :][: len(longest_first)] = items.take(longest_first, axis=1).T
+
+    def _widen_for_images(self, tiles: Ints, chunks: Chunks) -> None:
+        if self.image_attention != "causal" and chunks.num_ahead is not None:
+            tiles[END] += chunks.num_ahead[tiles[FIRST_TOKEN] + tiles[SIZE] - 1]
+        if self.image_attention == "whole" and chunks.num_behind is not None:
+            image_starts = tiles[START] - chunks.num_behind[tiles[FIRST_TOKEN]]
+            tiles[BEGIN] = np.minimum(tiles[BEGIN], image_starts)
 
     def _cut_into_tiles(self, chunks: Ints) -> Ints:
         counts = (chunks[START] % self.tile_tokens + chunks[SIZE] - 1) // self.tile_tokens + 1
@@ -136,7 +146,7 @@ class RecurrencePlanner:
     def fill(self, work: Ints, chunks: Chunks) -> None:
         num_kept = chunks.sizes - chunks.num_tentative
         num_tiled = np.where(num_kept >= self.min_tiled, num_kept, 0)
-        runs = np.array(chunks)
+        runs = np.array(chunks[:RUN_WIDTH])
         if self.is_tiled:
             runs[SIZE] = num_tiled
             runs[NUM_KEPT] = num_tiled

@@ -12,7 +12,7 @@ def write_cache(
     k: Tensor, v: Tensor | None, layer: Attention, cache: PagedCache, batch: Batch
 ) -> None:
     keys = normalized_heads(k, layer.head_dim, layer.k_norm)
-    entries = [rotate(keys, layer, batch.positions)]
+    entries = [rotate(keys, layer, batch)]
     if v is not None:
         entries.append(normalized_heads(v, layer.head_dim, layer.v_norm))
     block_size = cache.blocks.shape[1]
@@ -24,15 +24,28 @@ def write_cache(
 
 def attend(q: Tensor, layer: Attention, cache: PagedCache, batch: Batch) -> Tensor:
     q = normalized_heads(q, layer.head_dim, layer.q_norm)
-    q = rotate(q, layer, batch.positions)
+    q = rotate(q, layer, batch)
     rows, counts = batch.rows.unique_consecutive(return_counts=True)
     sizes = counts.tolist()
-    requests = zip(rows, q.split(sizes), batch.positions.split(sizes), strict=True)
+    requests = zip(rows, q.split(sizes), visible_ranges(layer, batch).split(sizes), strict=True)
     outputs = []
-    for row, queries, positions in requests:
+    for row, queries, ranges in requests:
         table = cache.block_tables[row]
-        outputs.append(attend_request(queries, positions, cache.blocks, table, layer))
+        outputs.append(attend_request(queries, ranges, cache.blocks, table, layer))
     return torch.cat(outputs).flatten(1)
+
+
+def visible_ranges(layer: Attention, batch: Batch) -> Tensor:
+    """Return the first and the last position that each token sees."""
+    positions = batch.positions
+    num_ahead, num_behind = batch.seen_by(layer)
+    first = torch.zeros_like(positions)
+    if layer.sliding_window:
+        first = positions + 1 - layer.sliding_window
+    if num_behind is not None:
+        first = first.minimum(positions - num_behind)
+    last = positions if num_ahead is None else positions + num_ahead
+    return torch.stack([first, last], dim=1)
 
 
 def normalized_heads(x: Tensor, head_dim: int, norm: Norm | None) -> Tensor:
@@ -44,10 +57,15 @@ def normalized_heads(x: Tensor, head_dim: int, norm: Norm | None) -> Tensor:
     return heads
 
 
-def rotate(heads: Tensor, layer: Attention, positions: Tensor) -> Tensor:
+def rotate(heads: Tensor, layer: Attention, batch: Batch) -> Tensor:
     if layer.rope is None:
         return heads
-    cos, sin = layer.rope.table[positions, None].chunk(2, dim=-1)
+    positions = batch.positions[:, None]
+    axes, offsets = batch.mrope_of(layer)
+    if axes is not None and offsets is not None:
+        positions = positions + offsets[:, axes.repeat(2)]
+    columns = torch.arange(2 * layer.rope.num_angles)
+    cos, sin = layer.rope.table[positions, columns][:, None].chunk(2, dim=-1)
     first = (layer.latent_dim or 0) + torch.arange(layer.rope.num_angles)
     second = first + layer.rope.dim // 2
     rotated = heads.clone()
@@ -57,10 +75,11 @@ def rotate(heads: Tensor, layer: Attention, positions: Tensor) -> Tensor:
 
 
 def attend_request(
-    q: Tensor, positions: Tensor, blocks: Tensor, block_table: Tensor, layer: Attention
+    q: Tensor, ranges: Tensor, blocks: Tensor, block_table: Tensor, layer: Attention
 ) -> Tensor:
     block_size = blocks.shape[1]
-    past = torch.arange(int(positions[-1]) + 1)
+    first, last = ranges.T[..., None, None, None]
+    past = torch.arange(int(last.max()) + 1)
     entries = blocks[block_table[past // block_size], past % block_size].float()
     keys = entries[:, 0]
     values = entries[:, -1, :, : layer.value_dim]  # a latent cache has only keys
@@ -70,9 +89,7 @@ def attend_request(
     scores = torch.einsum("tkgd,pkd->tkgp", grouped, keys) * layer.scale
     if layer.soft_cap:
         scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
-    age = positions[:, None, None, None] - past
-    visible = (age >= 0) & (age < (layer.sliding_window or len(past)))
-    scores = scores.where(visible, -torch.inf)
+    scores = scores.where((past >= first) & (past <= last), -torch.inf)
     if layer.sinks is not None:
         sinks = layer.sinks.view(layer.num_kv_heads, -1, 1).expand(len(q), -1, -1, -1)
         scores = torch.cat([scores, sinks], dim=-1)

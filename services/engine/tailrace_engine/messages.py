@@ -49,6 +49,29 @@ PLAIN_POOLING = Pooling()
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """The `Image` proto as plain data."""
+
+    data: bytes = field(repr=False)
+    resizes: Sequence[tuple[int, int]]
+    digest: bytes
+    spans: Sequence[range]
+    columns: int = 0
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1].stop
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self.spans))
+
+
+@dataclass(frozen=True, slots=True)
 class AddRequest:
     """Start a request. If it comes with `generated` tokens, the core goes on after them."""
 
@@ -62,6 +85,7 @@ class AddRequest:
     tenant: str = ""
     is_job: bool = False  # a job is served after every interactive request
     pooling: Pooling = PLAIN_POOLING
+    images: Sequence[Image] = ()
 
 
 class AbortRequest(NamedTuple):
@@ -149,6 +173,7 @@ class EngineInfo:
     note: str = ""  # for the user, at start-up
     labels: Sequence[str] = ()  # a classifier's
     embedding_size: int = 0
+    reads_images: bool = False
 
 
 class Loop(Protocol):

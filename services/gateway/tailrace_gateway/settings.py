@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from pydantic import TypeAdapter, ValidationError
+from yarl import URL
 
 from tailrace_shared.errors import StartupError
 from tailrace_shared.settings import MAX_LOGPROBS, Settings, flag, setting
 
 ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^\s/?#*]+")
 DEFAULT_PORT = re.compile(r"^(http://.+):80$|^(https://.+):443$")
+MAX_IMAGE_PIXELS = 89_000_000  # Pillow takes a larger image for an attack.
 
 # frontend/formats/ describes each of these.
 ToolCallParserName = Literal[
@@ -104,6 +106,47 @@ class LimitSettings(Settings):
 
 
 @dataclass(frozen=True)
+class MediaSettings(Settings):
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Hosts from which the server fetches an image's http or https URL. Default: none."
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "Folder under which the server reads an image's file URL. Default: none."
+    )
+    max_image_bytes: int = setting(
+        32 << 20, "Largest size of a prompt's image files together.", least=1024, size=True
+    )
+    max_image_pixels: int = setting(
+        64_000_000,
+        "Most pixels in an image. Images also wait for each other, so that a model has at most "
+        "this many being decoded.",
+        least=1024,
+        most=MAX_IMAGE_PIXELS,
+        size=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.hosts()
+
+    def hosts(self) -> set[str]:
+        """Return them as a parsed URL spells them."""
+        hosts = set()
+        for domain in self.allowed_media_domains:
+            try:
+                host = URL.build(scheme="http", host=domain.strip("[]")).raw_host
+            except ValueError:
+                host = None
+            if not host or "*" in host:
+                raise StartupError(
+                    f"--allowed-media-domains: {domain!r} is not a host: give only a name or an "
+                    "address, as in images.example"
+                )
+            hosts.add(host)
+        return hosts
+
+
+@dataclass(frozen=True)
 class FrontendSettings(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, or a file that holds one. Default: the model's own."
@@ -144,6 +187,7 @@ class FrontendSettings(Settings):
         True, "Log one line when each request ends. It never holds a prompt or an answer."
     )
     limits: LimitSettings = LimitSettings()
+    media: MediaSettings = MediaSettings()
 
     def offline(self) -> Self:
         """For `LLM` and `run-batch`, which limit their open requests and show a progress bar."""

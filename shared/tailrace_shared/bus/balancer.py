@@ -46,7 +46,10 @@ class Balancer:
 
 
 def prefix_hashes(request: Request) -> list[bytes]:
-    """Hashes of the prompt's first 16, 32, 64... tokens. A shorter prompt is hashed whole."""
+    """Hashes of the prompt's first 16, 32, 64... tokens. A shorter prompt is hashed whole.
+
+    An image counts in each prefix that has its first token.
+    """
     tokens = array("i", request.prompt)
     digest = blake2b(request.cache_salt.encode(), digest_size=8)
     hashes: list[bytes] = []
@@ -54,6 +57,9 @@ def prefix_hashes(request: Request) -> list[bytes]:
     end = SHORTEST_PREFIX_TOKENS
     while not hashes or end <= len(tokens):
         digest.update(tokens[start:end].tobytes())
+        for image in request.images:
+            if any(start <= span.start < end for span in image.spans[:1]):
+                digest.update(image.digest)
         hashes.append(digest.digest())
         start = end
         end *= 2

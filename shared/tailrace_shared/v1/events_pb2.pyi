@@ -95,8 +95,38 @@ class Position(_message.Message):
     topic_id: bytes
     def __init__(self, topic: _Optional[str] = ..., partition: _Optional[int] = ..., offset: _Optional[int] = ..., topic_id: _Optional[bytes] = ...) -> None: ...
 
+class Image(_message.Message):
+    __slots__ = ("data", "resizes", "digest", "spans", "columns", "index")
+    class Size(_message.Message):
+        __slots__ = ("width", "height")
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        HEIGHT_FIELD_NUMBER: _ClassVar[int]
+        width: int
+        height: int
+        def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
+    class Span(_message.Message):
+        __slots__ = ("start", "length")
+        START_FIELD_NUMBER: _ClassVar[int]
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        start: int
+        length: int
+        def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    RESIZES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    resizes: _containers.RepeatedCompositeFieldContainer[Image.Size]
+    digest: bytes
+    spans: _containers.RepeatedCompositeFieldContainer[Image.Span]
+    columns: int
+    index: int
+    def __init__(self, data: _Optional[bytes] = ..., resizes: _Optional[_Iterable[_Union[Image.Size, _Mapping]]] = ..., digest: _Optional[bytes] = ..., spans: _Optional[_Iterable[_Union[Image.Span, _Mapping]]] = ..., columns: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
+
 class Request(_message.Message):
-    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job", "adapter", "tenant", "traceparent", "created_ms", "fingerprint", "handovers", "generated", "pooling")
+    __slots__ = ("version", "id", "prompt", "sampling", "priority", "cache_salt", "deadline_ms", "reply", "context", "is_job", "adapter", "tenant", "traceparent", "created_ms", "fingerprint", "handovers", "generated", "pooling", "images")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +145,7 @@ class Request(_message.Message):
     HANDOVERS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: bytes
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -133,7 +164,8 @@ class Request(_message.Message):
     handovers: int
     generated: _containers.RepeatedScalarFieldContainer[int]
     pooling: PoolingParams
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., created_ms: _Optional[int] = ..., fingerprint: _Optional[str] = ..., handovers: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ..., pooling: _Optional[_Union[PoolingParams, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[bytes] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., deadline_ms: _Optional[int] = ..., reply: _Optional[_Union[Position, _Mapping]] = ..., context: _Optional[bytes] = ..., is_job: _Optional[bool] = ..., adapter: _Optional[str] = ..., tenant: _Optional[str] = ..., traceparent: _Optional[str] = ..., created_ms: _Optional[int] = ..., fingerprint: _Optional[str] = ..., handovers: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ..., pooling: _Optional[_Union[PoolingParams, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("status", "message", "param")

@@ -52,7 +52,7 @@ def build_all(adapter_of_model, shard):
             kv_cache_dtype="float32", kv_cache_memory_bytes=2**22, lora_modules=(f"a={adapter}",)
         )
         checkpoint = Checkpoint.find(model, ModelSettings())
-        runners[model], info, _ = build_runner(checkpoint, settings, shard)
+        runners[model], info, *_ = build_runner(checkpoint, settings, shard)
     return Runners(AllModels(runners, adapter_of_model), info)
 
 

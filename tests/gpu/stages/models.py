@@ -25,6 +25,7 @@ from tailrace_engine.structured.grammars import GrammarCompiler
 from tailrace_kernels.gpu.libraries import LIBRARIES
 from tailrace_kernels.gpu.tiles import TileTable
 from tests.gpu import families
+from tests.gpu.stages import images
 from tests.support.checkpoints import find
 from tests.support.engines import random_tokens
 
@@ -89,7 +90,7 @@ def build_core(target, folder, features):
     checkpoint = find(folder)
     threads = torch.get_num_threads()
     with quick_start(target):
-        runner, info, _ = build_runner(checkpoint, replace(settings, threads=threads), Shard())
+        runner, info, *_ = build_runner(checkpoint, replace(settings, threads=threads), Shard())
     torch.set_num_threads(threads)  # for Transformers
     proposer = settings.speculation and NgramProposer(settings.speculation)
     constraints = Constraints(GrammarCompiler(checkpoint, info.vocab_size), info.vocab_size)
@@ -196,3 +197,5 @@ def cases(target):
     yield case("dense", ("graphs", "overlap", "fp8"))
     for name in LIBRARIES:
         yield case("dense", ("graphs", "overlap", name))
+    for family in images.FAMILIES:
+        yield f"{family} with an image", partial(images.check_images, target, family)

@@ -102,6 +102,8 @@ def attend_keys(
     queries: tl.tensor,
     query_tails: tl.tensor,
     position: tl.tensor,
+    ahead: tl.tensor,
+    behind: tl.tensor,
     item: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
@@ -145,7 +147,11 @@ def attend_keys(
             factor = soft_cap
         if not MASKS_ONLY_EDGES or (base < seen_from) | (base + BLOCK_N - 1 > seen_to):
             age = position[:, None] - n[None, :]
-            scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+            is_known = age >= 0 if ahead is None else age >= -ahead[:, None]
+            is_near = age < window
+            if behind is not None:
+                is_near |= age <= behind[:, None]
+            scores = tl.where(is_known & is_near, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         rescale = tl.exp2(top - new_top)
         p = tl.exp2(tl.fma(scores, factor, -new_top[:, None]))
@@ -164,6 +170,8 @@ def attend(
     part_totals: tl.tensor,
     sinks: tl.tensor,
     items: tl.tensor,
+    num_ahead: tl.tensor,
+    num_behind: tl.tensor,
     block_tables: tl.tensor,
     block_stride: tl.tensor,
     max_blocks: tl.tensor,
@@ -209,6 +217,12 @@ def attend(
     if BLOCK_TAIL:
         tail = VALUE_DIM + tl.arange(0, BLOCK_TAIL)[None, :]
         query_tails = tl.load(q_rows + tail, is_query[:, None] & (tail < DIM), 0.0)
+    ahead = None
+    if num_ahead is not None:
+        ahead = tl.load(num_ahead + query // HEADS, is_query, 0)
+    behind = None
+    if num_behind is not None:
+        behind = tl.load(num_behind + query // HEADS, is_query, 0)
     head_cache = cache + head_tile // (HEAD_TILES // KV_HEADS) * BLOCK_SIZE * DIM
     block_table = block_tables + tl.load(item + ROW).to(tl.int64) * max_blocks
     begin = tl.load(item + BEGIN)
@@ -218,7 +232,7 @@ def attend(
         top, total, sums = empty_softmax(BLOCK_M, BLOCK_D)
         for base in range(begin // FIXED_SPAN * FIXED_SPAN, end, FIXED_SPAN):
             span_top, span_total, span_sums = attend_keys(
-                queries, query_tails, position, item,
+                queries, query_tails, position, ahead, behind, item,
                 tl.maximum(begin, base), tl.minimum(end, base + FIXED_SPAN),
                 head_cache, block_table, block_stride, window, scale, soft_cap,
                 KV_HEADS, DIM, VALUE_DIM, BLOCK_SIZE, BLOCK_N, MASKS_ONLY_EDGES,
@@ -226,7 +240,7 @@ def attend(
             top, total, sums = merge(top, total, sums, span_top, span_total, span_sums)
     else:
         top, total, sums = attend_keys(
-            queries, query_tails, position, item, begin, end,
+            queries, query_tails, position, ahead, behind, item, begin, end,
             head_cache, block_table, block_stride, window, scale, soft_cap,
             KV_HEADS, DIM, VALUE_DIM, BLOCK_SIZE, BLOCK_N, MASKS_ONLY_EDGES,
         )  # fmt: skip

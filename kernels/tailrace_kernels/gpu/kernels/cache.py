@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from tailrace_kernels import params
 from tailrace_kernels.gpu.launch import wait_for_inputs
+
+MROPE_AXES = tl.constexpr(params.MROPE_AXES)
 
 
 @triton.jit
@@ -12,6 +15,8 @@ def load_heads(
     is_head: tl.tensor,
     norm: tl.tensor,
     rope: tl.tensor,
+    axes: tl.tensor,
+    offsets: tl.tensor,
     position: tl.tensor,
     eps: tl.tensor,
     DIM: tl.constexpr,
@@ -36,8 +41,11 @@ def load_heads(
         if norm is not None:
             covered = rotates & (partner < NORM_DIM)
             other *= tl.where(covered, scale * tl.load(norm + partner, covered, 0.0), 1.0)
-        cos = tl.load(rope + position * 2 * ANGLES + angle, rotates, 1.0)
-        sin = tl.load(rope + position * 2 * ANGLES + ANGLES + angle, rotates, 0.0)
+        row = position
+        if axes is not None:
+            row = position + tl.load(offsets + tl.load(axes + angle, rotates, 0))
+        cos = tl.load(rope + row * 2 * ANGLES + angle, rotates, 1.0)
+        sin = tl.load(rope + row * 2 * ANGLES + ANGLES + angle, rotates, 0.0)
         x = x * cos + tl.where(is_second, other, -other) * sin
     return x
 
@@ -53,6 +61,8 @@ def rope_and_cache(
     rows: tl.tensor,
     block_tables: tl.tensor,
     rope: tl.tensor,
+    rope_axes: tl.tensor,
+    rope_offsets: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     v_norm: tl.tensor,
@@ -84,10 +94,13 @@ def rope_and_cache(
     head = (first_head + tl.arange(0, BLOCK_H))[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
     position = tl.load(positions + token).to(tl.int64)
+    offsets = None
+    if rope_offsets is not None:
+        offsets = rope_offsets + token * MROPE_AXES
 
     source = q + token * q_stride + head * DIM
     queries = load_heads(
-        source, head < HEADS, q_norm, rope, position, eps,
+        source, head < HEADS, q_norm, rope, rope_axes, offsets, position, eps,
         DIM, DIM, ROPE_START, ROPE_DIM, ANGLES, BLOCK_D,
     )  # fmt: skip
     q_target = q_out + (token * HEADS + head) * DIM + d
@@ -101,14 +114,16 @@ def rope_and_cache(
     inside = (head < KV_HEADS) & (d < DIM)
     if k is not None:
         keys = load_heads(
-            k + token * k_stride + head * DIM, head < KV_HEADS, k_norm, rope, position, eps,
+            k + token * k_stride + head * DIM, head < KV_HEADS, k_norm,
+            rope, rope_axes, offsets, position, eps,
             DIM, VALUE_DIM, ROPE_START, ROPE_DIM, ANGLES, BLOCK_D,
         )  # fmt: skip
         # An infinity in the cache would turn attention into NaN.
         tl.store(target, tl.clamp(keys, -CACHE_MAX, CACHE_MAX).to(cache.dtype.element_ty), inside)
     if v is not None:
         values = load_heads(
-            v + token * v_stride + head * DIM, head < KV_HEADS, v_norm, None, position, eps,
+            v + token * v_stride + head * DIM, head < KV_HEADS, v_norm,
+            None, None, None, position, eps,
             DIM, DIM, 0, 0, 0, BLOCK_D,
         )  # fmt: skip
         values = tl.clamp(values, -CACHE_MAX, CACHE_MAX).to(cache.dtype.element_ty)

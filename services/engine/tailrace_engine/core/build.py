@@ -1,6 +1,6 @@
 """Builds a core: picks the back end, loads the model, and puts a scheduler in front of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from tailrace_engine.core.speculation_setup import (
 )
 from tailrace_engine.core.store_setup import open_store, run_probe, touch_first_blocks
 from tailrace_engine.core.tensor_parallel import Leader
+from tailrace_engine.core.vision_setup import NO_VISION, find_vision
 from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import EngineInfo, Loop
@@ -53,15 +54,18 @@ def build_core(
     draft = find_draft(checkpoint, speculation) if speculation and speculation.model else None
     runner: ModelRunner | Leader
     if settings.tensor_parallel_size == 1:
-        runner, info, draft_runner = build_runner(checkpoint, settings, Shard(), share, draft)
+        runner, info, draft_runner, encoder = build_runner(
+            checkpoint, settings, Shard(), share, draft
+        )
     else:
         runner = start_ranks(checkpoint, settings, share, draft, on_gpu=on_gpu)
         info = runner.info
         draft_runner = runner.draft
+        encoder = runner.encoder
 
     proposer = build_proposer(speculation, runner, info, draft_runner) if speculation else None
     constraints = Constraints(GrammarCompiler(checkpoint, info.vocab_size), info.vocab_size)
-    scheduler = Scheduler(runner.config)
+    scheduler = Scheduler(runner.config, encoder)
     if settings.has_kv_store:
         probe = run_probe(runner, runner.config, info)
         store = open_store(checkpoint, settings, runner.config, probe, on_gpu=on_gpu)
@@ -123,13 +127,17 @@ def build_runner(
         dtype, kv_dtype = choose_dtypes(checkpoint, settings, ops)
         gpu_free_at_start = torch.cuda.mem_get_info()[0] if ops.device.type == "cuda" else None
         torch.set_num_threads(threads)
-        model = build_model(checkpoint, settings, ops, dtype, shard)
-        # The draft model comes first, because the target's pool takes all that is left of a GPU.
+        vision = NO_VISION
+        if not uses_transformers(checkpoint, settings):
+            vision = find_vision(checkpoint, settings, shard)
+        model = build_model(checkpoint, settings, ops, dtype, shard, vision.modules)
+        encoder = vision.load(ops, dtype) if shard.rank == 0 else None
+        # The tower and the draft come first, because the pool takes all that is left of a GPU.
         draft_runner = load_draft(draft, settings, model) if draft and shard.rank == 0 else None
         if not isinstance(ops, ReferenceOps):
             torch.set_num_threads(1)  # torch's threads would spin against the kernels' own
-        runner, info, _ = RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share).build()
-        return Runners(runner, info, draft_runner)
+        builder = RunnerBuilder(model, kv_dtype, settings, gpu_free_at_start, share, vision.spec)
+        return builder.build()._replace(draft=draft_runner, encoder=encoder)
 
 
 def load_draft(draft: Checkpoint, settings: EngineSettings, target: Model) -> Runners:
@@ -182,6 +190,7 @@ def build_model(
     ops: Ops[Any],
     dtype: torch.dtype | None,
     shard: Shard,
+    tower_modules: Sequence[str] = (),
 ) -> Model:
     with_mtp_head = bool(settings.speculation and settings.speculation.method == "mtp")
     if uses_transformers(checkpoint, settings):
@@ -201,6 +210,7 @@ def build_model(
         quantization=settings.quantization,
         cache_bytes=settings.weight_cache_bytes,
         with_mtp_head=with_mtp_head,
+        tower_modules=tower_modules,
     )
 
 

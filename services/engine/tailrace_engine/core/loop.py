@@ -72,6 +72,10 @@ class EngineCore:
             self._constraints.wait_for_any()
             if self.scheduler.connector:
                 self.scheduler.connector.wait_for_fetch()
+        if self.scheduler.connector:
+            num_tokens = self.scheduler.config.max_num_batched_tokens - step.budget
+            self.scheduler.connector.observe_step(num_tokens, time.perf_counter() - began)
+        self._emit(self.scheduler.encode_images(step))
 
         return self._make_output(step, began, preemptions_before)
 
@@ -188,7 +192,7 @@ class EngineCore:
         if self._constraints.is_empty:
             return
         for output in outputs:
-            if output.finish_reason:
+            if output.finish_reason or output.error:
                 self._constraints.remove(output.id)
             elif output.tokens and output.id in self._constraints:
                 if self._constraints.is_slow(output.id):
@@ -207,9 +211,9 @@ class EngineCore:
         seconds = time.perf_counter() - began
         counts = scheduler.drafts.take_counts()
         if scheduler.connector:
-            num_tokens = scheduler.config.max_num_batched_tokens - step.budget
-            scheduler.connector.observe_step(num_tokens, seconds)
             counts |= scheduler.connector.take_counts()
+        if scheduler.images:
+            counts |= scheduler.images.take_counts()
         return StepOutput(
             outputs,
             running=len(scheduler.running),

@@ -84,7 +84,7 @@ class Leader:
         ]
         threading.Thread(target=self._exit_with_any_rank, daemon=True).start()
         join_process_group(Shard(0, size), backend, port, listener.detach())
-        self._runner, self.info, self.draft = build(Shard(0, size))
+        self._runner, self.info, self.draft, self.encoder = build(Shard(0, size))
         self.config = self._runner.config
 
     def forward(self, plan: StepPlan) -> Tensor | None:

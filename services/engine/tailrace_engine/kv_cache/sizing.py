@@ -35,6 +35,7 @@ def size_pool(
     itemsize: int,
     max_positions: int,
     on_gpu: bool,
+    max_joint_span: int = 0,
 ) -> PoolSize:
     """The context is cut until one request fits the pool alone, as the scheduler requires.
 
@@ -46,7 +47,7 @@ def size_pool(
     peak_blocks = partial(
         layout.peak_blocks,
         block_size=settings.block_size,
-        chunk_size=step_budget(settings, max_positions, on_gpu=on_gpu),
+        chunk_size=step_budget(settings, max_positions, on_gpu=on_gpu) + max_joint_span,
     )
     wanted = settings.max_model_len or SHORTEST_CONTEXT
     num_blocks = memory_bytes // block_bytes

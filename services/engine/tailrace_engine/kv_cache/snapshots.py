@@ -4,6 +4,7 @@ A state cannot be rewound, so a hit must end where a snapshot was taken. A snaps
 than a block, so they are kept only at the block borders that later requests will ask for:
 
 - the end of a prompt, for the same prompt again or a next turn that rewrites the answer;
+- the end of its last image, for another question about it;
 - where a request left a cached prefix, which is how a shared system prompt shows itself;
 - the last border that a request reached, for the next turn or for itself after a preemption.
 
@@ -70,9 +71,11 @@ class StateSnapshots:
         branch_point: int,
         num_prompt_tokens: int,
         num_tokens: int,
+        images_end: int = 0,
     ) -> SnapshotPlan:
         """Load the snapshot at the end of a hit. No block may be allocated since it was found."""
         kept = {branch_point, self._border(num_prompt_tokens - TEMPLATE_TAIL)}
+        kept.add(self._border(images_end))
         stops = sorted(stop for stop in {*kept, self._border(num_tokens - 1)} if stop > hit)
         plan = SnapshotPlan(hashes, stops, kept, last_position=hit)
         if hit:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tailrace_engine.layers.shard import Shard
-from tailrace_kernels.ops import Ops
+from tailrace_kernels.ops import Batch, Ops
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,14 @@ class VocabParallelEmbedding:
         own = self.shard.part(self.vocab_size)
         is_own = (token_ids >= own.start) & (token_ids < own.stop)
         rows.copy_(torch.where(is_own, token_ids - own.start, len(own)))
+
+
+def overlay_images(ops: Ops[Any], embedded: Tensor, batch: Batch) -> Tensor:
+    """Put the first of an image's features in place of its tokens' embeddings."""
+    if batch.is_text is None or batch.image_features is None:
+        return embedded
+    of_text = ops.gate(embedded, batch.is_text, "none")
+    return ops.add(of_text, batch.image_features[:, : embedded.shape[1]])
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Rotary position embeddings (RoPE): the tables of angles that attention rotates Q and K by."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tailrace_kernels.params import Rope
+from tailrace_kernels.params import MROPE_AXES, Rope
 from tailrace_shared.errors import StartupError, first_line
 
 # A kind that a later Transformers adds may depend on a batch's length, so it is not taken on trust.
@@ -53,6 +55,26 @@ def layer_ropes(config: Any, max_positions: int, device: torch.device) -> list[R
             raise StartupError(f"rope_parameters in config.json has nothing for {layer_type}")
         ropes[layer_type] = make_rope(config, layer_type, max_positions, device)
     return [ropes[layer_type] for layer_type in config.layer_types]
+
+
+def with_mrope(
+    ropes: Sequence[Rope | None], sections: Sequence[int], *, is_interleaved: bool
+) -> list[Rope | None]:
+    """Share the angles among time, height and width. All the layers must have one RoPE."""
+    rope = ropes[0]
+    if rope is None:
+        return list(ropes)
+    if len(sections) < MROPE_AXES or not (is_interleaved or sum(sections) == rope.num_angles):
+        raise StartupError(f"mrope_section {sections} does not divide {rope.num_angles} angles")
+    if is_interleaved:
+        axes = [0] * rope.num_angles
+        for axis in range(1, MROPE_AXES):
+            for angle in range(axis, min(MROPE_AXES * sections[axis], len(axes)), MROPE_AXES):
+                axes[angle] = axis
+    else:
+        axes = [index % MROPE_AXES for index, size in enumerate(sections) for _ in range(size)]
+    on_device = torch.tensor(axes, dtype=torch.int32, device=rope.table.device)
+    return [replace(rope, axes=on_device)] * len(ropes)
 
 
 def make_rope(

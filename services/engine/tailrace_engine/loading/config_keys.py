@@ -43,6 +43,8 @@ ROPE_KEYS = (
     "rope_scaling",
     "rope_theta",
 )
+# Transformers' models read the sections. Each has one order for them, which the other key repeats.
+MROPE_KEYS = "rope_parameters.mrope_section", "rope_parameters.mrope_interleaved"
 # These are the keys inside `rope_parameters` that are applied.
 ROPE_PARAMETERS = {
     "attention_factor",

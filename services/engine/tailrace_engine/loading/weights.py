@@ -23,7 +23,9 @@ from tailrace_shared.errors import StartupError
 log = logging.getLogger(__name__)
 
 # These are dropped from tensor names, since a checkpoint saved without its output head lacks them.
-BASE_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?|(model|transformer|backbone)\.|")
+BASE_PREFIX = re.compile(
+    r"(model\.)?(language|text)_model\.(model\.)?|(model|transformer|backbone)\.|"
+)
 # Older releases of Transformers saved these buffers, whose values follow from the config.
 BUFFERS = re.compile(r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias)")
 # Modules for training, drafting or other tasks. They do not change the next token's logits.
@@ -72,6 +74,9 @@ class WeightSource(Protocol):
 
     def is_copy(self, name: str, original: str) -> bool:
         """Whether two tensors hold the same values."""
+
+    def has_shape(self, name: str, *shape: int) -> bool:
+        """Whether a stored tensor has this shape."""
 
     def leave_out(self, module: str) -> None:
         """Allow a module's tensors to stay unread. Start-up says so if the checkpoint has any."""
@@ -146,6 +151,9 @@ class Weights(WeightSource):
             return False
         self._read_names.add(name)
         return are_equal(self._stored[name], self._stored[original])
+
+    def has_shape(self, name: str, *shape: int) -> bool:
+        return name in self._stored and self._stored[name].shape == shape
 
     def leave_out(self, module: str) -> None:
         self._left_out += (f"{module}.",)
@@ -285,6 +293,9 @@ class EmptyWeights(WeightSource):
     def is_copy(self, name: str, original: str) -> bool:
         return True  # so that a tied head shares the embedding's memory
 
+    def has_shape(self, name: str, *shape: int) -> bool:
+        return True
+
     def leave_out(self, module: str) -> None:
         """There are no stored tensors to account for."""
 
@@ -316,6 +327,11 @@ class DummyWeights(EmptyWeights):
         if len(shape) == 2:
             return self.matrix(name, shape[0], shape[1]).float()
         return super().floats(name, *shape)
+
+
+def is_within(stored: StoredTensor, modules: Sequence[str]) -> bool:
+    """Whether the tensor belongs to one of the model's outermost modules."""
+    return BASE_PREFIX.sub("", stored.name, count=1).partition(".")[0] in modules
 
 
 def are_equal(a: StoredTensor, b: StoredTensor) -> bool:

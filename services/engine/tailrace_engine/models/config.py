@@ -9,7 +9,13 @@ from tailrace_engine.loading import custom_code
 from tailrace_engine.loading.config_keys import check_keys, ignored_keys
 from tailrace_engine.loading.context_length import longrope_switch, warn_of_stray_window
 from tailrace_engine.loading.quantized.scheme import find_scheme
-from tailrace_engine.models.registry import family_of, is_known_architecture, is_served, is_wrapper
+from tailrace_engine.models.registry import (
+    FAMILIES,
+    family_of,
+    is_known_architecture,
+    is_served,
+    is_wrapper,
+)
 from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import StartupError, first_line
 
@@ -26,9 +32,12 @@ def load_config(checkpoint: Checkpoint) -> Any:
     config = whole
     if is_wrapper(whole.model_type):
         config = whole.text_config
+        if config.model_type not in FAMILIES:
+            raise StartupError(f"a language model of the type {config.model_type} is not supported")
         config.dtype = config.dtype or whole.dtype
         # Transformers follows one or the other, by the class that loads the checkpoint.
-        config.tie_word_embeddings = config.tie_word_embeddings or whole.tie_word_embeddings
+        is_tied = getattr(config, "tie_word_embeddings", False)
+        config.tie_word_embeddings = is_tied or whole.tie_word_embeddings
     check_keys(raw_text_config(raw), config, family_of(config.model_type).config_keys)
     return config
 
@@ -61,8 +70,9 @@ def architectures(raw: dict[str, Any]) -> list[str]:
 
 
 def raw_text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Qwen2.5-VL is published with its language model's keys at the top."""
     if is_wrapper(raw["model_type"]):
-        return raw.get("text_config") or {}
+        return raw.get("text_config") or raw
     return raw
 
 
@@ -102,9 +112,11 @@ def warn_of_config(checkpoint: Checkpoint, config: Any, max_positions: int) -> N
     raw = raw_config(checkpoint)
     custom_code.warn_not_run(custom_code.references(raw, AUTO_CLASS))
     custom_code.warn_of_custom_generate(checkpoint)
-    ignored = ignored_keys(raw_text_config(raw), config, family_of(config.model_type).config_keys)
+    family_keys = family_of(config.model_type).config_keys
+    ignored = ignored_keys(raw_text_config(raw), config, family_keys)
     if is_wrapper(raw["model_type"]):
-        ignored += ignored_keys(raw, parse_config(checkpoint, raw), ())
+        outer = ignored_keys(raw, parse_config(checkpoint, raw), family_keys)
+        ignored = ignored + outer if raw.get("text_config") else outer
     for name in architectures(raw):
         if not is_known_architecture(name):
             ignored.append(f"the architecture {name}")

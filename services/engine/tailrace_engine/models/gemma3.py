@@ -21,4 +21,5 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
         return super().attention_options(loader, index) | {
             "q_norm": self.load_norm(loader, "q_norm", self.shape.head_dim),
             "k_norm": self.load_norm(loader, "k_norm", self.shape.head_dim),
+            "image_attention": "ahead",
         }

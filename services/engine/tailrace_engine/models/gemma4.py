@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace_engine.layers.embedding import overlay_images
 from tailrace_engine.loading.config_keys import ROPE_KEYS, declared_value
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.rounding import Role
@@ -111,6 +112,7 @@ class Gemma4ForCausalLM(family.CausalLM):
 
     def forward(self, batch: Batch, caches: Sequence[PagedCache]) -> Tensor:
         hidden = self.ops.scale(self.embed_tokens(batch.token_ids), self.config.hidden_size**0.5)
+        hidden = overlay_images(self.ops, hidden, batch)
         embeddings: Sequence[Tensor | None] = [None] * len(self.layers)
         if self.per_layer_embeddings:
             embeddings = self.per_layer_embeddings(hidden, batch)

@@ -12,12 +12,20 @@ from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.rounding import Role
 from tailrace_engine.models import family
 from tailrace_kernels.ops import Batch, PagedCache
-from tailrace_kernels.params import Rope, Routing
+from tailrace_kernels.params import ImageAttention, Rope, Routing
 
 
 def shares_kv(config: Any, index: int) -> bool:
     """The last layers compute no keys or values. They read the latest cache of their own type."""
     return bool(index >= config.num_hidden_layers - config.num_kv_shared_layers)
+
+
+def image_attention(config: Any, index: int) -> ImageAttention:
+    if config.use_bidirectional_attention != "vision":
+        return "causal"
+    if config.model_type == "gemma4_unified_text":
+        return "whole"
+    return "ahead" if config.layer_types[index] == "sliding_attention" else "causal"
 
 
 class Gemma4Attention:
@@ -47,9 +55,13 @@ class Gemma4Attention:
         self.qkv_proj = loader.fused(
             *parts, inputs=shape.hidden_size, bias=config.attention_bias, role=Role.QKV_OR_UP
         )
-        window = family.sliding_window(config, index)
         self.attention = loader.paged_attention(
-            shape, scale=1.0, rope=rope, sliding_window=window, **norms
+            shape,
+            scale=1.0,
+            rope=rope,
+            sliding_window=family.sliding_window(config, index),
+            image_attention=image_attention(config, index),
+            **norms,
         )
         self.o_proj = loader.attention_output("o_proj", shape=shape, bias=config.attention_bias)
         self.cache_spec = None if shares_kv(config, index) else self.attention.cache_spec

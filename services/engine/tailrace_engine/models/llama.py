@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tailrace_engine.kv_cache.spec import CacheSpec
 from tailrace_engine.layers.attention import Mixer, SelfAttention
+from tailrace_engine.layers.embedding import overlay_images
 from tailrace_engine.layers.mlp import FeedForward
 from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.loading.config_keys import ROPE_KEYS, declared_value
@@ -120,7 +121,7 @@ class LlamaForCausalLM(family.CausalLM):
         return self.embed_tokens(token_ids)
 
     def forward(self, batch: Batch, caches: Sequence[Any]) -> Tensor:
-        residual = self.embed(batch.token_ids)
+        residual = overlay_images(self.ops, self.embed(batch.token_ids), batch)
         update = None
         for layer, cache, layer_batch in family.each_layer(self.layers, caches, batch):
             residual, update = layer(residual, update, cache, layer_batch)

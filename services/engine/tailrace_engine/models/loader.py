@@ -15,11 +15,11 @@ from tailrace_engine.loading.files.weight_cache import open_cache
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.quantized.scheme import find_scheme, rounding_method
 from tailrace_engine.loading.rounding import Rounding
-from tailrace_engine.loading.weights import DummyWeights, Weights
+from tailrace_engine.loading.weights import DummyWeights, Weights, is_within
 from tailrace_engine.models.base import Model
 from tailrace_engine.models.config import load_config, raw_config, warn_of_config
 from tailrace_engine.models.footprint import Footprint, measure_footprint
-from tailrace_engine.models.registry import family_of
+from tailrace_engine.models.registry import OPEN_WRAPPERS, family_of
 from tailrace_kernels.ops import Ops
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError
@@ -40,12 +40,13 @@ def load_model(
     quantization: str | None = None,
     cache_bytes: int = 0,
     with_mtp_head: bool = False,
+    tower_modules: Sequence[str] = (),
 ) -> Model:
     """Load one rank's share of a model, or raise a StartupError that names what is at fault.
 
     `adapters` are folders or hub names, which requests then choose by number, from 1.
     `quantization` rounds the model's matrices, but not the adapters'. `cache_bytes` is the limit of
-    the cache of packed weights.
+    the cache of packed weights. `tower_modules` are those that a vision tower reads.
     """
     shard = shard or Shard()
     config, footprint = checked_config(checkpoint, max_model_len, shard, quantization)
@@ -60,6 +61,7 @@ def load_model(
 
     def build(loader: LayerLoader) -> Model:
         model = family(config, loader, max_positions)
+        loader.leave_out(*OPEN_WRAPPERS.get(raw_config(checkpoint)["model_type"], ()))
         if with_mtp_head:
             model.load_mtp_head(loader)
         else:
@@ -79,7 +81,8 @@ def load_model(
         log.warning("The weights are random (--load-format dummy), so answers mean nothing.")
         return model
 
-    weights = Weights(find_tensors(checkpoint), dtype, family.tensor_renames, scheme)
+    tensors = [each for each in find_tensors(checkpoint) if not is_within(each, tower_modules)]
+    weights = Weights(tensors, dtype, family.tensor_renames, scheme)
     weight_bytes = footprint.weight_bytes(weights.dtype)
     check_fits(weight_bytes, ops.device)
 

@@ -10,6 +10,8 @@ from tailrace_engine.layers.attention import Mixer, SelfAttention
 from tailrace_engine.layers.mtp import MtpHead
 from tailrace_engine.layers.norm import NormLayer
 from tailrace_engine.layers.recurrent import GatedDeltaNet
+from tailrace_engine.layers.rope import with_mrope
+from tailrace_engine.loading.config_keys import MROPE_KEYS
 from tailrace_engine.loading.layer_loader import LayerLoader
 from tailrace_engine.loading.parts import Part, fused_part, per_head_part
 from tailrace_engine.loading.rounding import Role
@@ -17,7 +19,7 @@ from tailrace_engine.models.family import cache_specs
 from tailrace_engine.models.qwen3 import Qwen3ForCausalLM
 from tailrace_engine.speculative_config import refusal
 from tailrace_kernels.ops import Batch, PagedCache
-from tailrace_kernels.params import Recurrence
+from tailrace_kernels.params import Recurrence, Rope
 
 
 class GatedAttention(SelfAttention):
@@ -34,15 +36,13 @@ class GatedAttention(SelfAttention):
 class Qwen3_5ForCausalLM(Qwen3ForCausalLM):
     config_keys: ClassVar[tuple[str, ...]] = (
         *Qwen3ForCausalLM.config_keys,
+        *MROPE_KEYS,
         "full_attention_interval",
         "linear_conv_kernel_dim",
         "linear_key_head_dim",
         "linear_num_key_heads",
         "linear_num_value_heads",
         "linear_value_head_dim",
-        # For text, the three positions of mRoPE are the same, so it is plain RoPE.
-        "rope_parameters.mrope_interleaved",
-        "rope_parameters.mrope_section",
     )
     layer_types = ("linear_attention", "full_attention")
     has_partial_rope = True
@@ -72,6 +72,10 @@ class Qwen3_5ForCausalLM(Qwen3ForCausalLM):
             norm=self.load_norm(loader, "norm", width),
         )
         self.cache_specs = cache_specs([*self.layers, layer])
+
+    def load_ropes(self, loader: LayerLoader) -> Sequence[Rope | None]:
+        sections = self.config.rope_parameters.get("mrope_section", [11, 11, 10])
+        return with_mrope(super().load_ropes(loader), sections, is_interleaved=True)
 
     def load_norm(self, loader: LayerLoader, module: str, size: int) -> NormLayer:
         return loader.rms_norm(module, size, self.config.rms_norm_eps, offset=1)

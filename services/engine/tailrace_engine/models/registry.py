@@ -12,8 +12,11 @@ FAMILIES = {
     "ministral": "tailrace_engine.models.llama:LlamaForCausalLM",
     "mixtral": "tailrace_engine.models.mixtral:MixtralForCausalLM",
     "qwen2": "tailrace_engine.models.qwen2:Qwen2ForCausalLM",
+    "qwen2_5_vl_text": "tailrace_engine.models.qwen2_5_vl:Qwen2_5_VLForCausalLM",
     "qwen3": "tailrace_engine.models.qwen3:Qwen3ForCausalLM",
     "qwen3_moe": "tailrace_engine.models.qwen3_moe:Qwen3MoeForCausalLM",
+    "qwen3_vl_text": "tailrace_engine.models.qwen3_vl:Qwen3VLForCausalLM",
+    "qwen3_vl_moe_text": "tailrace_engine.models.qwen3_vl:Qwen3VLMoeForCausalLM",
     "qwen3_next": "tailrace_engine.models.qwen3_5_moe:Qwen3NextForCausalLM",
     "qwen3_5_text": "tailrace_engine.models.qwen3_5:Qwen3_5ForCausalLM",
     "qwen3_5_moe_text": "tailrace_engine.models.qwen3_5_moe:Qwen3_5MoeForCausalLM",
@@ -34,6 +37,11 @@ FAMILIES = {
     "glm4_moe_lite": "tailrace_engine.models.deepseek_v3:Glm4MoeLiteForCausalLM",
     "gpt2": "tailrace_engine.models.gpt2:GPT2LMHeadModel",
 }
+# These multimodal types may have any of the families inside, beside these modules.
+OPEN_WRAPPERS = {
+    "idefics3": ("vision_model", "connector"),
+    "smolvlm": ("vision_model", "connector"),
+}
 
 
 def family_of(model_type: str) -> type[CausalLM]:
@@ -43,7 +51,7 @@ def family_of(model_type: str) -> type[CausalLM]:
 
 def is_wrapper(model_type: str) -> bool:
     """Whether it is a multimodal model's type, with one of the families as its `text_config`."""
-    return f"{model_type}_text" in FAMILIES
+    return f"{model_type}_text" in FAMILIES or model_type in OPEN_WRAPPERS
 
 
 def is_served(model_type: str) -> bool:
@@ -52,7 +60,7 @@ def is_served(model_type: str) -> bool:
 
 def is_known_architecture(name: str) -> bool:
     """Whether an entry of `architectures` names Transformers' class for one of the families."""
-    stems = "|".join(re.sub("[-_]|text$", "", model_type) for model_type in FAMILIES)
+    stems = "|".join(re.sub("[-_]|text$", "", each) for each in [*FAMILIES, *OPEN_WRAPPERS])
     heads = "ForCausalLM|ForConditionalGeneration|LMHeadModel|DoubleHeadsModel|(Text)?Model"
     # FSDP adds a prefix to the class that it wraps, and the first Llama was spelt LLaMA.
     return bool(re.fullmatch(rf"(FSDP)?({stems})({heads})", name.replace("_", ""), re.IGNORECASE))

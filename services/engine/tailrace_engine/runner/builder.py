@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from tailrace_engine.image_spec import ImageSpec
 from tailrace_engine.kv_cache import system_limits
 from tailrace_engine.kv_cache.sizing import PoolSize, size_pool, step_budget
 from tailrace_engine.messages import EngineInfo
@@ -13,6 +14,7 @@ from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import warm_up
+from tailrace_engine.scheduler.plan import Encoder
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings, MemoryShare
 from tailrace_shared.errors import StartupError
@@ -21,11 +23,12 @@ KV_SHARE_OF_CPU_MEMORY = 0.25
 
 
 class Runners(NamedTuple):
-    """One rank's runner, and on rank 0 that of a draft model, if there is one."""
+    """One rank's runner, and on rank 0 any draft model's runner and any vision tower."""
 
     runner: ModelRunner
     info: EngineInfo
     draft: "Runners | None" = None
+    encoder: Encoder | None = None
 
 
 class RunnerBuilder:
@@ -36,6 +39,7 @@ class RunnerBuilder:
         settings: EngineSettings,
         gpu_free_at_start: int | None,
         share: MemoryShare,
+        images: ImageSpec | None = None,
     ) -> None:
         """`gpu_free_at_start` is the free bytes before the model loaded, or None on a CPU."""
         self._model = model
@@ -43,6 +47,7 @@ class RunnerBuilder:
         self._settings = settings
         self._gpu_free_at_start = gpu_free_at_start
         self._share = share
+        self._images = images
         self._on_gpu = gpu_free_at_start is not None
         try:
             self._layout = layout_of(model, settings.block_size)
@@ -58,6 +63,7 @@ class RunnerBuilder:
             itemsize=self._kv_dtype.itemsize,
             max_positions=model.max_positions,
             on_gpu=self._on_gpu,
+            max_joint_span=self._images.max_joint_span if self._images else 0,
         )
         config = self._scheduler_config(size)
         try:
@@ -81,6 +87,7 @@ class RunnerBuilder:
             state_bytes=size.max_num_seqs * state_bytes,
             num_blocks=size.num_blocks,
             note=self._describe_cuts(size),
+            reads_images=self._images is not None,
         )
         return Runners(runner, info)
 
@@ -129,6 +136,7 @@ class RunnerBuilder:
             chunked_prefill=settings.enable_chunked_prefill,
             windows=self._layout.windows,
             blocks_per_state=self._layout.blocks_per_state(self._kv_dtype.itemsize),
+            images=self._images,
         )
 
     def _make_runner(

@@ -10,6 +10,7 @@ import torch
 from tailrace_engine.kv_cache.layout import aligned, count_blocks
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.cache_tensors import CacheTensors, zeros
+from tailrace_engine.runner.image_inputs import ImageLayouts
 from tailrace_engine.scheduler.plan import StepPlan
 from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import upload
@@ -26,7 +27,7 @@ class Place(NamedTuple):
 
 
 class DeviceState:
-    """The caches, and a row for each running request: its tokens, block tables and adapter.
+    """The caches, and a row for each running request: its tokens, blocks, adapter and images.
 
     There is one row more than there are requests. The padding of a batch uses it, and all of its
     block tables name the null block. That block also stands in for blocks behind a window.
@@ -61,6 +62,7 @@ class DeviceState:
         )
         for table in self._block_tables:
             table[self.padding_row].fill_(config.num_blocks)
+        self.images = ImageLayouts(config.images) if config.images else None
 
     def update(self, plan: StepPlan) -> None:
         indexes: list[int] = []
@@ -84,3 +86,5 @@ class DeviceState:
             )
         for copy in plan.copies:
             self.caches.copy(copy)
+        if self.images:
+            self.images.update(plan)

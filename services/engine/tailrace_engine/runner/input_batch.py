@@ -9,8 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from tailrace_engine.runner.device_state import DeviceState
+from tailrace_engine.runner.image_inputs import ImageInputs
 from tailrace_engine.scheduler.plan import StepPlan
-from tailrace_kernels.chunks import BatchLimits, Chunks, WorkLists
+from tailrace_kernels.chunks import BatchLimits, Chunks, Ints, WorkLists
 from tailrace_kernels.copies import upload
 from tailrace_kernels.ops import Batch
 
@@ -55,6 +56,9 @@ class InputBatch:
         self.batch = Batch(
             token_ids, positions, rows, state.adapters, wanted, tentative, self._work_lists
         )
+        self._images = ImageInputs(state.images, self.batch) if state.images else None
+        if self._images:
+            self.batch = self._images.batch
         # A step flushes the CPU's caches, after which even a slice takes tens of microseconds.
         self.views = lru_cache(maxsize=512)(partial(make_views, table))
 
@@ -70,16 +74,20 @@ class InputBatch:
         values += is_wanted + repeated(0, num_padding)
         values += is_tentative + repeated(1, num_padding)
         table = np.frombuffer(values, np.int32).reshape(-1, size)
-        find_chunks = Chunks.of_decodes if tokens.is_all_decodes else Chunks.of_tokens
-        self._work_lists.update(
-            lambda: find_chunks(positions=table[0], rows=table[1], is_tentative=table[3])
-        )
 
         views = self.views(size)
         views.from_host.copy_(upload(table, views.rows.device))
         # The ids come from the device, because the host may not have read the newest ones yet.
         views.token_ids.copy_(self._state.tokens[views.rows, views.positions])
+        if self._images:
+            self._images.fill(plan, size)
+        self._work_lists.update(partial(self._find_chunks, table, tokens))
         return tokens
+
+    def _find_chunks(self, table: Ints, tokens: StepTokens) -> Chunks:
+        find = Chunks.of_decodes if tokens.is_all_decodes else Chunks.of_tokens
+        chunks = find(positions=table[0], rows=table[1], is_tentative=table[3])
+        return self._images.describe(chunks) if self._images else chunks
 
 
 def lay_out(plan: StepPlan) -> StepTokens:

@@ -131,7 +131,7 @@ class ModelRunner:
     def _prepare_pass(self) -> tuple[InputBatch, Callable[[int], Tensor]]:
         """A new batch is all padding, so capturing a pass on it touches no request's cache."""
         ops = self.model.ops
-        max_tokens = self.config.max_num_batched_tokens
+        max_tokens = self.config.max_step_tokens
         forward = partial(self.model.forward, caches=self.caches)
         if self._is_eager:
             inputs = InputBatch(self._state, max_tokens, lambda size: size)

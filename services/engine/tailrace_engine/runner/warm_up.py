@@ -26,7 +26,7 @@ def worst_step(config: SchedulerConfig, max_model_len: int, *, drafts: int = 0) 
 
     `drafts` is the most tokens that speculation may add to a request's logits.
     """
-    budget = config.max_num_batched_tokens
+    budget = config.max_step_tokens
     end = max_model_len - 1
     num_requests = min(config.max_num_seqs, budget)
     share, rest = divmod(budget, num_requests)
@@ -46,9 +46,9 @@ def run_step(runner: ModelRunner, plan: StepPlan) -> None:
 def warm_up(runner: ModelRunner, max_model_len: int, *, drafts: int = 0) -> None:
     """Run a step of each size for which the back end may have a kernel of its own."""
     config = runner.config
-    for size in runner.model.ops.warm_up_sizes(config.max_num_batched_tokens):
+    for size in runner.model.ops.warm_up_sizes(config.max_step_tokens):
         context = min(max_model_len, max(WARM_UP_CONTEXT, size + 1))
-        crowd = replace(config, max_num_batched_tokens=size)
+        crowd = replace(config, max_num_batched_tokens=size, images=None)
         run_step(runner, worst_step(crowd, context, drafts=drafts))
 
         # The output head also runs on a prompt's positions, however few the requests are.

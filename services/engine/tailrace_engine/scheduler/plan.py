@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tailrace_engine.kv_cache.copies import BlockData, Copy
-from tailrace_engine.messages import Sampling, TokenLogprobs
+from tailrace_engine.messages import Image, Sampling, TokenLogprobs
 
 Logits = TypeVar("Logits")
 # By row, a mask for each of its first draws: a bit for each token id, lowest first, set if allowed.
 Masks = Mapping[int, Sequence[bytes]]
+Features = Any  # a float32 array on the host, with a row for each token of an image
 
 
 class NewRequest(NamedTuple):
@@ -19,6 +20,22 @@ class NewRequest(NamedTuple):
     token_ids: list[int]
     num_prompt_tokens: int
     sampling: Sampling
+    image_grids: Sequence["ImageGrid"] = ()
+
+
+class ImageGrid(NamedTuple):
+    """A span of an image, whose tokens form rows of `columns` if the model has mRoPE."""
+
+    span: range
+    columns: int
+
+
+class ImageFeatures(NamedTuple):
+    """What takes the place of a row's tokens from position `start` on, all within its chunk."""
+
+    row: int
+    start: int
+    features: Features
 
 
 class BlockTableUpdate(NamedTuple):
@@ -86,6 +103,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     drafts: list[DraftTokens] = field(default_factory=list)
     known_tokens: list[KnownTokens] = field(default_factory=list)
+    image_features: list[ImageFeatures] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)  # made in order, before the chunks
     # By row: the positions whose logits give the log-probability of the next prompt token.
     prompt_logprobs: dict[int, range] = field(default_factory=dict)
@@ -104,3 +122,19 @@ class Runner(Protocol[Logits]):
 
     def set_adapter(self, number: int, source: str | None) -> None:
         """Load or unload an adapter between steps. After a StartupError, nothing has changed."""
+
+
+class Encoding(Protocol):
+    """One image on its way through the vision tower."""
+
+    def advance(self, num_tokens: int, *, may_wait: bool) -> Features | None:
+        """Work as long as a step of so many tokens would, and return the features if that ends it.
+
+        With `may_wait`, it waits a moment if the file is still being decoded. It raises ValueError
+        if the image cannot be encoded.
+        """
+
+    def cancel(self) -> None: ...
+
+
+Encoder = Callable[[Image], Encoding]

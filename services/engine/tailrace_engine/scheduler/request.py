@@ -42,7 +42,9 @@ class Request:
         self.token_ids = add.prompt + add.generated
         self.num_prompt_tokens = len(add.prompt)
         self.max_len = len(add.prompt) + add.sampling.max_tokens
-        self.block_hashes = BlockHashes(self.token_ids, add.namespace, block_size)
+        self.namespace = add.namespace
+        self.images = add.images
+        self.block_hashes = BlockHashes(self.token_ids, add.namespace, block_size, add.images)
         self.allocation: Allocation | None = None  # None unless the request is running
         self.num_cached_tokens: int | None = None  # the prefix hit at its first admission
         self.num_steps_in_flight = 0
@@ -55,6 +57,10 @@ class Request:
     @property
     def is_job(self) -> bool:
         return self.urgency.is_job
+
+    @property
+    def images_end(self) -> int:
+        return self.images[-1].stop if self.images else 0
 
     @property
     def num_uncomputed_tokens(self) -> int:

@@ -17,21 +17,26 @@ drafts never change it, and those that are accepted are computed again in the ne
 """
 
 import itertools
+import math
 from bisect import insort
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
+from tailrace_engine.image_spec import ImageSpec
 from tailrace_engine.kv_cache.layout import Windows
 from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from tailrace_engine.kv_store.connector import KVConnector
 from tailrace_engine.kv_store.fetch import Store
 from tailrace_engine.messages import AddRequest, CoreOutput
 from tailrace_engine.scheduler.drafts import Drafts
+from tailrace_engine.scheduler.image_queue import ImageQueue
+from tailrace_engine.scheduler.image_spans import ImageSpans, grids_of
 from tailrace_engine.scheduler.plan import (
     BlockTableUpdate,
     Chunk,
     DraftTokens,
+    Encoder,
     NewRequest,
     SamplerOutput,
 )
@@ -41,6 +46,7 @@ from tailrace_engine.scheduler.request import Allocation, Request
 from tailrace_engine.scheduler.step import Step
 
 LONG_PAUSE_STEPS = 8  # a request that has been paused this long is preempted for any other
+TOWER_SHARE = 0.25  # of a step's budget; the vision tower gets it even if tokens use it all
 
 
 @dataclass(frozen=True)
@@ -53,27 +59,36 @@ class SchedulerConfig:
     chunked_prefill: bool = True
     windows: Windows = (None,)
     blocks_per_state: int = 0  # the size of a request's recurrent states, if the model has any
+    images: ImageSpec | None = None
+
+    @property
+    def max_step_tokens(self) -> int:
+        """A step exceeds its budget to finish an image whose tokens see each other."""
+        return self.max_num_batched_tokens + (self.images.max_joint_span if self.images else 0)
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, encoder: Encoder | None = None) -> None:
+        """It needs an `encoder` if the config has `images`."""
         self.config = config
         self.kv_cache = KVCacheManager(
             num_blocks=config.num_blocks,
             block_size=config.block_size,
             windows=config.windows,
-            chunk_size=config.max_num_batched_tokens,
+            chunk_size=config.max_step_tokens,
             prefix_caching=config.prefix_caching,
             blocks_per_state=config.blocks_per_state,
         )
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []  # most urgent first
-        self.waiting = WaitingQueue()  # a paused request is never in it
+        self.waiting = WaitingQueue()  # a paused or a parked request is never in it
         self.num_preemptions = 0
         self.connector: KVConnector | None = None
         self._snapshots = self.kv_cache.snapshots
         self._is_recurrent = config.blocks_per_state > 0
         self.drafts = Drafts(config.block_size, is_recurrent=self._is_recurrent)
+        self.images = ImageQueue(encoder, caches=config.prefix_caching) if encoder else None
+        self._spans = ImageSpans(config.images, config.windows)
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._arrivals = itertools.count()
         self._step_number = 0
@@ -82,7 +97,8 @@ class Scheduler:
     @property
     def batch_size(self) -> int:
         """The requests that would run if there were room."""
-        return len(self.requests) - len(self._paused_since)
+        num_parked = self.images.num_parked if self.images else 0
+        return len(self.requests) - len(self._paused_since) - num_parked
 
     def connect(self, store: Store, seconds_per_token: float) -> None:
         """Put a store behind the prefix cache. Call it before the first request."""
@@ -91,6 +107,9 @@ class Scheduler:
 
     def add(self, add: AddRequest) -> list[CoreOutput]:
         """Queue a request, or return its final output if the tokens that it brings end it."""
+        problem = self._spans.problem(add.images) if add.images else None
+        if problem:
+            return [CoreOutput(add.id, [], None, error=problem)]
         request = Request(add, arrival=next(self._arrivals), block_size=self.config.block_size)
         finish_reason = request.finish_reason()
         if finish_reason:
@@ -104,10 +123,13 @@ class Scheduler:
         request = self.requests.pop(request_id, None)
         if request is None:
             return
+        is_parked = self.images and self.images.is_parked(request)
         if request.allocation:
             self._free(request, request.allocation)
-        elif request_id not in self._paused_since:
+        elif not is_parked and request_id not in self._paused_since:
             self.waiting.remove(request)
+        if self.images:
+            self.images.release(request)
         self._paused_since.pop(request_id, None)
         if self.connector:
             self.connector.forget(request_id)
@@ -175,10 +197,23 @@ class Scheduler:
                 has_room = self._advance(request, step, policy)
             if not has_room:
                 policy.on_no_room(request)
-            if not step.budget:
+            if step.budget <= 0:
                 break
         step.plan.copies = self.kv_cache.take_copies()
         return step
+
+    def encode_images(self, step: Step) -> list[CoreOutput]:
+        """Give the vision tower what the step has left of its budget. Return any failures."""
+        if not (self.images and self.images.num_parked):
+            return []
+        least = math.ceil(TOWER_SHARE * self.config.max_num_batched_tokens)
+        failures = []
+        for request, error in self.images.advance(max(step.budget, least), may_wait=step.is_empty):
+            self.waiting.push(request)
+            if error:
+                self.remove(request.id)
+                failures.append(CoreOutput(request.id, [], None, error=error))
+        return failures
 
     def record(self, step: Step, result: SamplerOutput) -> list[CoreOutput]:
         """Append a step's tokens to their requests, and free the requests that they end."""
@@ -222,7 +257,7 @@ class Scheduler:
     def _max_saved_blocks(self) -> int:
         """A step can fill this many blocks and snapshots, so saving keeps up with computing."""
         config = self.config
-        num_blocks = config.max_num_batched_tokens // config.block_size + config.max_num_seqs
+        num_blocks = config.max_step_tokens // config.block_size + config.max_num_seqs
         return num_blocks * len(config.windows) + config.blocks_per_state
 
     def _save_snapshots(self) -> None:
@@ -244,7 +279,7 @@ class Scheduler:
         # The cache holds no logits, so a hit must end before the first position that needs them.
         pending = request.pending_prompt_logprobs
         max_hit = pending.start if pending else num_tokens - 1
-        hit = self.kv_cache.find_hit(request.block_hashes, max_hit)
+        hit = self._find_hit(request, max_hit)
         if not self.config.chunked_prefill and num_tokens - hit.num_slots > step.budget:
             return False
         if self._awaits_snapshot(request, hit, step):
@@ -256,10 +291,21 @@ class Scheduler:
             if not self.connector.is_fetched(*lookup):
                 return False
             if self.connector.load(*lookup):
-                hit = self.kv_cache.find_hit(request.block_hashes, max_hit)
+                hit = self._find_hit(request, max_hit)
+        if self.images and request.images and not self.images.hold_or_park(request, hit.num_slots):
+            self.waiting.remove(request)
+            return True
         self._start(request, hit, step)
         policy.on_admitted(request)
         return self._advance(request, step, policy)
+
+    def _find_hit(self, request: Request, max_hit: int) -> KVCacheBlocks:
+        hit = self.kv_cache.find_hit(request.block_hashes, max_hit)
+        if request.images:
+            allowed = self._spans.max_hit(request.images, hit.num_slots)
+            if allowed < hit.num_slots:
+                return self._find_hit(request, allowed)
+        return hit
 
     def _make_room_to_admit(self, request: Request, hit: KVCacheBlocks, policy: FairPolicy) -> bool:
         while not self._has_room_to_admit(hit, len(request.token_ids)):
@@ -283,12 +329,15 @@ class Scheduler:
                 branch_point=hit.branch_point,
                 num_prompt_tokens=request.num_prompt_tokens,
                 num_tokens=len(request.token_ids),
+                images_end=request.images_end,
             )
         if request.num_cached_tokens is None:
             step.started.append(request.id)
             request.num_cached_tokens = min(hit.num_slots, request.num_prompt_tokens)
+        token_ids = list(request.token_ids)
+        grids = list(grids_of(request.images))
         step.plan.new_requests.append(
-            NewRequest(row, list(request.token_ids), request.num_prompt_tokens, request.sampling)
+            NewRequest(row, token_ids, request.num_prompt_tokens, request.sampling, grids)
         )
 
     def _awaits_snapshot(self, request: Request, hit: KVCacheBlocks, step: Step) -> bool:
@@ -326,6 +375,8 @@ class Scheduler:
             return True
         if allocation.snapshots:
             end = allocation.snapshots.chunk_end(start, end)
+        if end < request.images_end:
+            end = self._spans.chunk_end(request.images, end)
 
         self.kv_cache.free_behind_windows(allocation.blocks, start)
         while end > self.kv_cache.capacity(allocation.blocks):
@@ -367,6 +418,10 @@ class Scheduler:
         if pending and end > pending.start:
             positions = range(max(chunk.start, pending.start), min(end, pending.stop))
             step.plan.prompt_logprobs[chunk.row] = positions
+        if self.images and request.images:
+            step.plan.image_features += self.images.features_in(request, chunk)
+            if end >= request.images_end:
+                self.images.release(request)
         step.add(request, allocation, chunk)
         self._cache_full_blocks(request, allocation)
 

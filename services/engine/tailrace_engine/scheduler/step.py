@@ -15,7 +15,7 @@ ScheduledRequest = tuple[Request, Allocation]
 class Step:
     """A plan for the runner, and what the scheduler needs to record its result."""
 
-    budget: int  # the tokens that may still be added
+    budget: int  # the tokens that may still be added; an image may take it below zero
     drafts: Mapping[Request, list[int]] = field(default_factory=dict)  # as they were proposed
     plan: StepPlan = field(default_factory=StepPlan)
     requests: list[ScheduledRequest] = field(default_factory=list)  # one for each chunk

@@ -62,6 +62,7 @@ CORE_COUNTERS = {
     "drafts": ("vllm:spec_decode_num_drafts", "Drafts that the model verified."),
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens in those drafts."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right."),
+    "encoded_images": ("tailrace:encoded_images", "Images that went through the vision tower."),
     "store_queried_tokens": (
         "vllm:external_prefix_cache_queries",
         "Tokens that the KV pool lacked, and that were sought in the KV store.",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace_engine.messages import AddRequest, CoreOutput, Pooling, Sampling
+from tailrace_engine.messages import AddRequest, CoreOutput, Image, Pooling, Sampling
 from tailrace_engine.worker.adapters import LoadedAdapter
 from tailrace_engine.worker.metrics import Timeline
 from tailrace_shared.errors import RequestError
@@ -45,6 +45,19 @@ def sampling_from_proto(proto: SamplingParams, adapter: int = 0) -> Sampling:
     return Sampling(**values, adapter=adapter)
 
 
+def images_of(request: Request) -> list[Image]:
+    return [
+        Image(
+            image.data,
+            resizes=[(size.width, size.height) for size in image.resizes],
+            digest=image.digest,
+            spans=[range(span.start, span.start + span.length) for span in image.spans],
+            columns=image.columns,
+        )
+        for image in request.images
+    ]
+
+
 @dataclass(slots=True, eq=False)
 class TrackedRequest:
     request: Request
@@ -80,6 +93,7 @@ class TrackedRequest:
             pooling=Pooling(
                 list(pooling.token_type_ids), pooling.dimensions, pooling.skips_activation
             ),
+            images=images_of(request),
         )
 
     def record(self, output: CoreOutput) -> Iterator[Event]:

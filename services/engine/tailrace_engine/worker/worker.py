@@ -28,7 +28,7 @@ from tailrace_engine.worker.tracked_request import TrackedRequest
 from tailrace_shared.bus.interface import EngineBus
 from tailrace_shared.errors import RequestError, StartupError, UnavailableError
 from tailrace_shared.events import History, cancelled_event, error_event, expired, now_ms
-from tailrace_shared.fleet import FEATURES
+from tailrace_shared.fleet import FEATURES, IMAGES
 from tailrace_shared.v1.events_pb2 import Event, Load, ModelCard, Request
 from tailrace_shared.validation import check_request, check_token_ids
 
@@ -102,6 +102,8 @@ class EngineWorker:
         self.card.fingerprint = self.fingerprints.base
         self.card.adapter_fingerprints.update(self.fingerprints.adapters)
         self.card.features.extend(FEATURES)
+        if self._info.reads_images:
+            self.card.features.append(IMAGES)
         self.adapters = AdapterTable(
             self.card, self._settings.adapters, self.fingerprints, lambda each: self.core.send(each)
         )

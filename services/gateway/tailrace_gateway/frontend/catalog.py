@@ -4,18 +4,20 @@ import asyncio
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import NamedTuple
 
 import structlog
 
-from tailrace_gateway.frontend.tokenizer import Tokenizer
+from tailrace_gateway.frontend.images.reader import ImageReader
+from tailrace_gateway.frontend.tokenizer import NoSuchTokenError, Tokenizer
 from tailrace_gateway.settings import FrontendSettings
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import RequestError, UnavailableError
-from tailrace_shared.fleet import differences
+from tailrace_shared.fleet import IMAGES, differences
+from tailrace_shared.images.processors import why_no_images
 from tailrace_shared.v1.events_pb2 import EngineStatus, Load, ModelCard
 
 log = structlog.get_logger()
@@ -30,6 +32,8 @@ class Model:
     key: str  # identifies the model on the bus
     names: tuple[str, ...]  # that clients may use
     tokenizer: Tokenizer
+    images: ImageReader | None = None
+    why_no_images: str = "it reads only text"
 
 
 class Listing(NamedTuple):
@@ -48,7 +52,18 @@ class Sighting(NamedTuple):
 
 
 def load_model(checkpoint: Checkpoint, settings: FrontendSettings) -> Model:
-    return Model(checkpoint.key(), checkpoint.names, Tokenizer(checkpoint, settings))
+    tokenizer = Tokenizer(checkpoint, settings)
+    model = Model(checkpoint.key(), checkpoint.names, tokenizer)
+    reason = why_no_images(checkpoint)
+    if reason:
+        return replace(model, why_no_images=reason)
+    try:
+        reader = ImageReader(checkpoint, tokenizer.spell_added_token, settings.media)
+    except NoSuchTokenError as error:
+        reason = f"its tokenizer lacks the special token {error} that config.json names"
+        log.warning("the model is served without images", model=model.names[0], reason=reason)
+        return replace(model, why_no_images=reason)
+    return replace(model, images=reader)
 
 
 class Catalog:
@@ -90,7 +105,9 @@ class Catalog:
                     return model, name
         raise self.unknown_name_error(name)
 
-    def engines(self, model: Model, adapter: str = "") -> Sequence[EngineStatus]:
+    def engines(
+        self, model: Model, adapter: str = "", *, for_images: bool = False
+    ) -> Sequence[EngineStatus]:
         """Return the live engines, or raise UnavailableError with the reason why there are none."""
         if self.draining:
             raise UnavailableError(SHUTTING_DOWN)
@@ -99,29 +116,42 @@ class Catalog:
             engines = [engine for engine in engines if adapter in engine.card.adapters]
             if not engines:
                 raise UnavailableError(f"no engine that is up has the adapter {adapter!r}")
+        if for_images:
+            engines = [engine for engine in engines if IMAGES in engine.card.features]
+            if not engines:
+                raise UnavailableError("no engine that is up has the model's vision tower")
         return engines
 
-    def card(self, model: Model, adapter: str = "", *, can_wait: bool = False) -> ModelCard:
+    def reads_images(self, model: Model) -> bool:
+        """Whether an engine that is up or is expected back does, or none is known."""
+        cards = self._live_cards(model) + self._recent_cards(model)
+        return not cards or any(IMAGES in card.features for card in cards)
+
+    def card(
+        self, model: Model, adapter: str = "", *, can_wait: bool = False, for_images: bool = False
+    ) -> ModelCard:
         """The card with the longest context. The bus sends a request to an engine that fits it.
 
         A caller that can wait may also count on an engine that is expected back.
         """
-        cards = [engine.card for engine in self.engines(model, adapter)]
+        cards = [engine.card for engine in self.engines(model, adapter, for_images=for_images)]
         # A call may be tied to this card's weights, so break ties at random to spread the load.
         random.shuffle(cards)
         if can_wait:
             for card in self._recent_cards(model):
-                if not adapter or adapter in card.adapters:
+                has_adapter = not adapter or adapter in card.adapters
+                if has_adapter and (IMAGES in card.features or not for_images):
                     cards.append(card)
         return max(cards, key=lambda card: card.max_model_len)
 
-    def usual_context(self, model: Model, adapter: str) -> int:
+    def usual_context(self, model: Model, adapter: str, *, for_images: bool = False) -> int:
         """The context length that an answer with no max_tokens may fill.
 
         It is the shortest that is at least half of the longest. The longest would send all such
         calls to one engine, and the very shortest might cut their answers short.
         """
-        lengths = [engine.card.max_model_len for engine in self.engines(model, adapter)]
+        engines = self.engines(model, adapter, for_images=for_images)
+        lengths = [engine.card.max_model_len for engine in engines]
         return min(length for length in lengths if 2 * length >= max(lengths))
 
     def differences(self, model: Model) -> list[str]:

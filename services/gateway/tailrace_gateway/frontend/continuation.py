@@ -10,12 +10,11 @@ from tailrace_gateway.frontend.stream import Stream
 from tailrace_shared.bus.interface import GatewayBus
 from tailrace_shared.errors import RequestError
 from tailrace_shared.events import (
-    CONTINUATION_VERSION,
-    FORMAT_VERSION,
     ID_BYTES,
     Fold,
     expired,
     now_ms,
+    version_of,
 )
 from tailrace_shared.v1.events_pb2 import Request
 
@@ -116,8 +115,8 @@ def continuation(
     request = Request()
     request.CopyFrom(earlier)
     request.id = os.urandom(ID_BYTES)
-    request.version = CONTINUATION_VERSION if token_ids else FORMAT_VERSION
     request.generated[:] = token_ids
+    request.version = version_of(request)
     request.fingerprint = fingerprint
     request.deadline_ms = deadline_ms
     request.ClearField("context")

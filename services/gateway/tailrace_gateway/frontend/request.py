@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tailrace_gateway.frontend.images.parts import NO_IMAGES, PromptImages
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.options import Options, PoolingOptions, Prompt
 
@@ -52,6 +53,7 @@ class FrontendRequest:
     # One conversation, or one or more prompts. It is empty if there are `pairs` to score.
     inputs: Chat | Sequence[Prompt] = ()
     pairs: Sequence[Pair] = ()
+    prompt_images: PromptImages = NO_IMAGES  # of a lone prompt; a conversation holds its own
     options: Options
     writer: WriterSpec
     task: Literal["generate", "embed", "classify", "score"] = "generate"
@@ -66,6 +68,10 @@ class FrontendRequest:
     @property
     def chat(self) -> Chat | None:
         return self.inputs if isinstance(self.inputs, Chat) else None
+
+    @property
+    def images(self) -> PromptImages:
+        return self.inputs.images if isinstance(self.inputs, Chat) else self.prompt_images
 
     @property
     def num_prompts(self) -> int:

@@ -8,7 +8,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tailrace_gateway.frontend.input.chat import Chat
-from tailrace_gateway.frontend.templates.chat_templates import ChatTemplates, read_template
+from tailrace_gateway.frontend.templates.chat_templates import (
+    ChatTemplates,
+    PlaceImages,
+    read_template,
+    with_processors_template,
+)
 from tailrace_gateway.frontend.templates.markers import Markers
 from tailrace_gateway.frontend.templates.pairs import PairTemplate
 from tailrace_gateway.frontend.templates.sentences import SentenceTemplate
@@ -18,6 +23,10 @@ from tailrace_shared.configs.sentences import SentenceConfig
 
 MAX_CHARACTERS_ON_LOOP = 4096  # Longer text goes to a thread, so that it holds up no stream.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class NoSuchTokenError(LookupError):
+    pass
 
 
 def byte_level_alphabet() -> dict[str, int]:
@@ -47,6 +56,8 @@ class Tokenizer:
         settings = settings or FrontendSettings()
         override = read_template(settings.chat_template)
         hf_tokenizer = checkpoint.load_tokenizer()
+        own_template = hf_tokenizer.chat_template
+        hf_tokenizer.chat_template = with_processors_template(checkpoint, own_template)
         self._templates = ChatTemplates(hf_tokenizer, override, settings)
         self.reply_format = self._templates.reply_format
         backend = hf_tokenizer.backend_tokenizer
@@ -96,8 +107,14 @@ class Tokenizer:
     def markers(self) -> Markers:
         return Markers(self._backend)
 
-    def render(self, chat: Chat) -> str:
-        return self._templates.render(chat)
+    def render(self, chat: Chat, place_images: PlaceImages | None = None) -> str:
+        return self._templates.render(chat, place_images)
+
+    def spell_added_token(self, token_id: int) -> str:
+        """Only an added token is sure to come back when its text is tokenized."""
+        if token_id not in self._added_tokens:
+            raise NoSuchTokenError(token_id)
+        return str(self._added_tokens[token_id].content)
 
     async def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         """An embedding model's texts also get its default prompt and its template, if any."""

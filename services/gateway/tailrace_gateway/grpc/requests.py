@@ -71,8 +71,17 @@ def parse_chat(chat: pb.Chat, limits: LimitSettings) -> Chat:
         fields["tool_choice"] = {"function": {"name": chat.named_tool}}
     for given, message in zip(chat.messages, fields.get("messages", []), strict=True):
         message["tool_calls"] = [tool_call_fields(call) for call in given.tool_calls]
+        if given.parts and given.content:
+            raise RequestError("a message takes content or parts, not both", "messages")
+        if given.parts:
+            message["content"] = [part_fields(part) for part in message.pop("parts")]
     check_json_shape(fields, limits)
     return Chat.parse(fields)
+
+
+def part_fields(part: dict[str, Any]) -> dict[str, Any]:
+    """The one field that is set names the part's type."""
+    return part | {"type": next(iter(part), None)}
 
 
 def tool_call_fields(call: pb.ToolCall) -> dict[str, Any]:
@@ -91,7 +100,7 @@ def to_json(value: Any) -> Any:
         return {field.name: to_json(member) for field, member in value.ListFields()}
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Iterable) and not isinstance(value, str):
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [to_json(member) for member in value]
     return value
 

@@ -129,7 +129,7 @@ class Routes:
         body = CountTokensBody.parse(await self._read_json(request, self._claim(request)))
         model, _ = self._catalog.find(body.model)
         limits = self._frontend.limits
-        token_ids = await tokenize(model.tokenizer, body.to_chat(), limits, add_special_tokens=None)
+        token_ids = await tokenize(model, body.to_chat(), limits, add_special_tokens=None)
         return json_response({"input_tokens": len(token_ids)})
 
     async def tokenize(self, request: Request) -> Response:
@@ -138,7 +138,7 @@ class Routes:
         body = TokenizeBody.parse(data)
         model, _ = self._catalog.find(body.model)
         token_ids = await tokenize(
-            model.tokenizer,
+            model,
             Chat.parse(data) if body.prompt is None else body.prompt,
             self._frontend.limits,
             add_special_tokens=body.add_special_tokens,

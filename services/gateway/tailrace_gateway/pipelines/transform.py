@@ -146,6 +146,8 @@ class Transform:
                 return plain.load_json(raw)
             if format_name == "text":
                 return plain.load_text(raw)
+            if format_name == "bytes":
+                return raw
             assert self._registry
             return await self._registry.decode(format_name, record, field)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from tailrace_shared.events import CONTINUATION_VERSION, FORMAT_VERSION
+from tailrace_shared.events import FORMAT_VERSION, IMAGES_VERSION
 from tailrace_shared.v1.events_pb2 import Control, EventBatch, Request
 
 Versioned = TypeVar("Versioned", Control, EventBatch, Request)
@@ -84,7 +84,7 @@ def parse(kind: type[Versioned], value: bytes | None) -> Versioned:
         message = kind.FromString(value)
     except DecodeError:
         raise MalformedError(f"the record is not a tailrace.v1.{kind.__name__}") from None
-    latest = CONTINUATION_VERSION if kind is Request else FORMAT_VERSION
+    latest = IMAGES_VERSION if kind is Request else FORMAT_VERSION
     if not 1 <= message.version <= latest:
         raise MalformedError(
             f"the record has format version {message.version}; this release reads up to {latest}"

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from pydantic import Field, WrapValidator, model_validator
 
 from tailrace_gateway.apis.encoding import Json
+from tailrace_gateway.frontend.images.parts import ImagePart, find_images
 from tailrace_gateway.frontend.input.body import Body
-from tailrace_gateway.frontend.input.chat import join_parts
+from tailrace_gateway.frontend.input.chat import join_parts, parts_of
 
 Text = Annotated[str, WrapValidator(join_parts)]
 
@@ -47,14 +48,35 @@ class Item(Body):
                 raise ValueError(f"an item of type {kind} needs its {name}")
         return data | {"type": kind}
 
+    def name_images(self, place: str) -> None:
+        """Give them their places. Only a caller's message and a call's output may hold images."""
+        is_callers = self.type == "message" and self.role != "assistant"
+        allowed = {
+            "content": is_callers,
+            "output": self.type == "function_call_output",
+            "summary": False,
+        }
+        for name, is_allowed in allowed.items():
+            found = find_images(parts_of(getattr(self, name)), f"{place}.{name}")
+            if found and not is_allowed:
+                raise found[0].refusal("an image is not supported in a reply")
+
     def to_json(self) -> Json:
-        """As it is stored. Content that came in parts stays so, since some templates read each."""
+        """Content that came in parts stays so, since some templates read each."""
         fields = self.model_dump(exclude_defaults=True, exclude={"id"})
         fields |= {name: getattr(self, name) for name in NEEDED_FIELDS[self.type]}
-        parts = getattr(self.content, "parts", None)
-        if parts:
-            fields["content"] = [{"type": "text", "text": text} for text in parts]
+        if parts_of(self.content):
+            fields["content"] = parts_to_json(self.content)
+        if any(isinstance(part, ImagePart) for part in parts_of(self.output)):
+            fields["output"] = parts_to_json(self.output)
         return fields
+
+
+def parts_to_json(content: str) -> list[Json | ImagePart]:
+    return [
+        part if isinstance(part, ImagePart) else {"type": "text", "text": part}
+        for part in parts_of(content)
+    ]
 
 
 def to_messages(items: list[Json]) -> list[Json]:

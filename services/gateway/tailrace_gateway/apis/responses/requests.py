@@ -8,6 +8,7 @@ from tailrace_gateway.apis.base import RequestBody
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.apis.responses.items import Item, to_messages
 from tailrace_gateway.apis.responses.store import ResponseStore
+from tailrace_gateway.apis.responses.stored_images import with_numbers
 from tailrace_gateway.apis.responses.writer import API_NAME
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.input.body import Body, Unsupported, one_of
@@ -99,6 +100,7 @@ class ResponsesBody(Options, RequestBody):
     include: list[str] = Field(default=[])
     metadata: dict[str, Any] = Field(default={})
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    mm_processor_kwargs: dict[str, Any] = Field(default={})
 
     async def resolve(self, frontend: Frontend, caller: Caller) -> FrontendRequest:
         """Put the items of earlier responses in place of their ids."""
@@ -125,19 +127,23 @@ class ResponsesBody(Options, RequestBody):
                 "reasoning_effort": self.reasoning.effort,
                 "include_reasoning": self.include_reasoning,
                 "chat_template_kwargs": self.chat_template_kwargs,
+                "mm_processor_kwargs": self.mm_processor_kwargs,
                 **self._tool_fields(),
             }
         )
+        stored = with_numbers(items, chat.images.parts)
         return FrontendRequest(
             inputs=chat,
             options=self,
-            writer=WriterSpec(API_NAME, {"echoed": self._echoed(), "input": items}),
+            writer=WriterSpec(API_NAME, {"echoed": self._echoed(), "input": stored}),
             is_stored=self.store,
             clamps_max_tokens=True,
         )
 
     @model_validator(mode="after")
     def _accept_own_spellings(self) -> Self:
+        for index, item in enumerate(self.input):
+            item.name_images(f"input.{index}")
         if LOGPROBS in self.include:
             raise RequestError(f"{LOGPROBS} is not supported: use /v1/chat/completions", "include")
         if self.max_output_tokens == 0:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tailrace_gateway.apis.encoding import Json
 from tailrace_gateway.apis.responses.ids import RESPONSE_PREFIX, find_item
+from tailrace_gateway.apis.responses.stored_images import with_images
 from tailrace_gateway.apis.responses.writer import API_NAME, ResponsesWriter
 from tailrace_gateway.frontend.frontend import Frontend
 from tailrace_gateway.frontend.request import Caller
@@ -55,7 +56,9 @@ class ResponseStore:
             if call.writer.name != API_NAME:
                 raise UnknownStreamError
             response = ResponsesWriter(call).whole(await stream.collect())
-        return StoredResponse(call.writer.options["input"], response)
+        return StoredResponse(
+            with_images(call.writer.options["input"], call.requests[0].images), response
+        )
 
 
 def not_found(what: str, param: str) -> RequestError:

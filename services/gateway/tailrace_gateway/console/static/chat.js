@@ -2,6 +2,7 @@
 
 import { newAnswer, streamAnswer } from "./answers.js";
 import { key } from "./api.js";
+import { Attachments } from "./attachments.js";
 import { byId, codeBlock, element } from "./dom.js";
 import { asCurl, asPython } from "./snippets.js";
 import { AnswerView, questionView } from "./turns.js";
@@ -16,6 +17,7 @@ export class Chat {
     this.settings = byId("settings");
     this.transcript = byId("transcript");
     this.message = byId("message");
+    this.attachments = new Attachments();
     this.turns = [];
     this.savedModel = "";
     this.stopper = null; // an AbortController, while an answer streams
@@ -53,6 +55,7 @@ export class Chat {
       this.turns = saved.turns;
       this.savedModel = saved.settings.model;
       this.message.value = saved.draft;
+      this.attachments.set(saved.draftImages ?? []);
       for (const [name, value] of Object.entries(saved.settings)) this.settings[name].value = value;
     }
     if (this.turns.at(-1)?.state === "open") this.stream(null);
@@ -66,7 +69,7 @@ export class Chat {
     this.settings.reset();
     this.settings.model.replaceChildren();
     this.clear();
-    this.message.value = "";
+    this.clearDraft();
     byId("code").close();
     byId("snippets").replaceChildren();
     sessionStorage.removeItem(SAVED_ITEM);
@@ -93,7 +96,8 @@ export class Chat {
   save() {
     if (!this.isOpen) return;
     const settings = Object.fromEntries(new FormData(this.settings));
-    const saved = { version: SAVED_VERSION, turns: this.turns, settings, draft: this.message.value };
+    const drafts = { draft: this.message.value, draftImages: this.attachments.urls };
+    const saved = { version: SAVED_VERSION, turns: this.turns, settings, ...drafts };
     try {
       sessionStorage.setItem(SAVED_ITEM, JSON.stringify(saved));
     } catch {
@@ -102,8 +106,20 @@ export class Chat {
   }
 
   sendMessage() {
+    const question = this.draft();
+    if (question && this.ask([...this.turns, question])) this.clearDraft();
+  }
+
+  // Returns the turn that Send would add, or null if it would be empty.
+  draft() {
     const content = this.message.value.trim();
-    if (content && this.ask([...this.turns, { role: "user", content }])) this.message.value = "";
+    const images = this.attachments.urls;
+    return content || images.length ? { role: "user", content, images } : null;
+  }
+
+  clearDraft() {
+    this.message.value = "";
+    this.attachments.set([]);
   }
 
   // Returns whether the request was made.
@@ -153,9 +169,9 @@ export class Chat {
 
   // It is the request that Send would make, or else the last one.
   showCode() {
-    const draft = this.message.value.trim();
+    const draft = this.draft();
     const isNew = draft || !this.turns.length;
-    const question = { role: "user", content: draft || "Hello" };
+    const question = draft ?? { role: "user", content: "Hello" };
     const body = this.requestBody(isNew ? [...this.turns, question] : this.turns.slice(0, -1));
     if (!body) return;
     const request = [new URL("v1", document.baseURI).href, body, Boolean(key.get())];
@@ -219,9 +235,16 @@ function parseTools(field) {
   }
 }
 
+// Images come first, so that another question about them finds them in the prefix cache.
+function contentOf({ content, images }) {
+  if (!images?.length) return content;
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return content ? [...parts, { type: "text", text: content }] : parts;
+}
+
 // A call that got no result is left out, since templates expect one for each.
 function messagesOf(turn) {
-  const message = { role: turn.role, content: turn.content };
+  const message = { role: turn.role, content: contentOf(turn) };
   const answered = (turn.calls ?? []).filter((call) => call.result !== undefined);
   if (!answered.length) return [message];
   message.tool_calls = answered.map((call) => {

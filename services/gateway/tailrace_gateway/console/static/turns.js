@@ -1,10 +1,12 @@
 // Draws the turns of a conversation.
 
+import { thumbnail } from "./attachments.js";
 import { button, codeBlock, element } from "./dom.js";
 import { markdown } from "./markdown.js";
 
 export function questionView(turn) {
-  return element("article", { className: "question", ariaLabel: "You" }, turn.content);
+  const images = (turn.images ?? []).map(thumbnail);
+  return element("article", { className: "question", ariaLabel: "You" }, ...images, turn.content);
 }
 
 // Its parts are updated in place, so that a thought stays open while the answer streams.

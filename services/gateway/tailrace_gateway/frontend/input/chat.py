@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, WrapValidator, model_validator
 
+from tailrace_gateway.frontend.images.parts import PromptImages, find_images, parse_image_part
 from tailrace_gateway.frontend.input.body import Body, one_of
 from tailrace_gateway.frontend.templates.content_forms import ContentForms
 from tailrace_shared.errors import RequestError
@@ -15,7 +16,7 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 class JoinedParts(str):
     """Content that came as a list. It keeps the parts, since some templates read each one."""
 
-    parts: list[str]
+    parts: list[str]  # Each is a text or an ImagePart.
 
 
 def join_parts(content: Any, validate_string: Callable[[Any], str]) -> str:
@@ -32,13 +33,20 @@ def join_parts(content: Any, validate_string: Callable[[Any], str]) -> str:
 def text_of_part(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
+    image = parse_image_part(part)
+    if image:
+        return image
     kind = part.get("type")
     # A part holds its text under "text", or, as a refusal or a thought does, under its own type.
     if kind in ("refusal", "thinking") and kind in part:
         return part[kind]
     if kind != "text" and "text" not in part:
-        raise ValueError(f"only parts that hold text are supported, not {kind!r}")
+        raise ValueError(f"only parts that hold text or an image are supported, not {kind!r}")
     return part.get("text")
+
+
+def parts_of(content: str) -> list[str]:
+    return content.parts if isinstance(content, JoinedParts) else []
 
 
 class Message(Body):
@@ -58,8 +66,7 @@ class Message(Body):
 
     def for_template(self, forms: ContentForms) -> dict[str, Any]:
         message = self.model_dump()
-        parts = self.content.parts if isinstance(self.content, JoinedParts) else None
-        message["content"] = forms[self.role].content(str(self.content), parts)
+        message["content"] = forms[self.role].content(str(self.content), parts_of(self.content))
         for call in message["tool_calls"]:
             call.setdefault("type", "function")
         if not self.tool_calls:
@@ -92,6 +99,15 @@ class Chat(Body):
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     include_reasoning: bool = True
+    mm_processor_kwargs: dict[str, Any] = Field(default={})
+
+    @property
+    def images(self) -> PromptImages:
+        parts = []
+        for index, message in enumerate(self.messages):
+            if isinstance(message.content, JoinedParts):
+                parts += find_images(message.content.parts, f"messages.{index}.content")
+        return PromptImages(parts, self.mm_processor_kwargs)
 
     @property
     def callable_functions(self) -> list[Function]:

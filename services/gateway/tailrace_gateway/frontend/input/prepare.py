@@ -7,6 +7,7 @@ import time
 from tailrace_gateway.frontend.call import Call, ResponseOptions
 from tailrace_gateway.frontend.catalog import Catalog, Model
 from tailrace_gateway.frontend.grammars.build import GrammarBuilder
+from tailrace_gateway.frontend.images.prompts import check_reads_images
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.prompts import PromptTokenizer, TokenizedPrompt
 from tailrace_gateway.frontend.input.sampling import (
@@ -26,7 +27,7 @@ from tailrace_gateway.frontend.output.resolve import (
 )
 from tailrace_gateway.frontend.request import Caller, FrontendRequest
 from tailrace_gateway.settings import LimitSettings
-from tailrace_shared.events import FORMAT_VERSION, ID_BYTES, now_ms
+from tailrace_shared.events import ID_BYTES, now_ms, version_of
 from tailrace_shared.fleet import fingerprint_for
 from tailrace_shared.v1.events_pb2 import Request, SamplingParams
 from tailrace_shared.validation import check_request, check_token_ids
@@ -54,8 +55,13 @@ class CallBuilder:
         self._model = model
         self._adapter = adapter
         self._limits = limits
-        self._card = catalog.card(model, adapter, can_wait=caller.is_job)
-        self._usual_context = catalog.usual_context(model, adapter)
+        self._has_images = bool(request.images.parts)
+        if self._has_images:
+            check_reads_images(catalog, model, request.images.parts, caller)
+        self._card = catalog.card(
+            model, adapter, can_wait=caller.is_job, for_images=self._has_images
+        )
+        self._usual_context = catalog.usual_context(model, adapter, for_images=self._has_images)
 
     async def build(self, *, seeds: random.Random, timeout_seconds: float) -> Call:
         """`seeds` gives a seed to each prompt whose caller set none."""
@@ -75,7 +81,8 @@ class CallBuilder:
         grammar = await grammars.build(request.options, request.chat, thought)
         reply = resolve_reply_parsing(request.chat, model, thought, grammar)
         sampling = await resolve_sampling(request, model, card, grammar=grammar.text)
-        check_requests_size(requests_size(prompts, sampling, request.options.n), limits)
+        size = requests_size(prompts, sampling, request.options.n, tokenized[0].images)
+        check_requests_size(size, limits)
         requests = self._make_requests(tokenized, sampling, seeds=seeds, timeout=timeout_seconds)
         call = Call(
             model=model,
@@ -98,6 +105,8 @@ class CallBuilder:
         """A cross-encoder reads a pair as one prompt. An embedding model reads its texts apart."""
         request = self._request
         tokenizer = PromptTokenizer(request, self._model.tokenizer, self._card, self._limits)
+        if self._has_images:
+            return [await tokenizer.tokenize_with_images(self._model)], []
         if not request.pairs:
             return await tokenizer.tokenize(request.inputs), []
         if self._card.labels:
@@ -117,10 +126,11 @@ class CallBuilder:
         options = self._request.options
         common = self._common_fields(timeout)
         requests = []
-        for prompt, _, token_type_ids in prompts:
+        for prompt, _, token_type_ids, images in prompts:
             pooling = pooling_params(self._request.pooling, token_type_ids)
-            template = Request(prompt=prompt, sampling=sampling, pooling=pooling)
+            template = Request(prompt=prompt, sampling=sampling, pooling=pooling, images=images)
             template.MergeFrom(common)
+            template.version = version_of(template)
             template.sampling.max_tokens = resolve_max_tokens(
                 self._request,
                 self._card,
@@ -141,7 +151,6 @@ class CallBuilder:
     def _common_fields(self, timeout: float) -> Request:
         created_ms = now_ms()
         common = Request(
-            version=FORMAT_VERSION,
             priority=self._request.options.priority,
             cache_salt=self._request.options.cache_salt,
             adapter=self._adapter,

@@ -1,9 +1,13 @@
 """Turns a caller's prompts or conversation into token ids that fit the model."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tailrace_gateway.frontend.catalog import Model
+from tailrace_gateway.frontend.images import spans
+from tailrace_gateway.frontend.images.prompts import ImagePromptTokenizer
 from tailrace_gateway.frontend.input.chat import Chat
 from tailrace_gateway.frontend.input.long_texts import (
     SHORT_TEXT_BYTES,
@@ -19,7 +23,7 @@ from tailrace_gateway.frontend.templates.pairs import truncated_lengths
 from tailrace_gateway.frontend.tokenizer import MAX_CHARACTERS_ON_LOOP, Tokenizer
 from tailrace_gateway.settings import LimitSettings
 from tailrace_shared.errors import RequestError
-from tailrace_shared.v1.events_pb2 import ModelCard
+from tailrace_shared.v1.events_pb2 import Image, ModelCard
 from tailrace_shared.validation import check_prompt, context_exceeded
 
 MAX_CHARACTERS_PER_TOKEN = 128  # more than any real text has
@@ -32,27 +36,32 @@ class TokenizedPrompt(NamedTuple):
     token_ids: list[int]
     was_truncated: bool
     token_type_ids: Sequence[int] = ()
+    images: Sequence[Image] = ()
 
 
 async def tokenize(
-    tokenizer: Tokenizer,
+    model: Model,
     chat_or_text: Chat | str,
     limits: LimitSettings,
     *,
     add_special_tokens: bool | None,
 ) -> list[int]:
     """Tokenize all of a text or a conversation, even if it does not fit the model's context."""
-    if isinstance(chat_or_text, Chat):
-        text = await render(tokenizer, chat_or_text)
-    else:
-        text = chat_or_text
     is_chat = isinstance(chat_or_text, Chat)
+    adds = adds_special_tokens(add_special_tokens, is_chat=is_chat)
+    if isinstance(chat_or_text, str):
+        text = chat_or_text
+    elif chat_or_text.images.parts:
+        tokenizer = ImagePromptTokenizer(
+            model, chat_or_text.images, limits, add_special_tokens=adds
+        )
+        token_ids, _ = await tokenizer.tokenize(chat_or_text)
+        return token_ids
+    else:
+        text = await render(model.tokenizer, chat_or_text)
+    param = "messages" if is_chat else "prompt"
     [token_ids] = await encode(
-        tokenizer,
-        [text],
-        limits,
-        param="messages" if is_chat else "prompt",
-        add_special_tokens=adds_special_tokens(add_special_tokens, is_chat=is_chat),
+        model.tokenizer, [text], limits, param=param, add_special_tokens=adds
     )
     return token_ids
 
@@ -124,6 +133,26 @@ class PromptTokenizer:
                 self._check_tokens(kept, given)
                 tokenized.append(TokenizedPrompt(kept, was_truncated))
         return tokenized
+
+    async def tokenize_with_images(self, model: Model) -> TokenizedPrompt:
+        request = self._request
+        prompt = request.inputs if isinstance(request.inputs, Chat) else request.inputs[0]
+        asked = request.options.add_special_tokens
+        tokenizer = ImagePromptTokenizer(
+            model,
+            request.images,
+            self._limits,
+            add_special_tokens=adds_special_tokens(asked, is_chat=bool(request.chat)),
+            max_tokens=sys.maxsize if self._num_kept else self._card.max_model_len,
+        )
+        token_ids, images = await tokenizer.tokenize(prompt)
+        was_truncated = bool(self._num_kept and self._num_kept < len(token_ids))
+        if self._num_kept and was_truncated:
+            start = 0 if self._keeps_start else len(token_ids) - self._num_kept
+            kept, images = spans.truncate(images, range(start, start + self._num_kept))
+            token_ids = token_ids[kept.start : kept.stop]
+        self._check_tokens(token_ids, token_ids)
+        return TokenizedPrompt(token_ids, was_truncated, images=images)
 
     async def tokenize_pairs(self, pairs: Sequence[Pair]) -> list[TokenizedPrompt]:
         """Join each pair into one prompt, for a cross-encoder."""

@@ -6,7 +6,7 @@ import orjson
 
 from tailrace_gateway.frontend.call import Call, ResponseOptions
 from tailrace_gateway.frontend.output.delta import Delta, text_of
-from tailrace_shared.v1.events_pb2 import SamplingParams
+from tailrace_shared.v1.events_pb2 import Image, SamplingParams
 
 # Sizes as JSON in a response.
 TOKEN_BYTES = 8
@@ -33,10 +33,13 @@ def parsed_json_size(text: bytes | bytearray) -> int:
     return parsed_size(len(text), num_values=text.count(b","), num_objects=num_objects)
 
 
-def requests_size(prompts: Sequence[Sequence[int]], sampling: SamplingParams, n: int) -> int:
-    """The size of a call's requests. Each has its own copy of its prompt and of the options."""
-    num_prompt_tokens = sum(map(len, prompts))
-    return n * (PROTO_TOKEN_BYTES * num_prompt_tokens + sampling.ByteSize() * len(prompts))
+def requests_size(
+    prompts: Sequence[Sequence[int]], sampling: SamplingParams, n: int, images: Sequence[Image] = ()
+) -> int:
+    """The size of a call's requests. Each has its own copy of its prompt, images and options."""
+    prompts_size = PROTO_TOKEN_BYTES * sum(map(len, prompts))
+    prompts_size += sum(len(image.data) for image in images)
+    return n * (prompts_size + sampling.ByteSize() * len(prompts))
 
 
 def generated_token_size(sampling: SamplingParams) -> int:
@@ -65,7 +68,7 @@ def open_call_size(call: Call) -> int:
     first = call.requests[0]
     return (
         VALUE_BYTES * call.num_prompt_tokens
-        + requests_size(call.prompts, first.sampling, call.n)
+        + requests_size(call.prompts, first.sampling, call.n, first.images)
         + len(first.context)
         + repeated_prompts_size(call.prompts, first.sampling, call.response_options, call.n)
     )

@@ -1,6 +1,7 @@
 """Turns a conversation into a prompt with the model's chat templates."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tailrace_gateway.frontend.templates.content_forms import ContentForms, Conv
 from tailrace_gateway.frontend.templates.histories import Histories
 from tailrace_gateway.frontend.templates.tool_lists import PROBE_TOOL, ToolLists
 from tailrace_gateway.settings import FrontendSettings
+from tailrace_shared.checkpoint import Checkpoint, read_json
 from tailrace_shared.errors import RequestError, StartupError, first_line
 
 # Arguments of apply_chat_template itself, which a caller's template variables must not reach.
@@ -38,6 +40,8 @@ RESERVED_ARGUMENTS = frozenset(
 )
 DEFAULT = "default"
 TOOL_USE = "tool_use"
+
+PlaceImages = Callable[[Conversation, ContentForms], Conversation]
 
 
 class ChatTemplates:
@@ -86,7 +90,7 @@ class ChatTemplates:
     def forms(self, *, with_tools: bool = False) -> ContentForms:
         return self._forms[with_tools]
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, place_images: PlaceImages | None = None) -> str:
         reserved = RESERVED_ARGUMENTS & chat.chat_template_kwargs.keys()
         if reserved:
             raise RequestError(
@@ -110,8 +114,11 @@ class ChatTemplates:
         if tools:
             messages = self._tools.show_if_hidden(messages, tools)
         variables = self._default_variables | effort_variables(chat.reasoning_effort)
+        conversation = self._histories[bool(tools)].adapt(messages)
+        if place_images:
+            conversation = place_images(conversation, self._forms[bool(tools)])
         return self.apply(
-            self._histories[bool(tools)].adapt(messages),
+            conversation,
             documents=chat.documents or None,
             tools=tools or None,
             add_generation_prompt=opens_reply,
@@ -160,6 +167,19 @@ def without_developer(messages: list[Message]) -> list[Message]:
             result.append(message)
         last_role = message.role
     return result
+
+
+def with_processors_template(checkpoint: Checkpoint, own: Any) -> Any:
+    """Older models that read images keep a template for them apart from the tokenizer's own."""
+    is_multimodal = "vision_config" in read_json(checkpoint.config_path)
+    if not is_multimodal or (checkpoint.tokenizer_folder / "chat_template.jinja").is_file():
+        return own
+    path = checkpoint.tokenizer_folder / "chat_template.json"
+    template = read_json(path).get("chat_template") if path.is_file() else None
+    if not template or template == own or isinstance(own, dict):
+        return own
+    is_better_for_tools = own and "tools" in own and "tools" not in template
+    return {DEFAULT: template, TOOL_USE: own} if is_better_for_tools else template
 
 
 def read_template(template: str | None) -> str | None:

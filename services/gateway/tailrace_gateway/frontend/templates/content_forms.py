@@ -1,7 +1,9 @@
 """Finds out whether a chat template reads a message's content as a string or as a list of parts."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 Conversation = list[dict[str, Any]]
@@ -9,6 +11,7 @@ Conversation = list[dict[str, Any]]
 FIRST_TEXT = "firstprobetext"
 SECOND_TEXT = "secondprobetext"
 HIDDEN_TEXT = "hiddenprobetext"  # It shows only if a template prints a list of parts as it is.
+IMAGE_PART = {"type": "image"}
 CALL_ID = "call12345"  # Mistral's templates want nine characters.
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {}}}
 # Templates refuse a role that is out of place, so each is tried in conversations that suit it.
@@ -48,6 +51,7 @@ class ContentForms:
         """`chosen` is --chat-template-content-format, which takes the place of the tests."""
         self._render = render
         self._forms: dict[str, ContentForm] = {}
+        self.shows_images = lru_cache(16)(self._probe_images)
         for role, conversations in CONVERSATIONS_BY_ROLE.items():
             for roles in conversations:
                 form = CHOSEN_FORMS.get(chosen) or self._probe(role, roles.split())
@@ -66,13 +70,7 @@ class ContentForms:
         """Find the form of `role` in a conversation of `roles`, if the template renders that."""
         # The other messages need a form too. Where theirs is not known yet, try both.
         for guess in STRING_FORM, ONE_PART_FORM:
-            conversation: Conversation = [
-                {"role": each, "content": self._forms.get(each, guess).content("text")}
-                for each in roles
-            ]
-            if role == "tool":
-                conversation[-2]["tool_calls"] = [CALL]
-                conversation[-1]["tool_call_id"] = CALL_ID
+            conversation = self._conversation(roles, guess)
             index = roles.index(role)
             form = ContentForm(
                 reads_string=self._renders(conversation, index, parts=None),
@@ -84,6 +82,27 @@ class ContentForms:
             if form.reads_string or form.reads_one_part:
                 return form
         return None
+
+    def _probe_images(self, role: str, placeholder: str) -> bool:
+        """Whether the template writes the placeholder for an image in a message of this role."""
+        if not self[role].reads_many_parts:
+            return False
+        for roles in CONVERSATIONS_BY_ROLE.get(role, ()):
+            conversation = self._conversation(roles.split(), STRING_FORM)
+            conversation[roles.split().index(role)]["content"] = [IMAGE_PART, *as_parts(["text"])]
+            with contextlib.suppress(Exception):  # A template is a program, and may raise anything.
+                return self._render(conversation).count(placeholder) == 1
+        return False
+
+    def _conversation(self, roles: list[str], guess: ContentForm) -> Conversation:
+        conversation: Conversation = [
+            {"role": each, "content": self._forms.get(each, guess).content("text")}
+            for each in roles
+        ]
+        if roles[-1] == "tool":
+            conversation[-2]["tool_calls"] = [CALL]
+            conversation[-1]["tool_call_id"] = CALL_ID
+        return conversation
 
     def _renders(self, conversation: Conversation, index: int, parts: list[str] | None) -> bool:
         """Whether the message at `index` renders properly as these parts, or else as a string."""

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import orjson
+from PIL import Image
 
 from tailrace_gateway.apis.base import RequestBody
 from tailrace_gateway.apis.encoding import Json
@@ -19,9 +20,11 @@ from tailrace_gateway.pipelines.definition.templates import (
     is_template,
 )
 from tailrace_shared.errors import RequestError
+from tailrace_shared.images.pixels import to_png
 
 BODY = "request", "body"
 SAMPLE_TEXT = "a"
+SAMPLE_IMAGE_SIZE = 64, 64
 # Fields of the API that a pipeline file may not have, with the reason.
 REFUSED_FIELDS = {
     "model": "name it in request.model",
@@ -50,8 +53,12 @@ KINDS = {
 }
 
 
+class ImageTemplate(Template):
+    """It gives an image's URL, or the bytes of its file."""
+
+
 class RequestTemplate:
-    """The file fixes a request's shape. A record only fills in its texts."""
+    """The file fixes a request's shape. A record only fills in its texts and images."""
 
     def __init__(self, spec: RequestSpec) -> None:
         self.spec = spec
@@ -68,11 +75,13 @@ class RequestTemplate:
             raise field_error(error) from None
 
     def sample(self) -> Json:
-        """The body with a short text for each template, for checking all else in it."""
-        return dict(fill(self._body, lambda _: SAMPLE_TEXT))
+        """The body with a stand-in for each template, for checking all else in it."""
+        return dict(fill(self._body, sample_of))
 
     def render(self, variables: Variables, markers: Markers) -> Json:
-        def render_text(template: Template) -> str:
+        def render_text(template: Template) -> Any:
+            if isinstance(template, ImageTemplate):
+                return template.value(variables)
             return template.prompt(variables, markers)
 
         body = {}
@@ -120,6 +129,12 @@ class RequestTemplate:
         return value
 
 
+def sample_of(template: Template) -> str | bytes:
+    if isinstance(template, ImageTemplate):
+        return to_png(Image.new("RGB", SAMPLE_IMAGE_SIZE))
+    return SAMPLE_TEXT
+
+
 def compile_message(message: Any, place: Place) -> Any:
     if not isinstance(message, dict):
         return message  # The API's parser refuses it.
@@ -127,9 +142,25 @@ def compile_message(message: Any, place: Place) -> Any:
     for name, value in message.items():
         if name == "content" and isinstance(value, str):
             compiled[name] = Template(value, (*place, name), RECORD_VARIABLES)
+        elif name == "content" and isinstance(value, list):
+            compiled[name] = compile_parts(value, (*place, name))
         else:
             refuse_template(value, (*place, name))
     return compiled
+
+
+def compile_parts(data: Any, place: Place) -> Any:
+    """A record may fill in a part's text or its image."""
+    if isinstance(data, list):
+        return [compile_parts(each, (*place, index)) for index, each in enumerate(data)]
+    if isinstance(data, dict):
+        return {name: compile_parts(each, (*place, name)) for name, each in data.items()}
+    if isinstance(data, str) and place[-1] == "text":
+        return Template(data, place, RECORD_VARIABLES)
+    if isinstance(data, str) and place[-1] in ("image_url", "url"):
+        return ImageTemplate(data, place, RECORD_VARIABLES)
+    refuse_template(data, place)
+    return data
 
 
 def refuse_template(data: Any, place: Place) -> None:

@@ -11,7 +11,7 @@ from tailrace_shared.bus.kafka.names import LEGAL_TOPIC
 from tailrace_shared.bus.kafka.queue.start import Start
 
 FormatName = Literal["json", "text", "avro", "protobuf", "json-schema"]
-PLAIN_FORMATS = "json", "text"
+PLAIN_FORMATS = "json", "text", "bytes"
 
 
 def check_topic(name: str) -> str:
@@ -38,7 +38,7 @@ class Section(BaseModel):
 
 class InputSpec(Section):
     topic: Topic
-    format: FormatName = "json"
+    format: Literal[FormatName, "bytes"] = "json"
     key_format: FormatName = "text"
     start: Annotated[Start, PlainValidator(read_start)] = "earliest"
     filter: str | None = None

@@ -180,9 +180,10 @@ class KafkaGatewayBus:
         if size > LARGE_RECORD_BYTES:
             limit = await self._topics.max_message_bytes(topic)
             if limit is not None and size > limit:
+                advice = ": send fewer or smaller images" if requests[0].images else ""
                 raise TooLargeError(
                     f"the request takes {size} bytes in Kafka, and the max.message.bytes of "
-                    f"{topic} is {limit}"
+                    f"{topic} is {limit}{advice}"
                 )
 
     def _route(

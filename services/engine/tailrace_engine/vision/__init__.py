@@ -1,0 +1,1 @@
+"""Runs Transformers' vision towers, a little in each step."""

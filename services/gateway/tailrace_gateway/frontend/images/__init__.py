@@ -1,0 +1,1 @@
+"""Takes images from a caller's parts to the spans of a prompt."""

@@ -1,0 +1,1 @@
+"""What gateways and engines both know of images."""
