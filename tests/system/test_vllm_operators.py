@@ -6,6 +6,7 @@ import shlex
 import shutil
 import socket
 import ssl
+import time
 
 import grpc
 import httpx
@@ -227,8 +228,11 @@ def test_adapters_come_and_go_while_the_server_runs(server, api, tiny, tmp_path)
         infos = samples(api, "vllm:lora_requests_info")
         assert "sql" in {each.labels["running_lora_adapters"] for each in infos}
         assert load_adapter(api.http, "sql", second, load_inplace=True).status_code == 200
-        for core in server.children():
+        # The other engine is still healthy when the request's core dies, but has the new weights.
+        cores = server.children()
+        for core in cores if api.engines()[0]["running"] else reversed(cores):
             core.kill()
+            time.sleep(0.3)
         text += "".join(pieces)
     assert joined(text) == joined(want)
     check_is(second)  # and not from the first one's cached blocks

@@ -57,6 +57,9 @@ class AdapterTable:
         adapter.num_requests += 1
         return adapter
 
+    def is_current(self, adapter: LoadedAdapter) -> bool:
+        return self._by_name.get(adapter.name) is adapter
+
     def release(self, adapter: LoadedAdapter) -> None:
         adapter.num_requests -= 1
         self._free_if_unused(adapter)
@@ -107,7 +110,7 @@ class AdapterTable:
         lost = [each for each in later if not await asyncio.to_thread(self._is_unchanged, each)]
         for adapter in lost:
             log.error("an adapter's files have changed, so it is unloaded", adapter=adapter.name)
-            if self._by_name.get(adapter.name) is adapter:
+            if self.is_current(adapter):
                 del self._by_name[adapter.name]
         self._in_core = [adapter for adapter in self._in_core if adapter not in lost]
         self._update_card()

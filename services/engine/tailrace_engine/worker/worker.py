@@ -306,10 +306,14 @@ class EngineWorker:
         self._feed_core()
 
     async def _keep_offering(self, were_running: Container[TrackedRequest]) -> None:
-        """Suspects stay here, or they might kill every engine's core in turn."""
+        """Suspects stay here, or they might kill every engine's core in turn.
+
+        So does a request whose adapter was replaced, since the name now means other weights.
+        """
         while True:
             for tracked in list(self._held_back):
-                if tracked not in self._quarantine:
+                is_outdated = tracked.adapter and not self.adapters.is_current(tracked.adapter)
+                if not is_outdated and tracked not in self._quarantine:
                     self._bus.offer(self, tracked.request, was_running=tracked in were_running)
             await asyncio.sleep(OFFER_INTERVAL_SECONDS)
 
