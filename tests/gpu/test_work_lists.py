@@ -87,6 +87,6 @@ def test_each_token_is_in_one_run_and_no_draft_is_tiled(step, num_drafts):
             tokens += [(first_token + at, row, start + at, at >= num_kept) for at in range(size)]
     assert sorted(tokens) == [
         (first_token + at, row, start + at, at >= size - num_tentative)
-        for first_token, row, start, size, num_tentative in np.array(chunks).T
+        for first_token, row, start, size, num_tentative in np.array(chunks[:5]).T
         for at in range(size)
     ]

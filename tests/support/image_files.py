@@ -80,6 +80,10 @@ AS_PEOPLE_HAVE_THEM = {
     "PNG turned": partial(turned, 6, "PNG"),
     "WebP turned": partial(turned, 8, "WEBP"),
     "photo": photo,
+    **{
+        f"{each} with broken EXIF": partial(saved, "RGB", each, exif=b"Exif\0\0junk data")
+        for each in ("JPEG", "PNG", "WEBP")
+    },
     "progressive JPEG": partial(saved, "RGB", "JPEG", progressive=True),
     "CMYK JPEG": partial(saved, "CMYK", "JPEG"),
     "grey JPEG": partial(saved, "L", "JPEG"),

@@ -82,9 +82,9 @@ def test_mistakes_are_named_and_leave_it_working(llm, tiny):
         LLM(tiny, pipeline_parallel_size=2)
     with pytest.raises(TypeError, match="Did you mean max_model_len"):
         LLM(tiny, max_model_length=2)
-    with pytest.raises(TypeError, match="mm_processor_kwargs"):
-        llm.generate("a", mm_processor_kwargs={"fps": 1})
-    with pytest.raises(ValueError, match="multi_modal_data is not supported"):
+    with pytest.raises(TypeError, match="guided_options_request"):
+        llm.generate("a", guided_options_request={"guided_choice": ["a"]})
+    with pytest.raises(ValueError, match="takes no images, because it reads only text"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
     tool = {"type": "function", "function": {"name": "wait"}}
     with pytest.raises(ValueError, match="tool_choice auto needs"):  # The template would drop it.

@@ -1,6 +1,8 @@
 """Turns an image file into the pixels that a viewer would show, the same way in every process."""
 
+import contextlib
 import io
+import struct
 from collections.abc import Iterable
 
 import numpy as np
@@ -29,7 +31,10 @@ def open_image(data: bytes) -> Image.Image:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Return an upright copy with no metadata. What was transparent is white."""
-    turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image.load()
+    turn = None
+    with contextlib.suppress(SyntaxError, ValueError, struct.error):  # viewers skip broken EXIF too
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode.startswith("I"):
         image = from_16_bit_grey(image)
     if image.has_transparency_data:

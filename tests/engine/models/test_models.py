@@ -28,6 +28,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.engines import all_logits, random_tokens
 from tests.support.families import FAMILIES, VOCAB, YARN
+from tests.support.vision import VISION_FAMILIES
 
 TOKENS = random_tokens(130, VOCAB)
 TOLERANCE = 1e-3
@@ -97,6 +98,8 @@ def test_quantized_families_agree_across_back_ends(tmp_path, family, method):
 
 def test_every_registered_class_has_a_tiny_checkpoint():
     tested = {registry.FAMILIES[model_type] for model_type, _ in FAMILIES.values()}
+    text_types = [f"{family.model_type}_text" for family in VISION_FAMILIES.values()]
+    tested |= {registry.FAMILIES[each] for each in text_types if each in registry.FAMILIES}
     assert tested == set(registry.FAMILIES.values())
 
 

@@ -79,7 +79,7 @@ async def test_pairs_get_transformers_scores(tmp_path, kind, values, activation)
     for skips, want in (True, logits), (False, activation(logits)):
         requests = [
             AddRequest(index, ids, Sampling(0), pooling=Pooling(types, skips_activation=skips))
-            for index, (ids, _, types) in enumerate(await tokenize(folder))
+            for index, (ids, _, types, _) in enumerate(await tokenize(folder))
         ]
         got = [output.embedding for output in sorted(loop.step(requests).outputs)]
         np.testing.assert_allclose(got, want, atol=1e-4)

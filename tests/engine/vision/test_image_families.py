@@ -1,18 +1,24 @@
 """Each family that reads images gives Transformers' prompt and log-probabilities."""
 
 import json
+import shutil
 from collections import Counter
 from typing import NamedTuple
 
 import pytest
 import torch
+import transformers
 
+from tailrace_engine.core.vision_setup import NO_VISION, find_vision
+from tailrace_engine.layers.shard import Shard
+from tailrace_engine.settings import EngineSettings
 from tailrace_engine.vision import layers
 from tailrace_kernels.cpu import CpuOps
 from tailrace_kernels.reference import ReferenceOps
 from tailrace_shared.errors import StartupError
+from tailrace_shared.images.processors import why_no_images
 from tests.support import vision
-from tests.support.checkpoints import edit_tensors
+from tests.support.checkpoints import edit_tensors, find
 from tests.support.engines import answers
 from tests.support.image_cores import ImageModel
 from tests.support.vision import VISION_FAMILIES, Oracle, picture, user
@@ -174,3 +180,28 @@ def test_a_towers_missing_or_further_tensor_is_named(tmp_path):
     edit_tensors(tmp_path, lambda tensors: tensors.pop(name))
     with pytest.raises(StartupError, match=r"no tensor connector\.modality_projection"):
         ImageModel(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3.5", "gemma3", "gemma4", "gemma4-unified"])
+def test_a_checkpoint_in_bfloat16_is_computed_in_float32(tmp_path, name):
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    whole = vision.save(tmp_path / "whole", name)
+    rounded = shutil.copytree(whole, tmp_path / "rounded")
+    load(whole, dtype=torch.bfloat16).save_pretrained(rounded)
+    ours = ImageModel(rounded)
+    add = ours.add([FIRST_TURN])
+    oracle = Oracle(rounded, vision.load_processor(rounded, name))
+    assert_as_transformers(oracle, [FIRST_TURN], add, answers(ours.core(64), [add])[0])
+
+
+def test_a_checkpoint_without_its_tower_or_its_processor_serves_text(tmp_path, caplog):
+    def drop_tower(tensors):
+        for name in [name for name in tensors if "visual" in name]:
+            del tensors[name]
+
+    checkpoint = find(vision.save(tmp_path, "qwen3-vl"))
+    edit_tensors(tmp_path, drop_tower)
+    assert find_vision(checkpoint, EngineSettings(), Shard()) is NO_VISION
+    assert "no tensors of its vision tower" in caplog.text
+    (tmp_path / "preprocessor_config.json").unlink()
+    assert "no preprocessor_config.json" in why_no_images(checkpoint)

@@ -1,17 +1,22 @@
 """Images beside other requests, and through preemption, cancels, faults, drafts and the store."""
 
+import json
 import random
 import threading
 from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
+import torch
 
+from tailrace_engine.core.build import build_core
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.scheduler import image_queue
+from tailrace_engine.settings import EngineSettings
 from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.speculative_config import SpeculativeConfig
 from tests.support import vision
+from tests.support.checkpoints import find
 from tests.support.engines import answers, audit_blocks
 from tests.support.families import VOCAB
 from tests.support.image_cores import ImageModel
@@ -170,3 +175,23 @@ def test_the_store_spares_the_tower_after_a_restart(models, tmp_path, name):
     got = answers(second, adds, counts)
     assert [each.output for each in got] == [each.output for each in want]
     assert counts["encoded_images"] == 1
+
+
+@pytest.mark.parametrize("method", ["mtp", "draft_model"])
+def test_drafts_change_no_token_after_an_image(models, tmp_path, method):
+    """The weights are dummies, so the draft model is the target, but blind."""
+    checkpoint = find(vision.save(tmp_path, "qwen3.5"), load_format="dummy")
+    drafting = {"method": method, "adaptive": False}
+    if method == "draft_model":
+        drafting["model"] = str(tmp_path)
+    add = models["qwen3.5"].add([user(picture(0), "What?")], max_tokens=30, temperature=1)
+    outputs = []
+    counts = Counter()
+    threads = torch.get_num_threads()
+    for config in None, json.dumps(drafting):
+        settings = EngineSettings(speculative_config=config, kv_cache_memory_bytes=1 << 24)
+        core, _ = build_core(checkpoint, settings)
+        outputs.append(answers(core, [add], counts)[0].output)
+    torch.set_num_threads(threads)
+    assert outputs[0] == outputs[1]
+    assert counts["accepted_tokens"]

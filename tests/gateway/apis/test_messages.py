@@ -145,7 +145,8 @@ async def test_a_format_or_a_choice_becomes_a_grammar(scripted, fields, in_gramm
     [
         ({"max_tokens": None}, "max_tokens: Field required"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "'web_search_20250305'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image' is not"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "needs its source"),
+        ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "'video' is not"),
         ({"system": [{"type": "thinking", "thinking": "a"}]}, "system content cannot hold"),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
         ({"system": "a" * 2 * CONTEXT}, "prompt is too long"),

@@ -143,4 +143,7 @@ async def test_the_limits_on_bytes_and_tokens_are_for_all_images_together(qwen):
     data = file_of(picture(0))
     small = image_frontend(qwen, MediaSettings(max_image_bytes=2 * len(data)))
     assert (await refusal(small, data, data, data))[0] == 413
-    assert "leaves 20" in (await refusal(image_frontend(qwen, context=100), data, data, data))[1]
+    assert (
+        "room for 20 more"
+        in (await refusal(image_frontend(qwen, context=100), data, data, data))[1]
+    )

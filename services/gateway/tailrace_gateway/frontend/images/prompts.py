@@ -1,7 +1,6 @@
 """Turns a conversation or a prompt, with its images, into token ids and the images' spans."""
 
 import asyncio
-import sys
 from collections.abc import Sequence
 
 from tailrace_gateway.frontend.catalog import Catalog, Model
@@ -43,9 +42,9 @@ class ImagePromptTokenizer:
         limits: LimitSettings,
         *,
         add_special_tokens: bool,
-        max_tokens: int = sys.maxsize,
+        max_tokens: int | None = None,
     ) -> None:
-        """The images may have `max_tokens` together."""
+        """The images may have `max_tokens` together, or else as many as can be tokenized."""
         self._reader = reader_for(model, images.parts)
         self._layout = self._reader.layout
         self._options = self._reader.options(images.mm_processor_kwargs)
@@ -53,7 +52,7 @@ class ImagePromptTokenizer:
         self._tokenizer = model.tokenizer
         self._limits = limits
         self._add_special_tokens = add_special_tokens
-        self._max_tokens = max_tokens
+        self._max_tokens = max_tokens or limits.max_tokenize_bytes // len(self._layout.token)
 
     async def tokenize(self, prompt: Chat | Prompt) -> tuple[list[int], list[Image]]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"

@@ -158,9 +158,8 @@ class ImageReader:
         count = self.layout.expand(final_size).num_tokens
         if count > max_tokens:
             raise part.refusal(
-                f"the image takes {count} tokens, and the model's maximum context length leaves "
-                f"{max(0, max_tokens)} for it: send fewer or smaller images "
-                "(context_length_exceeded)"
+                f"the image takes {count} tokens, and the prompt has room for {max(0, max_tokens)} "
+                "more: send fewer or smaller images (context_length_exceeded)"
             )
         return image
 

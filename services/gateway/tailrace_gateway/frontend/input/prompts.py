@@ -1,7 +1,6 @@
 """Turns a caller's prompts or conversation into token ids that fit the model."""
 
 import asyncio
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -143,7 +142,7 @@ class PromptTokenizer:
             request.images,
             self._limits,
             add_special_tokens=adds_special_tokens(asked, is_chat=bool(request.chat)),
-            max_tokens=sys.maxsize if self._num_kept else self._card.max_model_len,
+            max_tokens=None if self._num_kept else self._card.max_model_len,
         )
         token_ids, images = await tokenizer.tokenize(prompt)
         was_truncated = bool(self._num_kept and self._num_kept < len(token_ids))
