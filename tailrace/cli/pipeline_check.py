@@ -1,6 +1,7 @@
 """`tailrace pipeline check`: takes a few real records through a pipeline, and stores nothing."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from tailrace_shared.errors import RequestError, StartupError
 from tailrace_shared.settings import ModelSettings
 
 MAX_NUMBERS_SHOWN = 4
+MAX_WORD_SHOWN = 100
+ENCODED = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=]+")
 
 
 async def run(
@@ -100,15 +103,18 @@ async def show(record: Record, transform: Transform) -> bool:
 
 
 def show_json(label: str, value: Any) -> None:
-    text = json.dumps(without_long_vectors(json.loads(dump_json(value))), ensure_ascii=False)
+    text = json.dumps(shortened(json.loads(dump_json(value))), ensure_ascii=False)
     print(f"{label:<8} {printable(text)}")
 
 
-def without_long_vectors(value: Any) -> Any:
+def shortened(value: Any) -> Any:
+    """Leave out most of a vector, and of a file in base64."""
+    if isinstance(value, str) and len(value) > MAX_WORD_SHOWN and ENCODED.fullmatch(value):
+        return f"{value[:MAX_WORD_SHOWN]}... ({len(value):,} characters)"
     if isinstance(value, dict):
-        return {key: without_long_vectors(member) for key, member in value.items()}
+        return {key: shortened(member) for key, member in value.items()}
     if not isinstance(value, list):
         return value
     if len(value) > MAX_NUMBERS_SHOWN and all(isinstance(each, float) for each in value):
         return [*value[:MAX_NUMBERS_SHOWN], f"and {len(value) - MAX_NUMBERS_SHOWN} more"]
-    return [without_long_vectors(member) for member in value]
+    return [shortened(member) for member in value]

@@ -1,6 +1,7 @@
 """Each family that reads images gives Transformers' prompt and log-probabilities."""
 
 import json
+import random
 import shutil
 from collections import Counter
 from typing import NamedTuple
@@ -141,6 +142,30 @@ def test_mm_processor_kwargs(tmp_path, name, kwargs, as_transformers_takes_them)
     oracle = Oracle(tmp_path, vision.load_processor(tmp_path, name))
     [answer] = answers(ours.core(64), [add])
     assert_as_transformers(oracle, messages, add, answer, **as_transformers_takes_them or kwargs)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("qwen3-vl", {}),
+        ("gemma4", {}),
+        ("idefics3", {}),
+        ("idefics3", {"size": {"longest_edge": 35}}),
+        ("idefics3", {"size": {"longest_edge": 12}}),
+    ],
+)
+def test_any_shape_gives_transformers_tokens_and_pixels(tmp_path, name, kwargs):
+    ours = ImageModel(vision.save(tmp_path, name))
+    oracle = Oracle(tmp_path, vision.load_processor(tmp_path, name))
+    rng = random.Random(0)
+    for seed in range(40):
+        size = [round(2 ** rng.uniform(2, 8)) for _ in range(2)]
+        messages = [user(picture(seed, size), "What?")]
+        add = ours.add(messages, mm_processor_kwargs=kwargs)
+        want = oracle.inputs(messages, **kwargs)
+        assert add.prompt == want["input_ids"][0].tolist(), size
+        got = ours.tower._prepare(add.images[0])["pixel_values"].flatten()
+        assert torch.equal(got, want["pixel_values"].flatten()[: len(got)]), size
 
 
 def answer_of(folder):

@@ -13,6 +13,7 @@ from tailrace_engine.image_spec import ImageSpec
 Inputs = dict[str, Tensor]
 
 GEMMA4_MAX_TOKENS = 1120  # the largest `max_soft_tokens` that its processor takes
+UNUSED_HEAD = "siglip_pooling_head"  # what start-up calls it, if a checkpoint has one
 
 
 class TowerFamily(ABC):
@@ -55,7 +56,10 @@ class QwenTower(TowerFamily):
 
 class Gemma3Tower(TowerFamily):
     modules = ("vision_tower", "multi_modal_projector")
-    tensor_renames: ClassVar[Mapping[str, str]] = {"vision_tower.vision_model.": "vision_tower."}
+    tensor_renames: ClassVar[Mapping[str, str]] = {
+        "vision_tower.vision_model.": "vision_tower.",
+        "vision_tower.head.": f"{UNUSED_HEAD}.",
+    }
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -15,7 +15,7 @@ from tailrace_engine.loading.weights import DummyWeights, Weights, WeightSource,
 from tailrace_engine.models.config import parse_config, raw_config
 from tailrace_engine.models.loader import check_fits
 from tailrace_engine.vision import layers
-from tailrace_engine.vision.families import TOWERS, TowerFamily
+from tailrace_engine.vision.families import TOWERS, UNUSED_HEAD, TowerFamily
 from tailrace_engine.vision.layers import BackEndLayerNorm, PacedLinear
 from tailrace_engine.vision.tower import Tower
 from tailrace_kernels.ops import Ops
@@ -78,7 +78,7 @@ def load_tower(
     else:
         scheme = find_scheme(checkpoint, raw_config(checkpoint))
         weights = Weights(tower_tensors(checkpoint, family), dtype, family.tensor_renames, scheme)
-        weights.leave_out("vision_tower.head")
+        weights.leave_out(UNUSED_HEAD)
         fill(model, "", weights, ops, activation_dtype)
         weights.check_all_read()
         weights.warn()

@@ -3,6 +3,7 @@
 import pytest
 
 from tailrace_gateway.apis.anthropic.requests import MessagesBody
+from tailrace_gateway.apis.responses.stored_images import with_images
 from tailrace_gateway.frontend.catalog import load_model
 from tailrace_gateway.frontend.request import Caller
 from tailrace_gateway.settings import FrontendSettings
@@ -169,3 +170,14 @@ async def test_the_router_tells_images_apart_and_a_copy_keeps_its_version(fronte
     assert next_copy(first, handovers=0, fingerprint="").version == 3
     card = ModelCard(max_model_len=512, features=["continuation"])
     assert shortfall(first, card, "") == "the model's vision tower"
+
+
+async def test_a_stored_image_is_resized_again_only_for_another_model(frontend, tmp_path):
+    call = await make_call(frontend, messages=question(picture(0), picture(1)))
+    parts = [{"type": "stored_image", "index": index} for index in (1, 7, 0)]
+    messages = with_images([{"role": "user", "content": parts}], call)
+    again = await request_for(frontend, messages, mm_processor_kwargs={"max_pixels": 256})
+    digests = [each.digest for each in call.requests[0].images]
+    assert [each.digest for each in again.images] == digests[::-1]
+    other = await request_for(image_frontend(vision.save(tmp_path, "gemma3")), messages)
+    assert [each.resizes[-1].width for each in other.images] == [48, 48]

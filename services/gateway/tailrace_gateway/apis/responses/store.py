@@ -56,9 +56,7 @@ class ResponseStore:
             if call.writer.name != API_NAME:
                 raise UnknownStreamError
             response = ResponsesWriter(call).whole(await stream.collect())
-        return StoredResponse(
-            with_images(call.writer.options["input"], call.requests[0].images), response
-        )
+        return StoredResponse(with_images(call.writer.options["input"], call), response)
 
 
 def not_found(what: str, param: str) -> RequestError:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tailrace_gateway.apis.encoding import Json
-from tailrace_gateway.frontend.images.parts import ImagePart
-from tailrace_shared.v1.events_pb2 import Image
+from tailrace_gateway.frontend.call import Call
+from tailrace_gateway.frontend.images.parts import EarlierImage, ImagePart
 
 STORED_IMAGE = "stored_image"
 
@@ -18,9 +18,9 @@ def with_numbers(items: list[Json], images: Sequence[ImagePart]) -> list[Json]:
     return [map_parts(item, store) for item in items]
 
 
-def with_images(items: list[Json], images: Sequence[Image]) -> list[Json]:
+def with_images(items: list[Json], call: Call) -> list[Json]:
     """An image that was truncated away is left out."""
-    by_index = {image.index: image for image in images}
+    by_index = {each.index: EarlierImage(call.model.key, each) for each in call.requests[0].images}
 
     def restore(part: Json) -> Any:
         if part["type"] != STORED_IMAGE:

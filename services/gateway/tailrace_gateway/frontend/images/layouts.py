@@ -1,5 +1,6 @@
 """For each family: the size that an image gets, and the tokens that stand for it in a prompt."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -168,11 +169,20 @@ class Idefics3Layout(ImageLayout):
             splits = self.processor.do_image_splitting
         no_pixels = np.empty((0, size[1], size[0]))
         height, width = idefics3.get_resize_output_image_size(no_pixels, longest)
-        asked = {"size": {"longest_edge": longest}, "do_image_splitting": splits}
-        _, rows, columns = self.processor.get_number_of_image_patches(size[1], size[0], asked)
-        if is_low_detail or not rows:
+        if is_low_detail or not splits:
             return [(width, height), (self._side, self._side)]
-        return [(width, height), (columns * self._side, rows * self._side)]
+        return [(width, height), self._in_whole_tiles(width, height)]
+
+    def _in_whole_tiles(self, width: int, height: int) -> Size:
+        """The longer side is rounded up first, and the other one follows it."""
+
+        def round_up(length: int) -> int:
+            return max(1, math.ceil(length / self._side)) * self._side
+
+        aspect_ratio = width / height
+        if width >= height:
+            return round_up(width), round_up(int(round_up(width) / aspect_ratio))
+        return round_up(int(round_up(height) * aspect_ratio)), round_up(height)
 
     def expand(self, size: Size) -> Expansion:
         columns, rows = (each // self._side for each in size)

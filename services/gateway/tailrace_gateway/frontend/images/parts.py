@@ -12,8 +12,16 @@ from PIL import Image
 from tailrace_shared.errors import RequestError, first_line
 from tailrace_shared.v1 import events_pb2
 
-# A URL, a file's bytes, pixels from a Python caller, or an image of an earlier request.
-Source = str | bytes | Image.Image | events_pb2.Image
+
+class EarlierImage(NamedTuple):
+    """An image as a stored request carried it."""
+
+    model_key: str
+    message: events_pb2.Image
+
+
+# A string is a URL, and bytes are a file's.
+Source = str | bytes | Image.Image | EarlierImage
 
 # For each type of part, the field that holds its image.
 IMAGE_FIELDS = {

@@ -24,7 +24,11 @@ class ImagePlacer:
         self._reserved = re.compile(f"{re.escape(layout.placeholder)}|{re.escape(layout.token)}")
 
     def __call__(self, conversation: Conversation, forms: ContentForms) -> Conversation:
-        return [self._place(self._disarm(message), forms) for message in conversation]
+        placed = [self._place(self._disarm(message), forms) for message in conversation]
+        for part in self._parts.values():
+            if part not in self.order:
+                raise part.refusal("the model's chat template has no place for an image here")
+        return placed
 
     def _disarm(self, value: Any) -> Any:
         """A placeholder that was typed as text stays text."""

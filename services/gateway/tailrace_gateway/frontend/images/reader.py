@@ -17,7 +17,7 @@ from tailrace_gateway.frontend.images.layouts import (
     ProcessorOptions,
     Spell,
 )
-from tailrace_gateway.frontend.images.parts import ImagePart
+from tailrace_gateway.frontend.images.parts import EarlierImage, ImagePart
 from tailrace_gateway.frontend.images.sources import ImageSources, SourceError
 from tailrace_gateway.frontend.limits.semaphore import WeightedSemaphore
 from tailrace_gateway.settings import MediaSettings
@@ -29,6 +29,7 @@ from tailrace_shared.images.processors import load_image_processor
 from tailrace_shared.v1 import events_pb2 as pb
 
 TOO_LARGE = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+PNG_BYTES_PER_PIXEL = 2  # for a photo, roughly
 
 
 class ReadImage(NamedTuple):
@@ -46,6 +47,7 @@ class ImageReader:
         config = AutoConfig.from_pretrained(checkpoint.config_path.parent, trust_remote_code=False)
         processor = load_image_processor(checkpoint)
         self.layout = LAYOUTS[config.model_type](config, processor, spell)
+        self._model_key = checkpoint.key()
         self._resample = processor.resample
         self._max_images = checkpoint.max_images
         self._settings = settings
@@ -86,8 +88,8 @@ class ImageReader:
         images = []
         bytes_left = self._settings.max_image_bytes
         for part in parts:
-            if isinstance(part.source, pb.Image):
-                image = self._read_earlier(part.source)
+            if isinstance(part.source, EarlierImage) and part.source.model_key == self._model_key:
+                image = self._read_earlier(part.source.message)
             else:
                 source = await self._load(part, bytes_left)
                 bytes_left -= len(source) if isinstance(source, bytes) else 0
@@ -103,8 +105,7 @@ class ImageReader:
         return ReadImage(message, self.layout.expand(sizes[-1]))
 
     async def _load(self, part: ImagePart, max_bytes: int) -> bytes | Image.Image:
-        source = part.source
-        assert not isinstance(source, pb.Image)
+        source = part.source.message.data if isinstance(part.source, EarlierImage) else part.source
         if isinstance(source, str):
             try:
                 source = await self._sources.read(source, max_bytes)
@@ -184,8 +185,7 @@ class ImageReader:
             raise broken(part, error) from None
         sizes = self._resizes(part, rgb.size, options)
         final_pixels = math.prod(sizes[-1])
-        # A PNG of a photo takes more than a byte for each pixel.
-        may_be_smaller = file is None or len(file) > final_pixels
+        may_be_smaller = file is None or len(file) > PNG_BYTES_PER_PIXEL * final_pixels
         if may_be_smaller and final_pixels < rgb.width * rgb.height:
             shrunk = pixels.to_png(pixels.resized(rgb, sizes, self._resample))
             if file is None or len(shrunk) < len(file):

@@ -54,7 +54,11 @@ KINDS = {
 
 
 class ImageTemplate(Template):
-    """It gives an image's URL, or the bytes of its file."""
+    def image(self, variables: Variables) -> str | bytes:
+        image = self.value(variables)
+        if not isinstance(image, str | bytes):
+            raise RequestError(f"{self._field} must give an image's URL or the bytes of its file")
+        return image
 
 
 class RequestTemplate:
@@ -79,9 +83,9 @@ class RequestTemplate:
         return dict(fill(self._body, sample_of))
 
     def render(self, variables: Variables, markers: Markers) -> Json:
-        def render_text(template: Template) -> Any:
+        def render_text(template: Template) -> str | bytes:
             if isinstance(template, ImageTemplate):
-                return template.value(variables)
+                return template.image(variables)
             return template.prompt(variables, markers)
 
         body = {}
