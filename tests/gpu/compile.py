@@ -15,7 +15,7 @@ import torch
 from tailrace_engine.image_spec import ImageSpec
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import worst_step
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_kernels.gpu.backend import TritonOps
 from tailrace_kernels.gpu.card import MIN_ARCH_FOR_FP8
 from tailrace_kernels.gpu.kernels.quantized import Tables

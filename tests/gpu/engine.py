@@ -8,7 +8,8 @@ from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import find
 from tests.support.engines import for_model, random_tokens
 from tests.support.families import VOCAB

@@ -11,7 +11,7 @@ from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import worst_step
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.settings import EngineSettings, MemoryShare
 from tailrace_kernels.cpu import CpuOps
 from tailrace_shared.errors import StartupError

@@ -13,7 +13,8 @@ from tailrace.bench.settings import BenchSettings
 from tailrace.bench.workloads import WORKLOADS
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AddRequest, Sampling
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tests.support.api import Api
 from tests.support.fakes import FakeRunner
 from tests.support.processes import Service

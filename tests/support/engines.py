@@ -11,8 +11,9 @@ from tailrace_engine.kv_cache.layout import count_blocks
 from tailrace_engine.messages import Sampling
 from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import BlockTableUpdate, Chunk, NewRequest, StepPlan
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.speculation.ngram import NgramProposer
 
 

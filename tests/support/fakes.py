@@ -12,8 +12,9 @@ from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.kv_cache.copies import BlockLoad, BlockSave
 from tailrace_engine.kv_cache.prefixes import STATES
 from tailrace_engine.messages import EngineInfo, TokenLogprobs
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import SamplerOutput
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 
 # A request with one of these seeds does this to the core when its third token is due.
 CRASH_SEED = 666

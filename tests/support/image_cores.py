@@ -11,7 +11,8 @@ from tailrace_engine.layers.shard import Shard
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.worker.tracked_request import images_of
 from tailrace_gateway.frontend import catalog

@@ -5,7 +5,7 @@ import torch
 
 from tailrace_engine.messages import AddRequest, Sampling, SetAdapter
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_kernels.backends import load_ops
 from tests.support.adapters import adapted_logits, save_adapter, save_dense_adapter
 from tests.support.checkpoints import edit_tensors, find, save

@@ -9,7 +9,7 @@ import torch
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.cache_tensors import layout_of
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.speculative_config import SpeculativeConfig
 from tailrace_kernels.cpu import CpuOps
 from tests.support.checkpoints import find, save

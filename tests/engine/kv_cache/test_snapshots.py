@@ -10,7 +10,8 @@ from tailrace_engine.kv_cache.layout import KVCacheLayout
 from tailrace_engine.kv_cache.sizing import size_pool
 from tailrace_engine.kv_cache.spec import AttentionSpec, StateSpec
 from tailrace_engine.messages import AddRequest, Sampling
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.settings import EngineSettings
 from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.speculative_config import SpeculativeConfig

@@ -6,7 +6,7 @@ import torch
 from tailrace_engine.core.build import build_core
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_kernels.backends import load_ops
 from tailrace_shared.errors import StartupError

@@ -18,7 +18,8 @@ from tailrace_engine.kv_store import store as store_module
 from tailrace_engine.kv_store.folder import HEADER, SECTOR_BYTES, Folder
 from tailrace_engine.kv_store.store import KVStore
 from tailrace_engine.messages import AddRequest, Sampling
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tests.support.engines import answers, random_tokens
 from tests.support.fakes import SLOT_BYTES, FakeRunner, expected_output
 from tests.support.stores import drain

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
 from tailrace_engine.runner.cache_tensors import layout_of
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_kernels.cpu import CpuOps
 from tests.support.checkpoints import find, save
 from tests.support.engines import answers, audit_blocks, make_core, random_tokens

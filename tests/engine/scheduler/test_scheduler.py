@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.kv_cache.layout import peak_group_blocks
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.speculative_config import SpeculativeConfig
 from tests.support.engines import audit_blocks

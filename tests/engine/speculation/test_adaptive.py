@@ -7,8 +7,9 @@ import pytest
 
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AddRequest, Sampling
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import Guess
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_engine.speculation.adaptive import AdaptiveProposer
 from tailrace_engine.speculation.costs import Costs
 from tailrace_engine.speculative_config import SpeculativeConfig

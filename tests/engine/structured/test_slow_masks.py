@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from tailrace_engine.core.loop import EngineCore
 from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
-from tailrace_engine.scheduler.scheduler import LONG_PAUSE_STEPS, Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import LONG_PAUSE_STEPS, Scheduler
 from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.speculative_config import SpeculativeConfig
 from tailrace_engine.structured import constraints

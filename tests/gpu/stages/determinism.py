@@ -13,7 +13,7 @@ import torch
 from tailrace_engine.core.build import build_core
 from tailrace_engine.messages import AddRequest, Sampling
 from tailrace_engine.models.loader import load_model
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.speculative_config import SpeculativeConfig
 from tests.gpu import families
 from tests.gpu.stages import models

@@ -15,7 +15,8 @@ from tailrace_engine.messages import AbortRequest, AddRequest, Sampling
 from tailrace_engine.models.footprint import measure_footprint
 from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
-from tailrace_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
+from tailrace_engine.scheduler.scheduler import Scheduler
 from tailrace_kernels.ops import SamplingTable
 from tests.gpu import families, shapes
 from tests.gpu.benchmarks import DTYPE, all_benchmarks

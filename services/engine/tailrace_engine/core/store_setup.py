@@ -15,6 +15,7 @@ from tailrace_engine.kv_store.folder import Folder
 from tailrace_engine.kv_store.store import KVStore
 from tailrace_engine.messages import EngineInfo, Sampling
 from tailrace_engine.models.config import raw_config
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import (
     BlockTableUpdate,
     Chunk,
@@ -23,7 +24,6 @@ from tailrace_engine.scheduler.plan import (
     SamplerOutput,
     StepPlan,
 )
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings
 from tailrace_shared.checkpoint import Checkpoint
 from tailrace_shared.errors import StartupError

@@ -14,8 +14,8 @@ from tailrace_engine.runner import gpu_memory
 from tailrace_engine.runner.cache_tensors import layout_of
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import warm_up
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import Encoder
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.settings import EngineSettings, MemoryShare
 from tailrace_shared.errors import StartupError
 

@@ -14,7 +14,7 @@ from tailrace_engine.kv_cache.layout import FLOAT32_BYTES, KVCacheLayout
 from tailrace_engine.kv_cache.spec import AttentionSpec, StateSpec
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.block_transfer import BlockTransfer
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_kernels.copies import upload
 from tailrace_kernels.memory import lazy_zeros
 from tailrace_kernels.ops import Ops, PagedCache

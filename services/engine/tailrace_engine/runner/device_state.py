@@ -11,8 +11,8 @@ from tailrace_engine.kv_cache.layout import aligned, count_blocks
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.cache_tensors import CacheTensors, zeros
 from tailrace_engine.runner.image_inputs import ImageLayouts
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import StepPlan
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import upload
 
 

@@ -11,7 +11,7 @@ import torch
 from tailrace_engine.models.base import Model
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.runner.warm_up import run_step, worst_step
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.settings import ALL_MEMORY, EngineSettings, MemoryShare
 from tailrace_shared.errors import StartupError, first_line
 

@@ -15,8 +15,8 @@ from tailrace_engine.runner.mtp_runner import MtpRunner
 from tailrace_engine.sampling.logprobs import PendingLogprobs, gather_logprobs, log_softmax
 from tailrace_engine.sampling.processors import Draw, Draws
 from tailrace_engine.sampling.sampler import Sampler
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import Guess, Masks, Place, SamplerOutput, StepPlan
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_kernels.copies import download, upload
 
 PROMPT_LOGITS_AT_ONCE = 64  # positions; a whole prompt's logits would take gigabytes

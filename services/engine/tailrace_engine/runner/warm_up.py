@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tailrace_engine.messages import Sampling
 from tailrace_engine.runner.model_runner import PROMPT_LOGITS_AT_ONCE, ModelRunner
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import Chunk, NewRequest, StepPlan
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_shared.settings import MAX_LOGPROBS
 
 COSTLIEST_SAMPLING = Sampling(

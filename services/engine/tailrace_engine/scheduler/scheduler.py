@@ -20,15 +20,13 @@ import itertools
 import math
 from bisect import insort
 from collections.abc import Mapping
-from dataclasses import dataclass
 from operator import attrgetter
 
-from tailrace_engine.image_spec import ImageSpec
-from tailrace_engine.kv_cache.layout import Windows
 from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from tailrace_engine.kv_store.connector import KVConnector
 from tailrace_engine.kv_store.fetch import Store
 from tailrace_engine.messages import AddRequest, CoreOutput
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.drafts import Drafts
 from tailrace_engine.scheduler.image_queue import ImageQueue
 from tailrace_engine.scheduler.image_spans import ImageSpans, grids_of
@@ -47,24 +45,6 @@ from tailrace_engine.scheduler.step import Step
 
 LONG_PAUSE_STEPS = 8  # a request that has been paused this long is preempted for any other
 TOWER_SHARE = 0.25  # of a step's budget; the vision tower gets it even if tokens use it all
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    num_blocks: int
-    block_size: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    prefix_caching: bool = True
-    chunked_prefill: bool = True
-    windows: Windows = (None,)
-    blocks_per_state: int = 0  # the size of a request's recurrent states, if the model has any
-    images: ImageSpec | None = None
-
-    @property
-    def max_step_tokens(self) -> int:
-        """A step exceeds its budget to finish an image whose tokens see each other."""
-        return self.max_num_batched_tokens + (self.images.max_joint_span if self.images else 0)
 
 
 class Scheduler:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tailrace_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from tailrace_engine.messages import Sampling
+from tailrace_engine.scheduler.config import SchedulerConfig
 from tailrace_engine.scheduler.plan import (
     BlockTableUpdate,
     Chunk,
@@ -24,7 +25,6 @@ from tailrace_engine.scheduler.plan import (
     StepPlan,
 )
 from tailrace_engine.scheduler.request import Request
-from tailrace_engine.scheduler.scheduler import SchedulerConfig
 from tailrace_engine.speculation.proposer import common_length
 
 
