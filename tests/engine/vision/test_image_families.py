@@ -114,6 +114,30 @@ def test_the_reference_back_end_agrees(tmp_path, name):
     assert_as_transformers(oracle, [FIRST_TURN], add, answers(ours.core(40), [add])[0])
 
 
+@pytest.mark.parametrize("name", VISION_FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_the_tower_of_a_gpu_gives_the_same_features(tmp_path, monkeypatch, name, dtype, tolerance):
+    """A GPU's tower runs on torch and in 16 bits, which a CPU can do too."""
+
+    def features(tower):
+        encoding = tower(image)
+        while (result := encoding.advance(8, may_wait=True)) is None:
+            pass
+        return torch.from_numpy(result)
+
+    ours = ImageModel(vision.save(tmp_path, name))
+    [image] = ours.add([user(WIDE, "What?")]).images
+    want = features(ours.tower)
+
+    ops = ReferenceOps()
+    monkeypatch.setattr(ops, "activation_dtype", lambda _: dtype)
+    monkeypatch.setattr(layers, "uses_back_end", lambda _: False)
+    monkeypatch.setitem(layers.ROWS_AT_ONCE, "cpu", 13)
+    monkeypatch.setitem(layers.PAIRS_AT_ONCE, "cpu", 1000)
+    got = features(find_vision(find(tmp_path), EngineSettings(), Shard()).load(ops, dtype))
+    assert (got - want).norm() < tolerance * want.norm()
+
+
 def test_a_towers_bits_depend_on_neither_its_pieces_nor_its_threads(tmp_path, monkeypatch):
     vision.save(tmp_path, "qwen2.5-vl")
     whole = ImageModel(tmp_path)

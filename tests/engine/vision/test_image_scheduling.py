@@ -126,6 +126,22 @@ def test_a_namespace_has_its_own_encoder_cache(models):
     assert counts["encoded_images"] == 2
 
 
+def test_an_image_too_large_for_the_encoder_cache_evicts_nothing(models, monkeypatch):
+    ours = models["qwen3.5"]
+    small = ours.add([user(picture(0, (30, 30)), "What?")])
+    large = ours.add([user(picture(1, (90, 90)), "What?")])
+    moved = ours.add([user("Look:", picture(0, (30, 30)), "What?")])
+    bytes_per_token = 4 * ours.tower.family.width
+    monkeypatch.setattr(
+        image_queue, "CACHE_BYTES", large.images[0].num_tokens * bytes_per_token - 1
+    )
+    core = ours.core(64)
+    counts = Counter()
+    for add in small, large, moved:
+        answers(core, [add], counts)
+    assert counts["encoded_images"] == 2
+
+
 def test_a_cancel_ends_the_towers_thread(models):
     before = threading.active_count()
     core = models["idefics3"].core(chunk=1)

@@ -35,7 +35,8 @@ class ImageQueue:
     def __init__(self, encoder: Encoder, *, caches: bool) -> None:
         self._encoder = encoder
         self._cache: OrderedDict[Key, Features] = OrderedDict()
-        self._free_cache_bytes = CACHE_BYTES if caches else 0
+        self._cache_capacity = CACHE_BYTES if caches else 0
+        self._free_cache_bytes = self._cache_capacity
         self._held: dict[Request, dict[Key, Features]] = {}
         self._parked: dict[Request, dict[Key, Image]] = {}  # with what each still lacks
         self._job: Job | None = None
@@ -145,6 +146,8 @@ class ImageQueue:
         return [request for request, missing in self._parked.items() if key in missing]
 
     def _add_to_cache(self, key: Key, features: Features) -> None:
+        if features.nbytes > self._cache_capacity:
+            return
         self._cache[key] = features
         self._free_cache_bytes -= features.nbytes
         while self._free_cache_bytes < 0:

@@ -28,6 +28,11 @@ PAIRS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 28}
 tower_ops: ContextVar[Ops[Any]] = ContextVar("tower_ops")
 
 
+def uses_back_end(ops: Ops[Any]) -> bool:
+    """Otherwise the tower runs on torch's own kernels."""
+    return ops.device.type == "cpu"
+
+
 class PacedLinear(nn.Module):
     """Takes the place of an `nn.Linear`, and with `has_gelu` of the activation after it too."""
 
@@ -44,7 +49,7 @@ class PacedLinear(nn.Module):
         super().__init__()
         self.weight = torch.empty(0, dtype=dtype, device=ops.device)  # some towers ask its type
         self._product: Callable[[Tensor], Tensor]
-        if ops.device.type == "cpu":
+        if uses_back_end(ops):
             packed = ops.pack(weight, bias, "gelu" if has_gelu else "none")
             self._product = partial(ops.linear, weight=packed)
         else:
@@ -123,7 +128,7 @@ def attention(
         scale=head_dim**-0.5 if scaling is None else scaling,
         image_attention="ahead",
     )
-    prepare = on_back_end if query.is_cpu else on_torch
+    prepare = on_back_end if uses_back_end(tower_ops.get()) else on_torch
     attend = prepare(query, key, value, layer)
 
     def attend_piece(piece: slice) -> Tensor:

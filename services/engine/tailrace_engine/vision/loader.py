@@ -113,8 +113,8 @@ def fill(
             setattr(module, name, PacedLinear(ops, matrix, bias, dtype, has_gelu=has_gelu))
             continue
         fill(child, within, weights, ops, dtype)
-        on_cpu = ops.device.type == "cpu"
-        if on_cpu and isinstance(child, nn.LayerNorm) and "bias" in child.state_dict():
+        on_back_end = layers.uses_back_end(ops)
+        if on_back_end and isinstance(child, nn.LayerNorm) and "bias" in child.state_dict():
             setattr(module, name, BackEndLayerNorm(ops, child))
 
 

@@ -54,6 +54,8 @@ KINDS = {
 
 
 class ImageTemplate(Template):
+    """The `url` of an image part, which a record fills with a URL or with a file's bytes."""
+
     def image(self, variables: Variables) -> str | bytes:
         image = self.value(variables)
         if not isinstance(image, str | bytes):
